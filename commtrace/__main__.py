@@ -1,0 +1,5 @@
+import sys
+
+from commtrace.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Timelines, table files and reports."""

@@ -1,0 +1,177 @@
+"""The columns of every table.
+
+Between the layers, text is categorical, which keeps ten million rows in memory, and columns that begin
+with an underscore are private. `public` turns such a table into the one that users see.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+_TEXT = pl.Categorical()
+
+# Joins the frames of a stack into one category. No path can hold it.
+FRAME_SEPARATOR = "\0"
+
+_CAUSE: dict[str, Any] = {
+    "step": pl.Int32,
+    "phase": _TEXT,
+    "module": _TEXT,
+    "source": _TEXT,
+    "stack": _TEXT,  # innermost frame first; a list in public
+    "autograd_node": _TEXT,
+    "cause": _TEXT,
+    "cause_detail": _TEXT,
+    "thread": pl.UInt32,
+    "_function": _TEXT,  # the function that holds `source`
+    "_code": _TEXT,  # the text of that line
+}
+
+# Ordered by rank, then id.
+COLLECTIVES = pl.Schema(
+    {
+        "rank": pl.Int32,
+        "id": pl.Int64,
+        "group": _TEXT,
+        "mesh_dim": _TEXT,
+        "op": _TEXT,
+        "operator": _TEXT,
+        "seq": pl.Int64,
+        "dtype": _TEXT,
+        "in_numel": pl.Int64,
+        "out_numel": pl.Int64,
+        "in_bytes": pl.Int64,
+        "out_bytes": pl.Int64,
+        "in_splits": pl.List(pl.Int64),
+        "out_splits": pl.List(pl.Int64),
+        "peer": pl.Int32,
+        "tag": pl.Int32,
+        "reduce_op": _TEXT,
+        "is_async": pl.Boolean,
+        "device": _TEXT,
+        "issue_ns": pl.Int64,
+        "start_ns": pl.Int64,
+        "done_ns": pl.Int64,
+        "done_exact": pl.Boolean,
+        "device_ns": pl.Int64,
+        "status": _TEXT,
+        "error": _TEXT,
+        "wait_ns": pl.Int64,
+        "blocked_ns": pl.Int64,
+        **_CAUSE,
+        "redistribution_id": pl.Int64,
+        "_waiting": pl.Boolean,  # a thread is inside the call, or inside its wait(), right now
+        "_abandoned": pl.Boolean,  # its Work was dropped, and nobody had waited, polled or taken its future
+    }
+)
+
+# Ordered by rank, then id.
+REDISTRIBUTIONS = pl.Schema(
+    {
+        "rank": pl.Int32,
+        "id": pl.Int64,
+        "src": _TEXT,
+        "dst": _TEXT,
+        "kind": _TEXT,
+        "aten_op": _TEXT,
+        "arg_index": pl.Int32,
+        "shape": pl.List(pl.Int64),
+        "dtype": _TEXT,
+        "mesh": _TEXT,
+        "mesh_shape": pl.List(pl.Int64),
+        "start_ns": pl.Int64,
+        "end_ns": pl.Int64,
+        "status": _TEXT,
+        **_CAUSE,
+        "input_id": pl.Int64,
+        "output_id": pl.Int64,
+        "input_version": pl.Int64,
+        "_input_digest": pl.UInt32,  # of the input's bytes, or of a sample of them; null off the CPU
+    }
+)
+
+GROUPS = pl.Schema(
+    {
+        "group": _TEXT,
+        "name": _TEXT,
+        "description": _TEXT,
+        "backend": _TEXT,
+        "size": pl.Int32,
+        "ranks": pl.List(pl.Int32),
+    }
+)
+
+# A rank's last step ends with its journal, and is `complete` only if a step was counted there.
+STEPS = pl.Schema(
+    {"rank": pl.Int32, "step": pl.Int32, "start_ns": pl.Int64, "end_ns": pl.Int64, "complete": pl.Boolean}
+)
+
+# One row for each rank that left a journal.
+RANKS = pl.Schema(
+    {
+        "rank": pl.Int32,
+        "host": _TEXT,
+        "pid": pl.Int64,
+        "clock": pl.Int32,  # ranks with the same number read the same clock
+        "state": _TEXT,  # open, closed, raised or stopped
+        "message": _TEXT,  # what the job raised, or why tracing stopped
+        "start_ns": pl.Int64,
+        "end_ns": pl.Int64,  # the last heartbeat
+        "heartbeat_period_ns": pl.Int64,
+        "stall_after_ns": pl.Int64,
+        "dropped_collectives": pl.Int64,  # the oldest, given up to stay within the size limit
+        "dropped_redistributions": pl.Int64,
+        "lost_collectives": pl.Int64,  # to a truncated or damaged file
+        "lost_redistributions": pl.Int64,
+        "torch_version": _TEXT,
+        "path": _TEXT,
+    }
+)
+
+# The backend's own count of a group's calls just before a rank's first traced one. Gloo's includes sends
+# and receives, so it is a hint for aligning ranks that began at different calls, not a proof.
+GROUP_STARTS = pl.Schema({"rank": pl.Int32, "group": _TEXT, "backend_seq": pl.Int64})
+
+# Every thread's Python stack, saved when a rank made no progress. Depth 0 is the innermost frame.
+STALL_FRAMES = pl.Schema(
+    {
+        "rank": pl.Int32,
+        "time_ns": pl.Int64,
+        "thread": pl.UInt32,
+        "depth": pl.Int32,
+        "source": _TEXT,
+        "function": _TEXT,
+        "is_user": pl.Boolean,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Tables:
+    """One run. Times are Unix nanoseconds; readers leave each on its own rank's `clock`."""
+
+    world_size: int | None
+    collectives: pl.DataFrame
+    redistributions: pl.DataFrame = field(default_factory=REDISTRIBUTIONS.to_frame)
+    groups: pl.DataFrame = field(default_factory=GROUPS.to_frame)
+    steps: pl.DataFrame = field(default_factory=STEPS.to_frame)
+    ranks: pl.DataFrame = field(default_factory=RANKS.to_frame)
+    group_starts: pl.DataFrame = field(default_factory=GROUP_STARTS.to_frame)
+    stall_frames: pl.DataFrame = field(default_factory=STALL_FRAMES.to_frame)
+    notes: tuple[str, ...] = ()  # what is missing or was left out, a sentence each; every report shows them
+
+
+def from_rows(schema: pl.Schema, rows: Iterable[Mapping[str, Any]]) -> pl.DataFrame:
+    """A table of `rows`, with null wherever one leaves a column out."""
+    return pl.DataFrame([[row.get(name) for name in schema] for row in rows], schema=schema, orient="row")
+
+
+def public(table: pl.DataFrame) -> pl.DataFrame:
+    """The table as users see it: plain strings, the stack as a list, and no private columns."""
+    table = table.select(name for name in table.columns if not name.startswith("_"))
+    table = table.with_columns(pl.col(pl.Categorical).cast(pl.String))
+    if "stack" in table.columns:
+        table = table.with_columns(pl.col("stack").str.split(FRAME_SEPARATOR))
+    return table
