@@ -4,27 +4,73 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
+from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import polars as pl
+
     from commtrace.capture.observer import Observer
     from commtrace.tables.schema import Tables
 
 
 class Run:
-    """A traced job's tables."""
+    """A traced job's tables, as Polars DataFrames. Made by `load` and `Tracer.run`."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
+
+    @cached_property
+    def collectives(self) -> pl.DataFrame:
+        """A row for each call on each rank."""
+        return _public(self._tables.collectives)
+
+    @cached_property
+    def redistributions(self) -> pl.DataFrame:
+        """A row for each DTensor redistribution on each rank, whether or not it moved data."""
+        return _public(self._tables.redistributions)
+
+    @cached_property
+    def groups(self) -> pl.DataFrame:
+        """A row for each process group."""
+        return _public(self._tables.groups)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What is missing from the tables or was left out, a sentence each."""
+        return self._tables.notes
+
+    def export(self, path: str | os.PathLike[str], *, table: str | None = None) -> None:
+        """Write a timeline (.pftrace, .json, .json.gz) or a table (.parquet, .csv, .jsonl).
+
+        `table` is "collectives" (the default), "redistributions" or "groups".
+        """
+        from commtrace.export.formats import export
+
+        export(self._tables, path, table=table)
+
+    def __repr__(self) -> str:
+        collectives, redistributions = self._tables.collectives.height, self._tables.redistributions.height
+        return f"<commtrace.Run: {collectives:,} collectives, {redistributions:,} redistributions>"
+
+
+def _public(table: pl.DataFrame) -> pl.DataFrame:
+    from commtrace.tables.schema import public
+
+    return public(table)
 
 
 def load(path: str | os.PathLike[str], *, run: int | None = None) -> Run:
     """Read a folder of journals, or one journal. `run` picks among several runs in a folder."""
     from commtrace.tables.reader import read
 
-    return Run(read(path, run=run))
+    tables = read(path, run=run)
+    if tables.ranks["lost_collectives"].sum() or tables.ranks["lost_redistributions"].sum():
+        warnings.warn(f"{path}: records were lost to damage. {' '.join(tables.notes)}", stacklevel=2)
+    return Run(tables)
 
 
 class Tracer:
