@@ -1,0 +1,49 @@
+"""Times variants of one call side by side.
+
+Many short, interleaved rounds of thread CPU time make differences of a microsecond repeatable on a busy
+machine. A few long rounds do not: drift then outweighs the difference.
+"""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+
+ROUNDS = 61
+_ROUND_NS = 2_000_000
+_WARM_UP_CALLS = 5
+_CALLS_A_ROUND = range(20, 501)
+
+Variant = Callable[[], AbstractContextManager[object]]
+
+
+def _nanoseconds_a_call(call: Callable[[], object], repeats: int) -> float:
+    for _ in range(_WARM_UP_CALLS):
+        call()
+    start = time.thread_time_ns()
+    for _ in range(repeats):
+        call()
+    return (time.thread_time_ns() - start) / repeats
+
+
+def median_microseconds(
+    call: Callable[[], object], variants: Mapping[str, Variant], rounds: int = ROUNDS
+) -> dict[str, float]:
+    """What `call` takes inside each variant's context. Entering and leaving the context is not timed."""
+    fitting = int(_ROUND_NS / max(_nanoseconds_a_call(call, _CALLS_A_ROUND[0]), 1))
+    repeats = min(max(fitting, _CALLS_A_ROUND[0]), _CALLS_A_ROUND[-1])
+    names = list(variants)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    # A full collection of torch's own objects would land on whichever variant happened to be running.
+    gc.collect()
+    gc.freeze()
+    try:
+        for number in range(rounds):
+            first = number % len(names)
+            for name in names[first:] + names[:first]:
+                with variants[name]():
+                    samples[name].append(_nanoseconds_a_call(call, repeats))
+    finally:
+        gc.unfreeze()
+    return {name: statistics.median(times) / 1000 for name, times in samples.items()}
