@@ -1,0 +1,1 @@
+"""Reads the journals that docs/journal-format.md describes."""

@@ -1,0 +1,156 @@
+"""Decodes the journals of one run into its tables."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from commtrace.errors import CommtraceError
+from commtrace.tables import schema
+from commtrace.tables.journal import layout
+from commtrace.tables.journal.chunks import read_contents
+from commtrace.tables.journal.definitions import Definitions
+from commtrace.tables.journal.header import Header
+from commtrace.tables.journal.layout import Attachment, Stream
+from commtrace.tables.journal.notes import Losses, describe
+from commtrace.tables.journal.records import Collectives, Redistributions, Source
+from commtrace.tables.text import clean
+
+# Anchors of one monotonic clock differ a little, since the wall clock is adjusted between their readings.
+_ANCHOR_TOLERANCE_NS = 50_000_000
+
+
+def decode(
+    headers: list[Header], columns: Collection[str], progress: Callable[[int, int], None]
+) -> tuple[schema.Tables, list[CommtraceError]]:
+    """The tables of a run, whose headers are in rank order, and the errors of any files skipped."""
+    clocks = _clocks(headers)
+    definitions = Definitions()
+    collectives = Collectives(_capacity(headers, Stream.COLLECTIVES), columns)
+    redistributions = Redistributions(_capacity(headers, Stream.REDISTRIBUTIONS))
+    ranks, steps, frames, losses, errors = [], [], list[tuple](), [], []
+    for done, header in enumerate(headers):
+        progress(done, len(headers))
+        try:
+            contents = read_contents(header)
+        except CommtraceError as error:
+            errors.append(error)
+            continue
+        rank, (clock, to_unix) = max(header.rank, 0), clocks[header]
+        source = Source(rank, to_unix, contents, definitions.add(rank, contents.definitions))
+        kept = {
+            Stream.COLLECTIVES: collectives.add(source).rows,
+            Stream.REDISTRIBUTIONS: redistributions.add(source).rows,
+            Stream.STEPS: _sound_steps(contents.records[Stream.STEPS].rows),
+        }
+        loss = Losses.of(rank, contents, {stream: len(rows) for stream, rows in kept.items()})
+        losses.append(loss)
+        ranks.append(_rank_row(source, clock, loss))
+        steps.append(_steps(source, kept, last_is_known=not loss.lost[Stream.STEPS]))
+        frames.extend(_stall_frames(source))
+    if not ranks:
+        raise errors[0]
+    tables = schema.Tables(
+        world_size=max(headers[0].world_size, 1),
+        collectives=collectives.table(definitions),
+        redistributions=redistributions.table(definitions),
+        groups=definitions.groups(),
+        steps=pl.DataFrame(np.concatenate(steps), schema.STEPS.names(), orient="row").cast(schema.STEPS),
+        ranks=schema.from_rows(schema.RANKS, ranks),
+        group_starts=definitions.group_starts(),
+        stall_frames=pl.DataFrame(frames, schema.STALL_FRAMES, orient="row"),
+        notes=tuple(describe(losses)),
+    )
+    progress(len(headers), len(headers))
+    return tables, errors
+
+
+def _clocks(headers: list[Header]) -> dict[Header, tuple[int, int]]:
+    """For each journal, the number of its clock and what turns that clock's times into Unix times."""
+    known: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    clocks, count = {}, 0
+    for header in headers:
+        near = (c for c in known[header.clock] if abs(c[1] - header.to_unix_ns) <= _ANCHOR_TOLERANCE_NS)
+        clock = next(near, None)
+        if clock is None:
+            clock, count = (count, header.to_unix_ns), count + 1
+            known[header.clock].append(clock)
+        clocks[header] = clock
+    return clocks
+
+
+def _capacity(headers: list[Header], stream: Stream) -> int:
+    """About how many records there are. The files' sizes bound it, since a header can be damaged."""
+    capacity = 0
+    for header in headers:
+        with suppress(OSError):
+            room = header.path.stat().st_size // layout.RECORDS[stream].itemsize
+            held = max(header.written[stream] - header.dropped[stream], 0)
+            capacity += room if header.state == "open" else min(held, room)
+    return capacity
+
+
+def _rank_row(source: Source, clock: int, losses: Losses) -> dict[str, Any]:
+    header = source.contents.header
+    return {
+        "rank": source.rank,
+        "host": header.host,
+        "pid": header.pid,
+        "clock": clock,
+        "state": header.state,
+        "message": header.message,
+        "start_ns": header.start_ns + source.to_unix_ns,
+        "end_ns": header.end_ns + source.to_unix_ns,
+        "heartbeat_period_ns": header.heartbeat_period_ns,
+        "stall_after_ns": header.stall_after_ns,
+        "dropped_collectives": header.dropped[Stream.COLLECTIVES],
+        "dropped_redistributions": header.dropped[Stream.REDISTRIBUTIONS],
+        "lost_collectives": losses.lost[Stream.COLLECTIVES],
+        "lost_redistributions": losses.lost[Stream.REDISTRIBUTIONS],
+        "torch_version": header.torch,
+        "path": clean(str(header.path)),
+    }
+
+
+def _sound_steps(rows: np.ndarray) -> np.ndarray:
+    start, end = rows["start_ns"], rows["end_ns"]
+    return rows[
+        (start > 0) & (start <= end) & (end < layout.MAX_MONOTONIC_NS) & (rows["step"] < (1 << 31) - 1)
+    ]
+
+
+def _steps(source: Source, kept: dict[Stream, np.ndarray], *, last_is_known: bool) -> np.ndarray:
+    """A matrix with the columns of the steps table."""
+    header, rows = source.contents.header, kept[Stream.STEPS]
+    if header.explicit_steps:
+        rows = rows[rows["flags"] & layout.EXPLICIT_STEP != 0]
+    steps = np.ones((len(rows) + 1, len(schema.STEPS)), np.int64)
+    steps[:-1, 1:4] = np.column_stack([rows["step"].astype(np.int64), rows["start_ns"], rows["end_ns"]])
+    number, start = (steps[-2, 1] + 1, steps[-2, 3]) if len(rows) else (0, header.start_ns)
+    end = max(start, header.end_ns)
+    if header.state == "open":  # its last records can be later than its last heartbeat
+        times = [kept[Stream.COLLECTIVES][name] for name in ("issue_ns", "done_ns")]
+        times += [kept[Stream.REDISTRIBUTIONS][name] for name in ("start_ns", "end_ns")]
+        end = max(column.max(initial=end) for column in times)
+    steps[-1, 1:] = number, start, end, False
+    steps[:, 0] = source.rank
+    steps[:, 2:4] += source.to_unix_ns
+    return steps if last_is_known else steps[:-1]
+
+
+def _stall_frames(source: Source) -> Iterator[tuple]:
+    for time, value in source.contents.attachments.items(Attachment.STACKS):
+        if not 0 < time < layout.MAX_MONOTONIC_NS:
+            continue
+        fields = iter(value.decode(errors="backslashreplace").split("\0")[:-1])
+        depths: dict[str, int] = {}
+        for thread, file, line, function in zip(fields, fields, fields, fields, strict=False):
+            depth = depths[thread] = depths.get(thread, -1) + 1
+            number = (
+                int(thread) if thread.isdecimal() and len(thread) <= 10 and int(thread) < 1 << 32 else None
+            )
+            is_user = source.contents.header.is_users(file)
+            yield source.rank, time + source.to_unix_ns, number, depth, f"{file}:{line}", function, is_user

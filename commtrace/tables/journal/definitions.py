@@ -1,0 +1,180 @@
+"""Merges the definitions of all journals, whose ids are their own, into one numbering for the run."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from commtrace.tables import schema
+from commtrace.tables.journal import layout
+from commtrace.tables.journal.fragments import Values
+from commtrace.tables.journal.layout import Definition
+
+_MAX_ELEMENT_SIZE = 1 << 16
+
+
+def _columns(table: pl.Schema, names: str) -> dict[str, Any]:
+    return {name: table[name] for name in names.split()}
+
+
+_CONTEXT = _columns(
+    schema.COLLECTIVES, "module phase autograd_node cause cause_detail _function _code source stack"
+)
+_SITE = _columns(schema.COLLECTIVES, "operator op group mesh_dim dtype reduce_op is_async device")
+_LAYOUT = _columns(schema.REDISTRIBUTIONS, "src dst kind aten_op arg_index dtype mesh mesh_shape")
+_NO_STACK = (None, None, None, None)
+
+
+class _GroupKey(NamedTuple):
+    """Equal on all members of one group."""
+
+    name: str
+    members: bytes
+    generation: int
+
+
+class _Numbering(dict[tuple, int]):
+    """Numbers values as they come. Number 0 stands for one that is missing."""
+
+    def __missing__(self, value: tuple) -> int:
+        number = self[value] = len(self) + 1
+        return number
+
+
+class IdMap:
+    """From a journal's ids to the run's numbers."""
+
+    def __init__(self, numbers: dict[int, int]) -> None:
+        # Ids count from 1, so a far larger one is damage, and must not size the table.
+        size = min(max(numbers, default=0), 16 * len(numbers) + (1 << 16)) + 2
+        self._table = np.zeros(max(size, 2), np.uint32)
+        for key, number in numbers.items():
+            if 0 < key < size - 1:
+                self._table[key] = number
+
+    def __call__(self, ids: np.ndarray) -> np.ndarray:
+        return self._table.take(ids, mode="clip")
+
+
+@dataclass(frozen=True)
+class Ids:
+    """What one journal defines."""
+
+    sites: IdMap
+    contexts: IdMap
+    layouts: IdMap
+
+
+class Definitions:
+    def __init__(self) -> None:
+        self._sites, self._contexts, self._layouts = _Numbering(), _Numbering(), _Numbering()
+        self._groups: dict[_GroupKey, dict[str, Any]] = {}
+        self._starts: list[tuple[int, _GroupKey, int | None]] = []
+
+    def add(self, rank: int, values: Values) -> Ids:
+        strings = {
+            key: value.decode(errors="backslashreplace") for key, value in values.items(Definition.STRING)
+        }
+        text = strings.get
+        groups = self._add_groups(rank, values, strings)
+
+        stacks = {}
+        for key, (function, code, *ids) in _rows(values, Definition.STACK, 2):
+            frames = [strings[frame] for frame in ids if frame in strings]
+            where = (frames[0], schema.FRAME_SEPARATOR.join(frames)) if frames else (None, None)
+            stacks[key] = (text(function), text(code), *where)
+
+        contexts = {}
+        for key, (module, stack, phase, node, cause, detail, *_) in _rows(values, Definition.CONTEXT, 6):
+            context = (text(module), text(phase), text(node), text(cause) or "unknown", text(detail))
+            contexts[key] = self._contexts[context + stacks.get(stack, _NO_STACK)]
+
+        sites = {}
+        for key, row in _rows(values, Definition.SITE, 9):
+            operator, op, group, mesh_dim, dtype, size, reduce_op, is_async, device = row[:9]
+            if op in strings and size < _MAX_ELEMENT_SIZE:
+                where = (groups.get(group), text(mesh_dim))
+                what = (text(dtype), text(reduce_op), bool(is_async), text(device), max(size, 0))
+                sites[key] = self._sites[(text(operator), text(op), *where, *what)]
+
+        layouts = {}
+        for key, (src, dst, kind, op, index, dtype, mesh, *shape) in _rows(values, Definition.LAYOUT, 7):
+            how = (text(src), text(dst), text(kind), text(op), index if 0 <= index < 1 << 31 else None)
+            layouts[key] = self._layouts[(*how, text(dtype), text(mesh), tuple(shape) or None)]
+        return Ids(IdMap(sites), IdMap(contexts), IdMap(layouts))
+
+    def _add_groups(self, rank: int, values: Values, strings: dict[int, str]) -> dict[int, _GroupKey]:
+        defined = dict(values.items(Definition.GROUP))
+        generations: Counter[tuple[str, bytes]] = Counter()
+        keys: dict[int, _GroupKey] = {}
+        for group, (backend_seq, *_) in _rows(values, Definition.GROUP_START, 1):
+            value = defined.get(group, b"")
+            if group in keys or len(value) < 32 or len(value) % 8:
+                continue
+            row = np.frombuffer(value, "<i8")
+            name, description, backend, size = row[:4].tolist()
+            identity = (strings.get(name, ""), value[32:])
+            key = keys[group] = _GroupKey(*identity, generations[identity])
+            generations[identity] += 1
+            if key not in self._groups:
+                members = row[4:]
+                known = len(members) > 0 and members.min() >= 0 and members.max() < layout.MAX_RANKS
+                self._groups[key] = {
+                    "name": strings.get(name),
+                    "description": strings.get(description),
+                    "backend": strings.get(backend),
+                    "size": size if 0 <= size <= layout.MAX_RANKS else None,
+                    "ranks": members.tolist() if known else None,
+                }
+            self._starts.append((rank, key, backend_seq if backend_seq >= 0 else None))
+        return keys
+
+    def _group_labels(self) -> dict[_GroupKey, str]:
+        namesakes = defaultdict(list)
+        for key in self._groups:
+            namesakes[key.name or "unnamed"].append(key)
+        labels, taken = {}, set(namesakes)
+        for name, keys in namesakes.items():
+            keys.sort(key=lambda key: (self._groups[key]["ranks"] or [], key.generation))
+            for number, key in enumerate(keys, 1):
+                label = name if len(keys) == 1 else f"{name}#{number}"
+                while len(keys) > 1 and label in taken:
+                    label += "#"
+                taken.add(label)
+                labels[key] = label
+        return labels
+
+    def groups(self) -> pl.DataFrame:
+        rows = ({"group": label, **self._groups[key]} for key, label in self._group_labels().items())
+        return schema.from_rows(schema.GROUPS, rows)
+
+    def group_starts(self) -> pl.DataFrame:
+        labels = self._group_labels()
+        rows = [(rank, labels[key], seq) for rank, key, seq in self._starts]
+        return pl.DataFrame(rows, schema.GROUP_STARTS, orient="row")
+
+    # In these three, a row's position is its number.
+
+    def sites(self) -> pl.DataFrame:
+        labels = self._group_labels()
+        rows = [(*site[:2], labels.get(site[2]), *site[3:]) for site in self._sites]
+        return _table(rows, {**_SITE, "element_size": pl.Int64})
+
+    def contexts(self) -> pl.DataFrame:
+        return _table(list(self._contexts), _CONTEXT, cause="unknown")
+
+    def layouts(self) -> pl.DataFrame:
+        return _table([(*row[:-1], row[-1] and list(row[-1])) for row in self._layouts], _LAYOUT)
+
+
+def _rows(values: Values, kind: Definition, least: int) -> Iterator[tuple[int, list[int]]]:
+    for key, value in values.items(kind):
+        if len(value) >= 8 * least and len(value) % 8 == 0:
+            yield key, memoryview(value).cast("q").tolist()
+
+
+def _table(rows: list[Any], columns: dict[str, Any], **missing: Any) -> pl.DataFrame:
+    return pl.DataFrame([tuple(map(missing.get, columns)), *rows], columns, orient="row")

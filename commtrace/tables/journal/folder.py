@@ -1,0 +1,77 @@
+"""Reads the chosen run among some journals, and says what else is there."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from commtrace.errors import CommtraceError
+from commtrace.tables.journal.decode import decode
+from commtrace.tables.journal.header import Header, NewerFormatError, read_header
+from commtrace.tables.journal.notes import MOST_FILES_NAMED
+from commtrace.tables.journal.runs import split_runs
+from commtrace.tables.schema import Tables
+from commtrace.tables.text import clean, counted, name_absent_ranks
+
+
+def read_journals(
+    path: Path,
+    files: list[Path],
+    run: int | None,
+    columns: Collection[str],
+    progress: Callable[[int, int], None],
+) -> Tables:
+    """`files` are the journals in the folder `path`, or `path` alone."""
+    headers, errors = [], []
+    for file in files:
+        try:
+            headers.append(read_header(file))
+        except NewerFormatError:
+            raise
+        except CommtraceError as error:
+            errors.append(error)
+    if not headers:
+        raise errors[0]
+
+    # A launcher that was traced joins no group and records nothing.
+    idle = {header for header in headers if header.rank < 0 and not any(header.written.values())}
+    runs = split_runs([header for header in headers if header not in idle] or headers)
+    if run is not None and not -len(runs) <= run < len(runs):
+        choices = "0" if len(runs) == 1 else f"0 to {len(runs) - 1}"
+        raise CommtraceError(
+            f"{path} holds {counted(len(runs), 'run')}, so --run must be {choices}, not {run}"
+        )
+    index = (-1 if run is None else run) % len(runs)
+    tables, more_errors = decode(runs[index], columns, progress)
+
+    notes = list(_about_other_runs(path, runs, index))
+    if run is None and _began_later(idle, runs[-1]):
+        notes.append("A later process was traced too, but it joined no process group and recorded nothing.")
+    if files != [path] and (absent := name_absent_ranks(tables.ranks["rank"], tables.world_size or 0)):
+        notes.append(f"The run had {tables.world_size:,} ranks, but there is no journal of {absent}.")
+    notes += _about_skipped_files(errors + more_errors)
+    return replace(tables, notes=(*map(clean, notes), *tables.notes))
+
+
+def _about_other_runs(path: Path, runs: list[list[Header]], index: int) -> Iterator[str]:
+    if len(runs) > 1:
+        which = f"run {index}" + (", the latest" if index == len(runs) - 1 else "")
+        yield (
+            f"This is {which}; {path} holds {counted(len(runs) - 1, 'other run')}. "
+            f"--run N picks one, from 0 (the oldest) to {len(runs) - 1}."
+        )
+    if attempt := max(header.attempt for header in runs[index]):
+        yield f"This run is an elastic restart: {counted(attempt, 'attempt')} came before it."
+
+
+def _began_later(headers: set[Header], run: list[Header]) -> bool:
+    ends = {header.clock: header.end_ns for header in sorted(run, key=lambda header: header.end_ns)}
+    return any(
+        header.process_start_ns > ends.get(header.clock, header.process_start_ns) for header in headers
+    )
+
+
+def _about_skipped_files(errors: list[CommtraceError]) -> Iterator[str]:
+    for error in errors[:MOST_FILES_NAMED]:
+        yield f"A file was skipped: {error}."
+    if len(errors) > MOST_FILES_NAMED:
+        yield f"{counted(len(errors) - MOST_FILES_NAMED, 'more file')} could not be read either."

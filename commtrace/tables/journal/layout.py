@@ -1,0 +1,106 @@
+"""The constants and record layouts of docs/journal-format.md."""
+
+import struct
+from enum import IntEnum
+
+import numpy as np
+
+SUFFIX = ".ctj"
+MAGIC = b"COMMTRC\n"
+OLDEST_VERSION = 1
+VERSION = 1
+
+HEADER_SIZE = 4096
+HEADER = struct.Struct("<8sIIiiIIqqqqqQ3Q3Q")
+MESSAGE = slice(128, 1024)
+PROCESS = slice(1024, HEADER_SIZE)
+CHUNK_HEADER = struct.Struct("<IIQQQ")
+FRAGMENT_HEADER = struct.Struct("<IHHq")
+
+STATES = ("open", "closed", "raised", "stopped")
+STATUSES = ("pending", "done", "failed")
+PENDING, DONE, FAILED = range(3)
+
+EXPLICIT_STEP, EXACT_END, DEVICE_TIMES, WAITING, ABANDONED = (1 << bit for bit in range(5))
+FIRST_FRAGMENT, LAST_FRAGMENT = 1, 2
+UNKNOWN_SHAPE, ATTACHED_SHAPE = -1, -2
+INLINE_DIMENSIONS = 6
+
+# Larger values can only come from damage, and would overflow or size an allocation further on.
+MAX_RANKS = 1 << 24
+MAX_COUNT = 1 << 62
+MAX_MONOTONIC_NS = 1 << 61
+
+
+class Stream(IntEnum):
+    COLLECTIVES = 1
+    REDISTRIBUTIONS = 2
+    STEPS = 3
+    ATTACHMENTS = 4
+    DEFINITIONS = 5
+
+
+class Attachment(IntEnum):
+    IN_SPLITS = 1
+    OUT_SPLITS = 2
+    BYTES = 3
+    ERROR = 4
+    SHAPE = 5
+    STACKS = 6
+
+
+class Definition(IntEnum):
+    STRING = 1
+    GROUP = 2
+    STACK = 3
+    CONTEXT = 4
+    SITE = 5
+    LAYOUT = 6
+    GROUP_START = 7
+
+
+COLLECTIVE = np.dtype(
+    [
+        ("issue_ns", "<i8"),
+        ("start_ns", "<i8"),
+        ("done_ns", "<i8"),
+        ("wait_ns", "<i8"),
+        ("blocked_ns", "<i8"),
+        ("in_numel", "<i8"),
+        ("out_numel", "<i8"),
+        ("seq", "<i8"),
+        ("redistribution_id", "<i8"),
+        ("site", "<u4"),
+        ("context", "<u4"),
+        ("peer", "<i4"),
+        ("tag", "<i4"),
+        ("step", "<u4"),
+        ("thread", "<u4"),
+        ("status", "<u4"),
+        ("flags", "<u4"),
+    ]
+)
+
+REDISTRIBUTION = np.dtype(
+    [
+        ("start_ns", "<i8"),
+        ("end_ns", "<i8"),
+        ("input_id", "<i8"),
+        ("output_id", "<i8"),
+        ("input_version", "<i8"),
+        ("layout", "<u4"),
+        ("context", "<u4"),
+        ("step", "<u4"),
+        ("thread", "<u4"),
+        ("digest", "<u4"),
+        ("status", "u1"),
+        ("flags", "u1"),
+        ("dimensions", "<i2"),
+        ("shape", "<u4", (INLINE_DIMENSIONS,)),
+    ]
+)
+
+STEP = np.dtype([("start_ns", "<i8"), ("end_ns", "<i8"), ("step", "<u4"), ("flags", "<u4")])
+
+# In the order of the header's counters.
+RECORDS = {Stream.COLLECTIVES: COLLECTIVE, Stream.REDISTRIBUTIONS: REDISTRIBUTION, Stream.STEPS: STEP}

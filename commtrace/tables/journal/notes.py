@@ -1,0 +1,79 @@
+"""Says what a run's journals lack. Ranks with the same trouble share a sentence."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from commtrace.tables.journal.chunks import Contents
+from commtrace.tables.journal.header import Header
+from commtrace.tables.journal.layout import Stream
+from commtrace.tables.text import clean, counted, name_ranks
+
+_NOUNS = {Stream.COLLECTIVES: "collective", Stream.REDISTRIBUTIONS: "redistribution", Stream.STEPS: "step"}
+MOST_FILES_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Losses:
+    rank: int
+    header: Header
+    lost: dict[Stream, int]
+    fault: str | None  # truncated or damaged
+
+    @classmethod
+    def of(cls, rank: int, contents: Contents, kept: dict[Stream, int]) -> "Losses":
+        lost = {
+            stream: max(contents.expected[stream], len(contents.records[stream].ids)) - count
+            for stream, count in kept.items()
+        }
+        damaged = contents.damaged or any(lost.values())
+        fault = "truncated" if contents.truncated else "damaged" if damaged else None
+        return cls(rank, contents.header, lost, fault)
+
+
+def describe(journals: list[Losses]) -> Iterator[str]:
+    for fault in ("truncated", "damaged"):
+        faulty = [journal for journal in journals if journal.fault == fault]
+        if len(faulty) > MOST_FILES_NAMED:
+            yield f"The journals of {_ranks(faulty)} are {fault}: {_loss(faulty)}."
+        else:
+            for journal in faulty:
+                yield f"{clean(str(journal.header.path))} (rank {journal.rank}) is {fault}: {_loss([journal])}."
+
+    if limited := [journal for journal in journals if any(journal.header.dropped.values())]:
+        yield (
+            f"To stay within the size limit, {_ranks(limited)} dropped the oldest "
+            f"{_total(journal.header.dropped for journal in limited)}; --max-size keeps more."
+        )
+
+    stopped = defaultdict(list)
+    for journal in journals:
+        if journal.header.state == "stopped":
+            stopped[" ".join((journal.header.message or "no reason was recorded").split())].append(journal)
+    for message, alike in stopped.items():
+        yield f"Tracing stopped early on {_ranks(alike)}, so later calls are missing: {message.rstrip('.')}."
+
+    if unclosed := [journal for journal in journals if journal.header.state == "open"]:
+        yield f"Tracing never closed on {_ranks(unclosed)}: the job is still running, or was killed."
+
+
+def _ranks(journals: list[Losses]) -> str:
+    return name_ranks(journal.rank for journal in journals)
+
+
+def _loss(journals: list[Losses]) -> str:
+    details = "some splits, errors or causes"
+    if total := _total(journal.lost for journal in journals):
+        return (
+            f"it lost {total}, and perhaps {details}"
+            if len(journals) == 1
+            else f"they lost {total}, and perhaps {details}"
+        )
+    return f"every record was read, but {details} may be lost"
+
+
+def _total(counts: Iterable[dict[Stream, int]]) -> str:
+    counts = list(counts)
+    totals = {noun: sum(count[stream] for count in counts) for stream, noun in _NOUNS.items()}
+    parts = [counted(total, noun) for noun, total in totals.items() if total]
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))

@@ -1,0 +1,334 @@
+"""Writes journals without torch, for tests and benchmarks that need runs with a known truth.
+
+It follows docs/journal-format.md and shares no code with the reader, so each checks the other.
+
+    with JournalWriter(folder, rank=0, world_size=2) as journal:
+        site = journal.site("all_reduce", group=journal.group("0", [0, 1]))
+        context = journal.context(module="mlp", stack=["train.py:7"])
+        journal.collective(site=site, context=context, issue_ns=T0 + 5, done_ns=T0 + 9, in_numel=4)
+        journal.collectives(site=site, issue_ns=array, done_ns=array + 3, seq=numbers)  # many at once
+
+Times are on the monotonic clock, which by default is `T0` when the journal begins and `UNIX_T0` in Unix time.
+"""
+
+import json
+import struct
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+T0 = 1_000 * 10**9
+UNIX_T0 = 1_750_000_000 * 10**9
+
+_STATES = {"open": 0, "closed": 1, "raised": 2, "stopped": 3}
+_STATUSES = {"pending": 0, "done": 1, "failed": 2}
+_FLAGS = ("explicit_step", "done_exact", "on_device", "waiting", "abandoned")
+_COLLECTIVE = np.dtype(
+    [(name, "<i8") for name in ("issue_ns", "start_ns", "done_ns", "wait_ns", "blocked_ns")]
+    + [(name, "<i8") for name in ("in_numel", "out_numel", "seq", "redistribution_id")]
+    + [("site", "<u4"), ("context", "<u4"), ("peer", "<i4"), ("tag", "<i4")]
+    + [(name, "<u4") for name in ("step", "thread", "status", "flags")]
+)
+_REDISTRIBUTION = np.dtype(
+    [(name, "<i8") for name in ("start_ns", "end_ns", "input_id", "output_id", "input_version")]
+    + [(name, "<u4") for name in ("layout", "context", "step", "thread", "digest")]
+    + [("status", "u1"), ("flags", "u1"), ("dimensions", "<i2"), ("shape", "<u4", (6,))]
+)
+_COLLECTIVES, _REDISTRIBUTIONS, _STEPS, _ATTACHMENTS, _DEFINITIONS = range(1, 6)
+_RECORD_SIZES = {_COLLECTIVES: 104, _REDISTRIBUTIONS: 88, _STEPS: 24}
+
+
+def _encode(text):
+    return text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
+
+
+def _numbers(values):
+    return np.asarray(values, "<i8").tobytes()
+
+
+def _status(status):
+    return _STATUSES[status] if isinstance(status, str) else status
+
+
+class JournalWriter:
+    """One process's journal. Its attributes may be changed until `close` writes the file.
+
+    `process` overrides keys of the header's process object, such as `clock`, `host`, `job` or `attempt`.
+    `unix_start_ns` is what the wall clock read at `start_ns`. `end_ns` defaults to the last record's time.
+    """
+
+    def __init__(
+        self,
+        folder,
+        rank,
+        world_size,
+        *,
+        start_ns=T0,
+        unix_start_ns=None,
+        end_ns=None,
+        state="closed",
+        message="",
+        heartbeat_period_ns=10**9,
+        stall_after_ns=60 * 10**9,
+        explicit_steps=False,
+        chunk_size=65536,
+        version=1,
+        **process,
+    ):
+        self.rank, self.world_size = rank, world_size
+        self.start_ns, self.end_ns = start_ns, end_ns
+        self.unix_start_ns = UNIX_T0 + start_ns - T0 if unix_start_ns is None else unix_start_ns
+        self.state, self.message = state, message
+        self.heartbeat_period_ns, self.stall_after_ns = heartbeat_period_ns, stall_after_ns
+        self.explicit_steps, self.chunk_size, self.version = explicit_steps, chunk_size, version
+        self.process = {
+            "host": "host",
+            "pid": 1000 + rank,
+            "torch": "2.13.0",
+            "commtrace": "0",
+            "clock": "boot",
+            "job": "",
+            "launcher": None,
+            "attempt": 0,
+            "ordinal": 0,
+            "process_start_ns": self.unix_start_ns,
+            "library_roots": ["/lib/python/", "/lib/python/site-packages/torch/"],
+            "package_roots": ["/lib/python/site-packages/"],
+            **process,
+        }
+        name = f"rank{rank}-{self.unix_start_ns}-{self.process['pid']}-{self.process['ordinal']}.ctj"
+        self.path = Path(folder) / name
+        self._chunks = []  # each is [stream, id of its first record, body], in the order begun
+        self._current = {}
+        self._written, self._dropped, self._defined = Counter(), Counter(), Counter()
+        self._ids = {}
+        self._last_ns = start_ns
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.close()
+
+    # Definitions. Each returns its id.
+
+    def group(self, name, ranks, *, description="", backend="gloo", size=None, backend_seq=-1, started=True):
+        """Every call makes a new group, as if an earlier one of that name had been destroyed."""
+        size = size or (len(ranks) if ranks is not None else -1)
+        head = _numbers([*map(self._string, (name, description, backend)), size])
+        group = self._define(2, head + _numbers(ranks if ranks is not None else []), intern=False)
+        if started:
+            self._fragments(_DEFINITIONS, 7, group, _numbers([backend_seq]))
+        return group
+
+    def site(
+        self,
+        op,
+        *,
+        group,
+        operator=None,
+        mesh_dim=None,
+        dtype="float32",
+        element_size=4,
+        reduce_op=None,
+        is_async=False,
+        device="cpu",
+    ):
+        text = self._string
+        row = [text(operator or f"c10d::{op}_"), text(op), group, text(mesh_dim), text(dtype), element_size]
+        return self._define(5, _numbers([*row, text(reduce_op), is_async, text(device)]))
+
+    def context(
+        self,
+        *,
+        module=None,
+        stack=(),
+        function=None,
+        code=None,
+        phase="forward",
+        autograd_node=None,
+        cause="user",
+        cause_detail=None,
+    ):
+        text = self._string
+        frames = self._define(3, _numbers([*map(text, (function, code, *stack))])) if stack else 0
+        rest = map(text, (phase, autograd_node, cause, cause_detail))
+        return self._define(4, _numbers([text(module), frames, *rest]))
+
+    def layout(
+        self,
+        src,
+        dst,
+        *,
+        kind="explicit",
+        aten_op=None,
+        arg_index=-1,
+        dtype="float32",
+        mesh=None,
+        mesh_shape=(),
+    ):
+        text = self._string
+        row = [*map(text, (src, dst, kind, aten_op)), arg_index, text(dtype), text(mesh), *mesh_shape]
+        return self._define(6, _numbers(row))
+
+    # Records
+
+    def collectives(self, *, issue_ns, site, status="done", **fields):
+        """Adds a record for each issue time, and returns their ids.
+
+        Every other field is one value or an array: those of the record, under their column names, and the
+        flags `explicit_step`, `done_exact`, `on_device`, `waiting` and `abandoned`. `status` is a name or an
+        array of numbers. By default a call starts when it is issued, has an exact end and gets as many
+        elements as it supplies, and `seq` is its id.
+        """
+        rows = np.zeros(len(issue_ns), _COLLECTIVE)
+        ids = self._written[_COLLECTIVES] + np.arange(len(rows))
+        rows["issue_ns"], rows["site"], rows["status"] = issue_ns, site, _status(status)
+        finished = rows["status"] != 0
+        fields = {
+            "start_ns": issue_ns,
+            "done_ns": rows["issue_ns"] * finished,
+            "out_numel": fields.get("in_numel", 0),
+            "seq": ids,
+            "redistribution_id": -1,
+            "peer": -1,
+            "thread": self.process["pid"],
+            "done_exact": finished,
+            "explicit_step": self.explicit_steps,
+            **fields,
+        }
+        for bit, flag in enumerate(_FLAGS):
+            rows["flags"] |= np.asarray(fields.pop(flag, 0), "<u4") << np.uint32(bit)
+        for name, values in fields.items():
+            rows[name] = values
+        self._records(_COLLECTIVES, rows.tobytes(), rows["issue_ns"], rows["done_ns"])
+        return ids
+
+    def collective(
+        self, *, issue_ns, in_splits=None, out_splits=None, in_out_bytes=None, error=None, **fields
+    ):
+        """Adds one record, with its attachments, and returns its id."""
+        key = int(self.collectives(issue_ns=[issue_ns], **fields)[0])
+        self.attach(key, in_splits=in_splits, out_splits=out_splits, in_out_bytes=in_out_bytes, error=error)
+        return key
+
+    def attach(self, collective, *, in_splits=None, out_splits=None, in_out_bytes=None, error=None):
+        for kind, numbers in enumerate((in_splits, out_splits, in_out_bytes), 1):
+            if numbers is not None:
+                self._fragments(_ATTACHMENTS, kind, collective, _numbers(numbers))
+        if error is not None:
+            self._fragments(_ATTACHMENTS, 4, collective, _encode(error))
+
+    def redistributions(self, *, start_ns, layout, shape=None, status="done", explicit_step=None, **fields):
+        """Like `collectives`. All get the same `shape`."""
+        rows = np.zeros(len(start_ns), _REDISTRIBUTION)
+        ids = self._written[_REDISTRIBUTIONS] + np.arange(len(rows))
+        rows["start_ns"], rows["layout"], rows["status"] = start_ns, layout, _status(status)
+        rows["flags"] = self.explicit_steps if explicit_step is None else explicit_step
+        unknown = dict.fromkeys(("input_id", "output_id", "input_version"), -1)
+        defaults = {
+            "end_ns": rows["start_ns"] * (rows["status"] != 0),
+            "thread": self.process["pid"],
+            **unknown,
+        }
+        for name, values in (defaults | fields).items():
+            rows[name] = values
+        if shape is None:
+            rows["dimensions"] = -1
+        elif len(shape) <= 6 and max(shape, default=0) < 2**32:
+            rows["dimensions"], rows["shape"][:, : len(shape)] = len(shape), shape
+        else:
+            rows["dimensions"] = -2
+            for key in ids:
+                self._fragments(_ATTACHMENTS, 5, key, _numbers(shape))
+        self._records(_REDISTRIBUTIONS, rows.tobytes(), rows["start_ns"], rows["end_ns"])
+        return ids
+
+    def redistribution(self, *, start_ns, **fields):
+        return int(self.redistributions(start_ns=[start_ns], **fields)[0])
+
+    def step(self, number, start_ns, end_ns, *, explicit=None):
+        explicit = self.explicit_steps if explicit is None else explicit
+        self._records(_STEPS, struct.pack("<qqII", start_ns, end_ns, number, explicit), [end_ns])
+
+    def stacks(self, time_ns, frames):
+        """`frames` are (thread, file, line, function), innermost first."""
+        value = b"".join(_encode(str(field)) + b"\0" for frame in frames for field in frame)
+        self._fragments(_ATTACHMENTS, 6, time_ns, value)
+
+    def drop_oldest(self, chunks):
+        """Gives up the first full chunks, as the size limit does."""
+        current = {id(chunk) for chunk in self._current.values()}
+        full = [
+            chunk for chunk in self._chunks if chunk[0] not in (0, _DEFINITIONS) and id(chunk) not in current
+        ]
+        for chunk in full[:chunks]:
+            if chunk[0] in _RECORD_SIZES:
+                self._dropped[chunk[0]] += len(chunk[2]) // _RECORD_SIZES[chunk[0]]
+            chunk[0] = 0
+
+    def close(self):
+        """Writes the file, and returns its path. It can be called again after more records."""
+        header = struct.pack(
+            "<8sIIiiIIqqqqqQ3Q3Q",
+            b"COMMTRC\n",
+            self.version,
+            self.chunk_size,
+            self.rank,
+            self.world_size,
+            _STATES[self.state],
+            self.explicit_steps,
+            self.start_ns,
+            self.unix_start_ns,
+            self._last_ns if self.end_ns is None else self.end_ns,
+            self.heartbeat_period_ns,
+            self.stall_after_ns,
+            len(self._chunks),
+            *(self._written[stream] for stream in _RECORD_SIZES),
+            *(self._dropped[stream] for stream in _RECORD_SIZES),
+        )
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("wb") as file:
+            file.write(header + _encode(self.message)[:895].ljust(896, b"\0"))
+            file.write(json.dumps(self.process).encode().ljust(3072, b"\0"))
+            for serial, (stream, first, body) in enumerate(self._chunks, 1):
+                head = struct.pack("<IIQQQ", stream, len(body), serial, first, 0)
+                file.write((head + body).ljust(self.chunk_size, b"\0"))
+        return self.path
+
+    def _string(self, text):
+        return 0 if text is None else self._define(1, _encode(text))
+
+    def _define(self, kind, value, intern=True):
+        if not intern or (kind, value) not in self._ids:
+            self._defined[kind] += 1
+            self._ids[kind, value] = self._defined[kind]
+            self._fragments(_DEFINITIONS, kind, self._defined[kind], value)
+        return self._ids[kind, value]
+
+    def _room(self, stream, least):
+        """The stream's current body, begun afresh unless it has room for `least` bytes, and its room."""
+        if stream not in self._current or len(self._current[stream][2]) + least > self.chunk_size - 32:
+            self._current[stream] = [stream, self._written[stream], bytearray()]
+            self._chunks.append(self._current[stream])
+        body = self._current[stream][2]
+        return body, self.chunk_size - 32 - len(body)
+
+    def _records(self, stream, data, *times):
+        size, data = _RECORD_SIZES[stream], memoryview(data)
+        while data:
+            body, room = self._room(stream, size)
+            part, data = data[: room // size * size], data[room // size * size :]
+            body += part
+            self._written[stream] += len(part) // size
+        self._last_ns = max(int(np.max(column, initial=self._last_ns)) for column in times)
+
+    def _fragments(self, stream, kind, key, value):
+        first = True
+        while first or value:
+            body, room = self._room(stream, 24)
+            part, value = value[: room - 16], value[room - 16 :]
+            body += struct.pack("<IHHq", len(part), kind, first | (not value) << 1, key)
+            body += part + bytes(-len(part) % 8)
+            first = False
