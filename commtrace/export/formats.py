@@ -1,14 +1,32 @@
 """Writes a run in the format that a file's name asks for."""
 
 import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import BinaryIO
 
 from commtrace.errors import CommtraceError
-from commtrace.export import table_files
+from commtrace.export import chrome, table_files
 from commtrace.export.output import replacing
+from commtrace.export.run_timeline import lay_out
+from commtrace.export.timeline import Rank, Timeline, Track
 from commtrace.tables.schema import Tables
 
 TABLES = ("collectives", "redistributions", "groups")
 
+
+def _write_perfetto(timeline: Timeline, file: BinaryIO) -> None:
+    # Its message definitions are slow to load, and no other format needs them.
+    from commtrace.export.perfetto import write_perfetto
+
+    write_perfetto(timeline, file)
+
+
+_TIMELINE_WRITERS: dict[str, Callable[[Timeline, BinaryIO], None]] = {
+    ".pftrace": _write_perfetto,
+    ".json": chrome.write_chrome,
+    ".json.gz": chrome.write_chrome_gzip,
+}
 _TABLE_WRITERS = {
     ".parquet": table_files.write_parquet,
     ".csv": table_files.write_csv,
@@ -16,9 +34,46 @@ _TABLE_WRITERS = {
 }
 
 
-def export(tables: Tables, path: str | os.PathLike[str], *, table: str | None = None) -> None:
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix not in _TABLE_WRITERS or table not in (None, *TABLES):
-        raise CommtraceError(f"cannot write {path}: its name must end in {', '.join(_TABLE_WRITERS)}")
+def format_of(path: str | os.PathLike[str], table: str | None = None) -> str:
+    """The suffix that picks the format. It needs no run, so a command can refuse before it reads one."""
+    suffixes = [*_TIMELINE_WRITERS, *_TABLE_WRITERS]
+    suffix = next((suffix for suffix in suffixes if os.fspath(path).lower().endswith(suffix)), None)
+    if suffix is None:
+        raise CommtraceError(f"cannot write {path}: unknown format; end the name in {', '.join(suffixes)}")
+    if table not in (None, *TABLES):
+        raise CommtraceError(f"cannot write {path}: no table {table!r}; choose from {', '.join(TABLES)}")
+    if table is not None and suffix in _TIMELINE_WRITERS:
+        raise CommtraceError(
+            f"cannot write {path}: a timeline holds every table; for one, use {', '.join(_TABLE_WRITERS)}"
+        )
+    return suffix
+
+
+def is_timeline(path: str | os.PathLike[str]) -> bool:
+    return format_of(path) in _TIMELINE_WRITERS
+
+
+def export(
+    tables: Tables,
+    path: str | os.PathLike[str],
+    *,
+    table: str | None = None,
+    extra_tracks: Iterable[Track] = (),
+    progress: Callable[[int, int], None] | None = None,
+) -> None:
+    """Timelines show `extra_tracks` too, and call `progress(done, total)` as they go through the ranks."""
+    suffix = format_of(path, table)
     with replacing(path, tables.ranks["path"].drop_nulls()) as file:
-        _TABLE_WRITERS[suffix](getattr(tables, table or "collectives"), file)
+        if suffix in _TABLE_WRITERS:
+            _TABLE_WRITERS[suffix](getattr(tables, table or "collectives"), file)
+            return
+        timeline = lay_out(tables, extra_tracks)
+        if progress is not None:
+            timeline = replace(timeline, ranks=_reporting(timeline, progress))
+        _TIMELINE_WRITERS[suffix](timeline, file)
+
+
+def _reporting(timeline: Timeline, progress: Callable[[int, int], None]) -> Iterator[Rank]:
+    for rank in timeline.ranks:
+        progress(rank.number, timeline.last_rank + 1)
+        yield rank
