@@ -29,6 +29,7 @@ def comparable(groups: pl.DataFrame) -> list[pl.Expr]:
         pl.when(supplies).then("start_ns").alias("supplied_ns"),
         pl.when(depends & IS_DONE).then("done_ns").alias("satisfied_ns"),
         pl.when(IS_DONE).then("done_ns").alias("ended_ns"),
+        pl.col("done_exact"),
     ]
 
 
@@ -41,6 +42,7 @@ class Sequence:
     supplied: Ints
     satisfied: Ints
     ended: Ints
+    exact: Ints
 
     @classmethod
     def of(cls, calls: pl.DataFrame) -> "Sequence":
@@ -51,6 +53,7 @@ class Sequence:
             integers(calls["supplied_ns"], ALWAYS),
             integers(calls["satisfied_ns"], NEVER),
             integers(calls["ended_ns"], NEVER),
+            integers(calls["done_exact"], 0),
         )
 
 
@@ -62,15 +65,23 @@ class _Fit:
     scatter: float  # of the differences between the two ranks' end times
 
 
-def find_shift(reference: Sequence, other: Sequence, hint: int | None, same_clock: bool) -> int | None:
-    """What to add to the positions of `other` to get those of `reference`, or None if nothing shows it."""
+def find_shift(
+    reference: Sequence, other: Sequence, hint: int | None, clock_error: int, trusted: bool = False
+) -> int | None:
+    """What to add to the positions of `other` to get those of `reference`, or None if nothing shows it.
+
+    `clock_error` is NEVER or more if their clocks are not aligned. A `trusted` hint wins if it is possible.
+    """
+    if trusted and hint is not None and _try(reference, other, hint, clock_error):
+        return hint
+    same_clock = clock_error < NEVER
     centre = hint or 0
     likely = {centre - 1, centre, centre + 1, 0, int(reference.position[-1] - other.position[-1])}
     likely |= _shifts_by_time(reference, other)
     wide = {middle + step for middle in (0, centre) for step in range(-_SEARCH_WIDTH, _SEARCH_WIDTH + 1)}
 
     def possible(shifts: set[int]) -> list[_Fit]:
-        return [fit for shift in sorted(shifts) if (fit := _try(reference, other, shift, same_clock))]
+        return [fit for shift in sorted(shifts) if (fit := _try(reference, other, shift, clock_error))]
 
     fits = possible(likely)
     hinted = next((fit for fit in fits if fit.shift == hint), None)
@@ -107,7 +118,7 @@ def _shifts_by_time(reference: Sequence, other: Sequence) -> set[int]:
     return shifts
 
 
-def _try(reference: Sequence, other: Sequence, shift: int, same_clock: bool) -> _Fit | None:
+def _try(reference: Sequence, other: Sequence, shift: int, clock_error: int) -> _Fit | None:
     """How well the first calls pair off under `shift`, or None if they cannot be the same calls."""
     first = int(np.searchsorted(other.position, reference.position[0] - shift))
     theirs = np.arange(first, min(first + _COMPARED_CALLS, len(other.position)))
@@ -121,12 +132,14 @@ def _try(reference: Sequence, other: Sequence, shift: int, same_clock: bool) -> 
     # The other clock is ahead by at least `low` and at most `high`.
     low = other.supplied[theirs] - reference.satisfied[ours]
     high = other.satisfied[theirs] - reference.supplied[ours]
-    if same_clock and (np.any(low > _TIMER_ERROR_NS) or np.any(high < -_TIMER_ERROR_NS)):
+    same_clock = clock_error < NEVER
+    if same_clock and np.any(np.maximum(low, -high) > _TIMER_ERROR_NS + clock_error):
         return None
     if not finished.any():
         return _Fit(shift, len(ours), 0, np.inf)
     ends = reference.ended[ours[finished]]
-    apart = other.ended[theirs[finished]] - ends
+    exact = (reference.exact[ours] & other.exact[theirs])[finished] == 1
+    apart = (other.ended[theirs[finished]] - ends)[exact]
     if not same_clock:
         if int(low.max()) - int(high.min()) > _TIMER_ERROR_NS + _DRIFT_ALLOWANCE * np.ptp(ends):
             return None

@@ -8,7 +8,9 @@ import polars as pl
 
 from commtrace.analysis.calls import (
     IS_DONE,
+    NEVER,
     Floats,
+    Ints,
     batches,
     by_rank,
     clock_numbers,
@@ -47,6 +49,22 @@ def on_one_clock(tables: Tables) -> Tables:
             "Those times are left on their host's wall clock, and waits between the two are unknown.",
         )
     return replace(tables, notes=notes, **changes)  # type: ignore[arg-type]
+
+
+class ClockErrors:
+    """How far the difference between two ranks' times can be from the truth."""
+
+    def __init__(self, ranks: pl.DataFrame) -> None:
+        clocks = clock_numbers(ranks)
+        errors = dict(ranks.select("rank", pl.col("clock_uncertainty_ns").fill_null(NEVER)).iter_rows())
+        self._ranks = np.array([*sorted(clocks), NEVER])
+        self._clocks = np.array([*(clocks[rank] for rank in sorted(clocks)), NEVER])
+        self._errors = np.array([*(errors[rank] for rank in sorted(clocks)), 0])
+
+    def between(self, ranks: Ints, others: Ints) -> Ints:
+        """At least NEVER if one of two different clocks is not aligned."""
+        one, other = np.searchsorted(self._ranks, ranks), np.searchsorted(self._ranks, others)
+        return np.where(self._clocks[one] == self._clocks[other], 0, self._errors[one] + self._errors[other])
 
 
 def _describe(offset: Offset | None) -> tuple[int | None, float | None, int | None]:

@@ -1,12 +1,15 @@
 """Give the rows of one logical collective, and a send and its receive, the same `match_id`."""
 
 from collections import defaultdict
+from dataclasses import replace
 
+import numpy as np
 import polars as pl
 
 from commtrace.analysis.alignment import Sequence, comparable, find_shift
 from commtrace.analysis.calls import (
     IS_POINT_TO_POINT,
+    NEVER,
     batches,
     by_rank,
     clock_numbers,
@@ -14,6 +17,7 @@ from commtrace.analysis.calls import (
     name_ranks,
     on_backend,
 )
+from commtrace.analysis.clocks import ClockErrors, on_one_clock
 from commtrace.tables.schema import Tables
 
 _COUNTED = pl.col("group").is_not_null() & pl.col("seq").is_not_null()
@@ -26,6 +30,7 @@ def match(tables: Tables) -> tuple[pl.Series, list[str]]:
     """The `match_id` of each row, and notes. Ids are dense, and rise with position in a group."""
     unaligned: dict[str, set[int]] = defaultdict(set)
     ids = _collective_ids(tables, unaligned)
+    tables = replace(tables, collectives=tables.collectives.with_columns(match_id=ids))
     for keys in (_channel_positions(tables, unaligned), _custom_positions(tables.collectives)):
         if keys.height:
             first = ids.to_frame().select(pl.first().max().fill_null(-1) + 1).item()
@@ -87,7 +92,7 @@ def _collective_shifts(tables: Tables) -> list[tuple[int, str, int | None]]:
             shift = None if placed else 0
             for peer, reference, base in placed:
                 hint = None if None in (counts[rank], counts[peer]) else counts[rank] - counts[peer]
-                found = find_shift(reference, sequence, hint, clocks.get(rank) == clocks.get(peer))
+                found = find_shift(reference, sequence, hint, NEVER * (clocks.get(rank) != clocks.get(peer)))
                 # Equal counts that no other shift explains are a real disagreement, for `diagnose` to report.
                 if found is not None or hint == 0:
                     shift = base + (found or 0)
@@ -151,7 +156,10 @@ def _channel_shifts(
     """What to add to the positions of each channel's receives."""
     if calls.is_empty():
         return {}
-    columns, clocks = comparable(tables.groups), clock_numbers(tables.ranks)
+    # A few messages fit almost any offset, so let the collectives settle the clocks first.
+    tables = on_one_clock(tables)
+    columns, errors = comparable(tables.groups), ClockErrors(tables.ranks)
+    began_late = set(tables.group_starts.filter(pl.col("backend_seq").ne_missing(0))["rank"])
     details = (
         tables.collectives.lazy().with_row_index("row").filter(IS_POINT_TO_POINT).select("row", *columns)
     )
@@ -161,7 +169,9 @@ def _channel_shifts(
         ends = channel.partition_by("sends", as_dict=True)
         if len(ends) == 2:
             sent, received = Sequence.of(ends[True,]), Sequence.of(ends[False,])
-            shifts[stream] = find_shift(sent, received, 0, clocks.get(sender) == clocks.get(receiver))
+            error = int(errors.between(np.array([sender]), np.array([receiver]))[0])
+            trusted = not (began_late & {sender, receiver} or channel["cut"][0])
+            shifts[stream] = find_shift(sent, received, 0, error, trusted)
             if shifts[stream] is None:
                 unaligned[group] |= {sender, receiver}
     return shifts
