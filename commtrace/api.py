@@ -68,7 +68,8 @@ def load(path: str | os.PathLike[str], *, run: int | None = None) -> Run:
     from commtrace.tables.reader import read
 
     tables = read(path, run=run)
-    if tables.ranks["lost_collectives"].sum() or tables.ranks["lost_redistributions"].sum():
+    lost = tables.ranks["lost_collectives"].sum() or tables.ranks["lost_redistributions"].sum()
+    if lost or any(note.startswith("A file was skipped") for note in tables.notes):
         warnings.warn(f"{path}: records were lost to damage. {' '.join(tables.notes)}", stacklevel=2)
     return Run(tables)
 

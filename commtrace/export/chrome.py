@@ -61,11 +61,11 @@ def _rank_events(timeline: Timeline, rank: Rank, tids: Iterator[int]) -> Iterato
 def _slice_events(batch: Batch, base_ns: int, pid: int, tid: int) -> str:
     start, end = pl.col("start_ns") - base_ns, pl.col("end_ns") - base_ns
     slices = batch.slices.with_row_index("slice")
-    fields = ["name", pl.col("category").alias("cat")]
+    fields = [pl.col("name"), pl.col("category").alias("cat")]
     used = [column for column in batch.arguments if column.null_count() < len(column)]
     if used:
         slices = slices.with_columns(args=pl.DataFrame(used).to_struct())
-        fields.append("args")
+        fields.append(pl.col("args"))
     event = pl.struct(
         pl.lit("X").alias("ph"), *fields, pid=pid, tid=tid, ts=start / 1000, dur=(end - start) / 1000
     )

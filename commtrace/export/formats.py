@@ -5,12 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import BinaryIO
 
+import polars as pl
+
+from commtrace.analysis.select import Numbers
 from commtrace.errors import CommtraceError
 from commtrace.export import chrome, table_files
 from commtrace.export.output import replacing
 from commtrace.export.run_timeline import lay_out
 from commtrace.export.timeline import Rank, Timeline, Track
 from commtrace.tables.schema import Tables
+
+_MOST_SLICES = 500_000
 
 TABLES = ("collectives", "redistributions", "groups")
 
@@ -51,6 +56,28 @@ def format_of(path: str | os.PathLike[str], table: str | None = None) -> str:
 
 def is_timeline(path: str | os.PathLike[str]) -> bool:
     return format_of(path) in _TIMELINE_WRITERS
+
+
+def size_warning(tables: Tables) -> str | None:
+    """What to tell the user if the timeline is more than Perfetto's UI can load, with filters that fit."""
+    slices = tables.collectives.height + tables.redistributions.height
+    if slices <= _MOST_SLICES:
+        return None
+    filters = []
+    for column in ("rank", "step"):
+        counts = pl.concat(
+            table[column].value_counts(name="slices")
+            for table in (tables.collectives, tables.redistributions)
+        )
+        counts = counts.drop_nulls().group_by(column).sum().sort(column)
+        fitting = counts.filter(pl.col("slices").cum_sum() <= _MOST_SLICES)[column]
+        if 0 < len(fitting) < counts.height:
+            filters.append(f"--{column}s {Numbers(((fitting[0], fitting[-1]),))}")
+    return (
+        f"This timeline has {slices:,} slices, too large for Perfetto's UI, which loads about "
+        f"{_MOST_SLICES:,}. Narrow it with --ranks and --steps"
+        + (f", such as {' or '.join(filters)}." if filters else " together.")
+    )
 
 
 def export(

@@ -44,6 +44,8 @@ class _Writer:
         self._file = file
         self._origin_ns = origin_ns
         self._uuids = itertools.count(1)
+        self._iids: dict[tuple[str, str], int] = {}
+        self._new_strings = InternedData()
         self._forget_strings()
 
     def add_track(self, name: str, parent: int | None, **fields: Any) -> int:
@@ -163,8 +165,7 @@ class _Writer:
         return self._iids[table, text]
 
     def _forget_strings(self) -> None:
-        self._iids: dict[tuple[str, str], int] = {}
-        self._new_strings = InternedData()
+        self._iids.clear()
         flags = TracePacket.SEQ_INCREMENTAL_STATE_CLEARED | TracePacket.SEQ_NEEDS_INCREMENTAL_STATE
         self._write_packet(sequence_flags=flags)
 

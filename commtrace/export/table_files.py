@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO, cast
 
 import polars as pl
 
@@ -16,10 +16,29 @@ _BATCH_ROWS = 32_768
 _NEEDS_GUARD = r"^(\s*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]|['\t\r\n])"
 
 
+class _Sink(io.RawIOBase):
+    """Keeps the reason why a write failed, which Polars reports as a malformed file."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            self.error = error
+            raise
+
+
 def write_parquet(table: pl.DataFrame, file: BinaryIO) -> None:
     schema = public(table.clear()).schema
     batches = table.lazy().map_batches(public, schema=schema, streamable=True, projection_pushdown=False)
-    batches.sink_parquet(file)
+    sink = _Sink(file)
+    try:
+        batches.sink_parquet(cast(BinaryIO, sink))
+    except (OSError, pl.exceptions.ComputeError) as error:
+        raise sink.error or error from None
 
 
 def write_jsonl(table: pl.DataFrame, file: BinaryIO) -> None:

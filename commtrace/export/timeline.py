@@ -10,7 +10,7 @@ from commtrace.tables.schema import public
 _BATCH_CELLS = 200_000
 
 _ROLE = pl.Enum(["leaves", "enters", "enters_late"])
-ARROWS = pl.Schema({"slice": pl.UInt32, "id": pl.Int64, "role": _ROLE})
+ARROWS = pl.Schema({"slice": pl.UInt32(), "id": pl.Int64(), "role": _ROLE})
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import polars as pl
 
 from commtrace.tables import schema
+from tests.support.journal_writer import T0, JournalWriter
 
 EPOCH = 1_790_000_000_123_456_789
 AWKWARD = 'say "hi",\n\tnaïve 模型 [bold red]x[/] \x1b[2J\x07 </script><b>&amp;'
@@ -74,6 +75,37 @@ def tables(calls, redistributions=(), steps=(), backend="gloo", end=1_000_000, n
         ranks=schema.from_rows(schema.RANKS, [{"rank": rank, **life} for rank in ranks]),
         notes=tuple(notes),
     )
+
+
+def write_job(
+    folder, ranks=2, steps=3, module="layers.0", source="/job/train.py:7", backend="gloo", **header
+):
+    """Journals in which each step, of 10 ms, gathers 4,000 bytes. The last rank comes 2 ms late."""
+    for rank in range(ranks):
+        with JournalWriter(folder, rank, ranks, **header) as journal:
+            group = journal.group("0", list(range(ranks)), description=module, backend=backend)
+            site = journal.site("all_gather", group=group, mesh_dim="tp")
+            context = journal.context(module=module, stack=[source], code="y = f(x)", cause="redistribution")
+            layout = journal.layout("[S(0)]", "[R]", mesh="tp", mesh_shape=[ranks])
+            for step in range(steps):
+                begin = header.get("start_ns", T0) + step * 10_000_000
+                issue, done = begin + (3_000_000 if rank == ranks - 1 else 1_000_000), begin + 4_000_000
+                common = {"context": context, "step": step}
+                cause = journal.redistribution(
+                    start_ns=issue - 100_000, end_ns=done + 200_000, layout=layout, shape=[10, 100], **common
+                )
+                journal.collective(
+                    issue_ns=issue,
+                    done_ns=done,
+                    blocked_ns=done - issue,
+                    site=site,
+                    in_numel=1000 // ranks,
+                    out_numel=1000,
+                    redistribution_id=cause,
+                    **common,
+                )
+                journal.step(step, begin, begin + 10_000_000)
+    return folder
 
 
 def _numbered(rows):

@@ -1,0 +1,80 @@
+"""Keeps some ranks and steps of a run. Join the ranks first: a wait is explained by its peers."""
+
+import re
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from commtrace.errors import CommtraceError
+from commtrace.tables.schema import Tables
+
+_LARGEST = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A list such as `0,4-7,16-`, whose ranges include both ends."""
+
+    ranges: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Numbers":
+        ranges = []
+        for part in text.split(","):
+            match = re.fullmatch(r"\s*([0-9]{1,18})\s*(-\s*([0-9]{1,18})?)?\s*", part)
+            if match is None:
+                raise CommtraceError(f"{text!r} is not a list of numbers and ranges, such as 0,4-7,16-")
+            first, last = int(match[1]), int(match[3] or (_LARGEST if match[2] else match[1]))
+            if first > last:
+                raise CommtraceError(f"the range {part.strip()} is empty; put the smaller number first")
+            ranges.append((first, last))
+        return cls(tuple(ranges))
+
+    @classmethod
+    def of(cls, numbers: pl.Series) -> "Numbers":
+        ordered = numbers.drop_nulls().unique().sort()
+        firsts, lasts = (ordered.filter(ordered.diff(n).abs().fill_null(0) != 1) for n in (1, -1))
+        return cls(tuple(zip(firsts, lasts, strict=True)))
+
+    def holds(self, column: str) -> pl.Expr:
+        return pl.any_horizontal(pl.col(column).is_between(first, last) for first, last in self.ranges)
+
+    def __str__(self) -> str:
+        return ",".join(
+            str(first) if first == last else f"{first}-{'' if last == _LARGEST else last}"
+            for first, last in self.ranges
+        )
+
+
+def select(tables: Tables, ranks: Numbers | None = None, steps: Numbers | None = None) -> Tables:
+    """The rows of those ranks in those steps, with a note that says so."""
+    for column, wanted in (("rank", ranks), ("step", steps)):
+        if wanted is not None:
+            tables = _keep(tables, column, wanted)
+    return tables
+
+
+def _keep(tables: Tables, column: str, wanted: Numbers) -> Tables:
+    frames = {
+        name: frame
+        for name, frame in vars(tables).items()
+        if isinstance(frame, pl.DataFrame) and column in frame.columns
+    }
+    present = pl.concat(frame.select(pl.col(column).unique()) for frame in frames.values())
+    kept = present.filter(wanted.holds(column))
+    if kept.is_empty():
+        there = Numbers.of(present[column])
+        choice = f"choose among {_abridged(there)}" if there.ranges else f"the run has no {column}s"
+        raise CommtraceError(f"no {column} matches {wanted}; {choice}")
+    shown = Numbers.of(kept[column])
+    subject = f"{column} {shown} is" if kept.n_unique() == 1 else f"{column}s {_abridged(shown)} are"
+    note = f"Only {subject} included."
+    absent = [part for part in wanted.ranges if kept.filter(Numbers((part,)).holds(column)).is_empty()]
+    if absent:
+        note += f" No {column} matches {Numbers(tuple(absent))}."
+    narrowed = {name: frame.filter(wanted.holds(column)) for name, frame in frames.items()}
+    return replace(tables, **narrowed, notes=(*tables.notes, note))  # type: ignore[arg-type]
+
+
+def _abridged(numbers: Numbers) -> str:
+    return str(Numbers(numbers.ranges[:12])) + (" and more" if len(numbers.ranges) > 12 else "")

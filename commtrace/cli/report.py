@@ -1,0 +1,36 @@
+"""`commtrace report`: what moved, what caused it and what it cost."""
+
+import argparse
+import json
+
+from commtrace.cli import _runs
+from commtrace.export import terminal
+from commtrace.export.report import render, summarise
+from commtrace.export.sections import Report, Subject
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    _runs.add_run_options(parser)
+    _runs.add_selection_options(parser)
+    parser.add_argument("--json", action="store_true", help="print the same numbers, and every row, as JSON")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    subject = Subject(*_runs.read_selected(arguments))
+    with _runs.progress("Adding up") as advance:
+        report = summarise(subject, advance)
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+        return 0
+    console = terminal.console()
+    render(report, console)
+    purpose, words = _next_command(report, arguments)
+    console.print(terminal.heading(purpose))
+    console.print(terminal.command_line(words), soft_wrap=True)
+    return 0
+
+
+def _next_command(report: Report, arguments: argparse.Namespace) -> tuple[str, list[str]]:
+    if report["all_ranks"]["pending"] or report["all_ranks"]["failed"]:
+        return "Next, find out why calls did not finish:", _runs.same_run("diagnose", arguments, ["run"])
+    return "Next, see the timeline in Perfetto:", _runs.same_run("view", arguments, ["run", "ranks", "steps"])

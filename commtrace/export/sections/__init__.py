@@ -1,0 +1,92 @@
+"""The sections of the report, and what they share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+from rich.console import RenderableType
+from rich.text import Text
+
+from commtrace.analysis.totals import subtotals
+from commtrace.export import terminal
+from commtrace.tables.schema import Tables, public
+
+Report = dict[str, Any]
+Row = dict[str, Any]
+
+SHOWN_ROWS = 10
+
+_HEADINGS = {
+    "ranks": "ranks",
+    "calls": "calls",
+    "bytes": "bytes",
+    "time_ns": "time",
+    "blocked_ns": "blocked",
+    "wait_for_peers_ns": "waiting",
+    "inside_ns": "inside",
+    "outside_ns": "outside",
+}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a report is about."""
+
+    tables: Tables  # joined, and then narrowed by --ranks and --steps
+    whole: Tables  # joined only, for answers that lie on the ranks left out
+
+    @cached_property
+    def timed(self) -> bool:
+        """False on the fake backend, whose calls take no time. The report then drops every `_ns` key."""
+        return set(self.whole.groups["backend"]) != {"fake"}
+
+    @cached_property
+    def subtotals(self) -> pl.DataFrame:
+        return subtotals(self.tables)
+
+
+def costliest_first(subject: Subject, totals: pl.DataFrame) -> list[Row]:
+    """The rows as JSON values, ordered by time, or by bytes where time means nothing."""
+    totals = public(totals)
+    costs = ["time_ns", "bytes", "calls"][0 if subject.timed else 1 :]
+    ties = [name for name, kind in totals.schema.items() if not kind.is_nested() and name not in costs]
+    descending = [True] * len(costs) + [False] * len(ties)
+    rows = totals.sort(costs + ties, descending=descending, nulls_last=True).to_dicts()
+    for row in rows:
+        row.update({key: int(row[key]) for key in ("count", "calls") if row.get(key, 0.5) % 1 == 0})
+        row.get("modules", []).sort(key=terminal.natural_order)
+    return rows
+
+
+def cost_table(report: Report, label: str, rows: Sequence[tuple[str | Text, Row | None]]) -> RenderableType:
+    """Each label beside its row's figures. Columns that would say nothing are left out."""
+    known = [row for _, row in rows if row is not None]
+    keys = [key for key in _HEADINGS if any(row.get(key) is not None for row in known)]
+    if all(row["ranks"] == report["ranks"] for row in known):
+        keys.remove("ranks")
+    cells = ([text, *(_figure(row, key) for key in keys if row is not None)] for text, row in rows)
+    return terminal.table(label, [_HEADINGS[key] for key in keys], cells)
+
+
+def _figure(row: Row, key: str) -> str:
+    if key.endswith("_ns"):
+        return terminal.duration(row[key], row["time_exact"] or key not in ("time_ns", "inside_ns"))
+    return terminal.size(row[key]) if key == "bytes" else terminal.count(row[key])
+
+
+def described(first: str, *details: str | None) -> Text:
+    """A row's label: what it is, and below that, indented, where it comes from."""
+    return Text("\n  ").join(
+        [terminal.plain(first), *(terminal.plain(line, "dim") for line in details if line)]
+    )
+
+
+def listed(*parts: str | None) -> str:
+    return ", ".join(filter(None, parts))
+
+
+def rest_of(rows: Sequence[Row]) -> Iterator[Text]:
+    if len(rows) > SHOWN_ROWS:
+        yield terminal.plain(f"... and {len(rows) - SHOWN_ROWS:,} more, in --json", "dim")

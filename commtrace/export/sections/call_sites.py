@@ -1,0 +1,42 @@
+"""The costliest call sites."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from commtrace.analysis.totals import call_sites
+from commtrace.export import terminal
+from commtrace.export.sections import (
+    SHOWN_ROWS,
+    Report,
+    Row,
+    Subject,
+    cost_table,
+    costliest_first,
+    described,
+    listed,
+    rest_of,
+)
+
+
+def summarise(subject: Subject) -> Report:
+    return {"call_sites": costliest_first(subject, call_sites(subject.subtotals))}
+
+
+def render(report: Report) -> Iterator[RenderableType]:
+    rows = report["call_sites"]
+    if not any(row["source"] or row["modules"] for row in rows):
+        return
+    yield terminal.heading("Costliest call sites", "for one rank")
+    yield cost_table(report, "line and cause", [(_label(row), row) for row in rows[:SHOWN_ROWS]])
+    yield from rest_of(rows)
+
+
+def _label(row: Row) -> Text:
+    where = terminal.short_source(row["source"]) if row["source"] else "(no line of the user's)"
+    op = (row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "")
+    cause = " ".join(filter(None, [row["cause"], row["cause_detail"]]))
+    return described(
+        where, row["code"], listed(op, cause), listed(row["phase"], terminal.modules(row["modules"]))
+    )
