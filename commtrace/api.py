@@ -21,7 +21,9 @@ class Run:
     """A traced job's tables, as Polars DataFrames. Made by `load` and `Tracer.run`."""
 
     def __init__(self, tables: Tables) -> None:
-        self._tables = tables
+        from commtrace.analysis.join import join_ranks
+
+        self._tables = join_ranks(tables)
 
     @cached_property
     def collectives(self) -> pl.DataFrame:

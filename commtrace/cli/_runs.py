@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from commtrace.analysis.join import join_ranks
 from commtrace.analysis.select import Numbers, select
 from commtrace.errors import CommtraceError
 from commtrace.export import terminal
@@ -42,7 +43,8 @@ def progress(activity: str) -> Iterator[Callable[[int, int], None]]:
 def read_joined(arguments: argparse.Namespace) -> Tables:
     with progress("Reading") as advance:
         tables = read(arguments.path, run=arguments.run, progress=advance)
-    return tables
+    with progress("Joining the ranks"):
+        return join_ranks(tables)
 
 
 def read_selected(arguments: argparse.Namespace) -> tuple[Tables, Tables]:
