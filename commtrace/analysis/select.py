@@ -60,7 +60,9 @@ def _keep(tables: Tables, column: str, wanted: Numbers) -> Tables:
         for name, frame in vars(tables).items()
         if isinstance(frame, pl.DataFrame) and column in frame.columns
     }
-    present = pl.concat(frame.select(pl.col(column).unique()) for frame in frames.values())
+    # The stretch after a job's last step is a step only if something happened in it.
+    evidence = {**frames, "steps": tables.steps.filter("complete")}
+    present = pl.concat(frame.select(pl.col(column).unique()) for frame in evidence.values())
     kept = present.filter(wanted.holds(column))
     if kept.is_empty():
         there = Numbers.of(present[column])

@@ -14,6 +14,7 @@ _COMMANDS = {
     "run": "trace a script or a module",
     "report": "summarise a run",
     "export": "write a run for Perfetto or Chrome, or as tables",
+    "view": "open a run in Perfetto",
     "build": "compile the native tracer for the installed torch",
 }
 

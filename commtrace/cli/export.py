@@ -4,6 +4,7 @@ import argparse
 
 from commtrace.cli import _runs
 from commtrace.export.formats import TABLES, export, format_of, is_timeline, size_warning
+from commtrace.export.serve import UI
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +22,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     output = arguments.output
-    format_of(output, arguments.table)
+    write(arguments, output, arguments.table)
+    _runs.tell(f"Wrote {output}" + (f"; open it at {UI}" if is_timeline(output) else ""))
+    return 0
+
+
+def write(arguments: argparse.Namespace, output: str, table: str | None = None) -> None:
+    format_of(output, table)
     tables = _runs.read_selected(arguments)[0]
     for note in tables.notes:
         _runs.tell(f"Note: {note}")
     if is_timeline(output) and (warning := size_warning(tables)):
         _runs.tell(warning)
     with _runs.progress("Writing") as advance:
-        export(tables, output, table=arguments.table, progress=advance)
-    _runs.tell(f"Wrote {output}" + ("; open it at https://ui.perfetto.dev" if is_timeline(output) else ""))
-    return 0
+        export(tables, output, table=table, progress=advance)

@@ -45,7 +45,7 @@ def _rank_events(timeline: Timeline, rank: Rank, tids: Iterator[int]) -> Iterato
             yield metadata("thread_name", tid, name=track.name)
             yield metadata("thread_sort_index", tid, sort_index=tid)
             for batch in lane:
-                yield _slice_events(batch, timeline.start_ns, rank.number, tid)
+                yield _events(batch, timeline.start_ns, rank.number, tid)
     for counter in rank.counters:
         event = pl.struct(
             ph=pl.lit("C"),
@@ -55,34 +55,40 @@ def _rank_events(timeline: Timeline, rank: Rank, tids: Iterator[int]) -> Iterato
             args=pl.struct(bytes="value"),
         )
         for samples in counter.samples.iter_slices(_COUNTER_BATCH):
-            yield samples.select(event.struct.json_encode().str.join(",\n")).item()
+            yield _joined(samples.select(event.struct.json_encode()).to_series())
 
 
-def _slice_events(batch: Batch, base_ns: int, pid: int, tid: int) -> str:
-    start, end = pl.col("start_ns") - base_ns, pl.col("end_ns") - base_ns
-    slices = batch.slices.with_row_index("slice")
-    fields = [pl.col("name"), pl.col("category").alias("cat")]
-    used = [column for column in batch.arguments if column.null_count() < len(column)]
-    if used:
-        slices = slices.with_columns(args=pl.DataFrame(used).to_struct())
-        fields.append(pl.col("args"))
-    event = pl.struct(
-        pl.lit("X").alias("ph"), *fields, pid=pid, tid=tid, ts=start / 1000, dur=(end - start) / 1000
+def _events(batch: Batch, base_ns: int, pid: int, tid: int) -> str:
+    slices = batch.slices.with_row_index("slice").with_columns(
+        ts=(pl.col("start_ns") - base_ns) / 1000,
+        dur=(pl.col("end_ns") - pl.col("start_ns")) / 1000,
+        pid=pid,
+        tid=tid,
     )
+    # Apart, so that a slice does not carry a null for each argument of the other categories.
+    events = [_slice_events(alike, batch.arguments) for alike in slices.partition_by("category")]
     arrow = pl.struct(
+        "id",
+        "pid",
+        "tid",
+        "ts",
         ph=pl.when(pl.col("role") == "leaves").then(pl.lit("s")).otherwise(pl.lit("f")),
         bp=pl.lit("e"),
         name=pl.lit("arrow"),
         cat=pl.lit("arrow"),
-        id="id",
-        pid=pid,
-        tid=tid,
-        ts=start / 1000,
     )
-    arrows = batch.arrows.join(slices.select("slice", "start_ns"), on="slice")
+    events.append(batch.arrows.join(slices, on="slice").select("slice", text=arrow.struct.json_encode()))
     # An arrow's end binds to the innermost open slice, so it comes right after its own.
-    events = pl.concat(
-        frame.select("slice", text=fields.struct.json_encode())
-        for frame, fields in ((slices, event), (arrows, arrow))
-    )
-    return events.sort("slice", maintain_order=True).select(pl.col("text").str.join(",\n")).item()
+    return _joined(pl.concat(events).sort("slice", maintain_order=True)["text"])
+
+
+def _slice_events(slices: pl.DataFrame, arguments: pl.DataFrame) -> pl.DataFrame:
+    events = slices.select("name", "pid", "tid", "ts", "dur", ph=pl.lit("X"), cat="category")
+    columns = arguments[slices["slice"]] if arguments.width else ()
+    if known := [column for column in columns if column.null_count() < len(column)]:
+        events = events.with_columns(args=pl.DataFrame(known).to_struct())
+    return slices.select("slice", text=events.to_struct().struct.json_encode())
+
+
+def _joined(events: pl.Series) -> str:
+    return events.str.join(",\n").item()

@@ -69,7 +69,8 @@ def _call_spans(tables: Tables) -> pl.DataFrame:
 def _rank(tables: Tables, rank: int, spans: pl.DataFrame, extra_tracks: list[Track]) -> Rank:
     calls = rows_of_rank(tables.collectives, rank)
     redistributions = rows_of_rank(tables.redistributions, rank)
-    steps = tables.steps.filter(rank=rank)
+    busy_steps = pl.concat([calls["step"], redistributions["step"]]).unique().implode()
+    steps = tables.steps.filter(pl.col("complete") | pl.col("step").is_in(busy_steps), rank=rank)
     last_seen = tables.ranks.filter(rank=rank)["end_ns"].max()
 
     causes = redistributions.select(
@@ -83,8 +84,9 @@ def _rank(tables: Tables, rank: int, spans: pl.DataFrame, extra_tracks: list[Tra
     ).with_row_index("position")
     placed = _place_calls(calls, spans, causes)
 
+    ending = pl.when("complete").then(pl.lit("")).otherwise(pl.lit(" (unfinished)"))
     step_slices = steps.select(
-        "start_ns", "end_ns", name=pl.format("step {}", "step"), category=pl.lit("step")
+        "start_ns", "end_ns", name=pl.format("step {}{}", "step", ending), category=pl.lit("step")
     )
     tracks = [Track(rank, "steps", step_slices, steps, nested=False)]
     on_thread = placed.filter("on_thread")

@@ -1,0 +1,98 @@
+"""--run, --ranks and --steps, and the advice to use them."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+
+import polars as pl
+import pytest
+
+from commtrace.export import formats
+from tests.export.runs import write_job
+from tests.support.journal_writer import T0
+from tests.support.perfetto import imported
+from tests.support.ranks import environment
+
+
+@pytest.fixture
+def job(tmp_path):
+    return write_job(tmp_path / "job", ranks=8, steps=5)
+
+
+def test_lists_and_ranges_pick_the_rows_of_every_table(cli, job, tmp_path):
+    for table in ("collectives", "redistributions"):
+        options = ["--table", table, "--ranks", "0, 2-3,6-", "--steps", "1-2,99"]
+        status, _, errors = cli("export", job, "-o", tmp_path / "a.parquet", *options)
+        rows = pl.read_parquet(tmp_path / "a.parquet").select("rank", "step").rows()
+        assert (status, rows) == (0, [(rank, step) for rank in (0, 2, 3, 6, 7) for step in (1, 2)])
+        assert "Only ranks 0,2-3,6-7 are included." in errors
+        assert "Only steps 1-2 are included. No step matches 99." in errors
+
+
+def test_a_wait_for_a_rank_that_is_left_out_is_still_known(cli, job):
+    report = json.loads(cli("report", job, "--json", "--ranks", "0", "--steps", "3-")[1])
+    (row,) = report["by_op"]
+    assert (report["ranks"], report["steps"], row["calls"], row["wait_for_peers_ns"]) == (1, 2, 2, 4_000_000)
+    assert cli("report", job, "--ranks", "0")[1].endswith(" --ranks=0\n")
+
+
+@pytest.mark.parametrize("suffix", ["pftrace", "json"])
+def test_arrows_join_the_members_that_remain(cli, job, tmp_path, suffix):
+    cli("export", job, "-o", tmp_path / f"a.{suffix}", "--ranks", "2,7", "--steps", "4")
+    slices, arrows, _ = imported(tmp_path / f"a.{suffix}")
+    assert sorted(piece["name"] for piece in slices) == sorted(["step 4", "[S(0)] -> [R]", "all_gather"] * 2)
+    assert [(source["rank"], target["rank"]) for source, target in arrows] == [(2, 7)]
+
+
+@pytest.mark.parametrize("command", [["report"], ["view"], ["export", "-o", "a.csv"]])
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--ranks=8", "no rank matches 8; choose among 0-7"),
+        ("--steps=5-99999999999999", "no step matches 5-99999999999999; choose among 0-4"),
+        ("--ranks=3-1", "--ranks: the range 3-1 is empty"),
+        ("--steps=-1", "--steps: '-1' is not a list"),
+        ("--ranks=", "--ranks: '' is not a list"),
+        ("--run=1", "holds 1 run"),
+    ],
+)
+def test_a_selection_of_nothing_is_an_error(cli, job, command, option, message, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("commtrace.export.serve.TraceServer", lambda *_: pytest.fail("it served"))
+    status, output, errors = cli(*command, job, option)
+    assert (status, output, errors.count("\n")) == (2, "", 1)
+    assert message in errors
+
+
+def test_run_picks_an_earlier_run(cli, job):
+    write_job(job, ranks=8, steps=1, start_ns=2 * T0)
+    steps = [json.loads(cli("report", job, "--json", *run)[1])["steps"] for run in ([], ["--run", "0"])]
+    assert steps == [1, 5]
+
+
+def test_a_timeline_too_large_for_the_ui_is_written_with_filters_that_fit(cli, job, tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "_MOST_SLICES", 35)
+    status, _, errors = cli("export", job, "-o", tmp_path / "a.json")
+    assert status == 0 and (tmp_path / "a.json").exists()
+    assert "80 slices, too large" in errors and "--ranks 0-2 or --steps 0-1." in errors
+    for words in (["a.json", "--ranks", "0-2"], ["a.json", "--steps", "0-1"], ["a.csv"]):
+        assert "too large" not in cli("export", job, "-o", tmp_path / words[0], *words[1:])[2]
+
+
+def test_progress_goes_to_a_terminals_stderr_and_leaves_json_alone(job):
+    ours, theirs = pty.openpty()
+    words = [sys.executable, "-m", "commtrace", "report", job, "--json", "--ranks=0"]
+    with subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=theirs, env=environment(TERM="xterm")
+    ) as child:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):
+            while more := os.read(ours, 4096):
+                shown += more
+        os.close(ours)
+        assert json.load(child.stdout)["ranks"] == 1
+    assert b"Reading" in shown
