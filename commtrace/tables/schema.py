@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-_TEXT = pl.Categorical()
+_TEXT: Any = pl.Categorical()
 
 # Joins the frames of a stack into one category. No path can hold it.
 FRAME_SEPARATOR = "\0"
@@ -147,6 +147,18 @@ STALL_FRAMES = pl.Schema(
     }
 )
 
+# The device's communication and computation kernels. Only a profiler's trace has them.
+KERNELS = pl.Schema(
+    {
+        "rank": pl.Int32(),
+        "is_communication": pl.Boolean(),
+        "start_ns": pl.Int64(),
+        "end_ns": pl.Int64(),
+        "launch_ns": pl.Int64(),
+        "step": pl.Int32(),  # of the launch
+    }
+)
+
 
 @dataclass(frozen=True)
 class Tables:
@@ -160,6 +172,7 @@ class Tables:
     ranks: pl.DataFrame = field(default_factory=RANKS.to_frame)
     group_starts: pl.DataFrame = field(default_factory=GROUP_STARTS.to_frame)
     stall_frames: pl.DataFrame = field(default_factory=STALL_FRAMES.to_frame)
+    kernels: pl.DataFrame = field(default_factory=KERNELS.to_frame)
     notes: tuple[str, ...] = ()  # what is missing or was left out, a sentence each; every report shows them
 
 

@@ -1,6 +1,6 @@
 """Merges the definitions of all journals, whose ids are their own, into one numbering for the run."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from commtrace.tables import schema
+from commtrace.tables.group_labels import group_labels
 from commtrace.tables.journal import layout
 from commtrace.tables.journal.fragments import Values
 from commtrace.tables.journal.layout import Definition
@@ -96,9 +97,8 @@ class Definitions:
         for key, row in _rows(values, Definition.SITE, 9):
             operator, op, group, mesh_dim, dtype, size, reduce_op, is_async, device = row[:9]
             if op in strings and size < _MAX_ELEMENT_SIZE:
-                where = (groups.get(group), text(mesh_dim))
                 what = (text(dtype), text(reduce_op), bool(is_async), text(device), max(size, 0))
-                sites[key] = self._sites[(text(operator), text(op), *where, *what)]
+                sites[key] = self._sites[(text(operator), text(op), groups.get(group), text(mesh_dim), *what)]
 
         layouts = {}
         for key, (src, dst, kind, op, index, dtype, mesh, *shape) in _rows(values, Definition.LAYOUT, 7):
@@ -133,19 +133,8 @@ class Definitions:
         return keys
 
     def _group_labels(self) -> dict[_GroupKey, str]:
-        namesakes = defaultdict(list)
-        for key in self._groups:
-            namesakes[key.name or "unnamed"].append(key)
-        labels, taken = {}, set(namesakes)
-        for name, keys in namesakes.items():
-            keys.sort(key=lambda key: (self._groups[key]["ranks"] or [], key.generation))
-            for number, key in enumerate(keys, 1):
-                label = name if len(keys) == 1 else f"{name}#{number}"
-                while len(keys) > 1 and label in taken:
-                    label += "#"
-                taken.add(label)
-                labels[key] = label
-        return labels
+        order = {key: (row["ranks"] or [], key.generation) for key, row in self._groups.items()}
+        return group_labels({key: (key.name, position) for key, position in order.items()})
 
     def groups(self) -> pl.DataFrame:
         rows = ({"group": label, **self._groups[key]} for key, label in self._group_labels().items())

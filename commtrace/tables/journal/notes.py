@@ -38,7 +38,8 @@ def describe(journals: list[Losses]) -> Iterator[str]:
             yield f"The journals of {_ranks(faulty)} are {fault}: {_loss(faulty)}."
         else:
             for journal in faulty:
-                yield f"{clean(str(journal.header.path))} (rank {journal.rank}) is {fault}: {_loss([journal])}."
+                path = clean(str(journal.header.path))
+                yield f"{path} (rank {journal.rank}) is {fault}: {_loss([journal])}."
 
     if limited := [journal for journal in journals if any(journal.header.dropped.values())]:
         yield (
@@ -64,11 +65,7 @@ def _ranks(journals: list[Losses]) -> str:
 def _loss(journals: list[Losses]) -> str:
     details = "some splits, errors or causes"
     if total := _total(journal.lost for journal in journals):
-        return (
-            f"it lost {total}, and perhaps {details}"
-            if len(journals) == 1
-            else f"they lost {total}, and perhaps {details}"
-        )
+        return f"{'it' if len(journals) == 1 else 'they'} lost {total}, and perhaps {details}"
     return f"every record was read, but {details} may be lost"
 
 
