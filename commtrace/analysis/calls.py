@@ -107,17 +107,3 @@ def clock_numbers(ranks: pl.DataFrame) -> dict[int, int]:
         rank: -1 - rank if clock is None else clock
         for rank, clock in ranks.select("rank", "clock").drop_nulls("rank").iter_rows()
     }
-
-
-def name_ranks(ranks: list[int]) -> str:
-    """As in `rank 3` and `ranks 0-2, 5`."""
-    runs: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if runs and rank == runs[-1][-1] + 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    if len(parts) > 8:
-        parts[8:] = [f"and {sum(map(len, runs[8:]))} more"]
-    return ("rank " if len(set(ranks)) == 1 else "ranks ") + ", ".join(parts)

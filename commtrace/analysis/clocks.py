@@ -15,10 +15,10 @@ from commtrace.analysis.calls import (
     by_rank,
     clock_numbers,
     dependencies,
-    name_ranks,
 )
 from commtrace.analysis.clock_fit import Evidence, Offset, fit_offset
 from commtrace.tables.schema import Tables
+from commtrace.tables.text import name_ranks
 
 _TIMES = {
     "collectives": ("issue_ns", "start_ns", "done_ns", "wait_ns"),

@@ -14,11 +14,11 @@ from commtrace.analysis.calls import (
     by_rank,
     clock_numbers,
     is_op,
-    name_ranks,
     on_backend,
 )
 from commtrace.analysis.clocks import ClockErrors, on_one_clock
 from commtrace.tables.schema import Tables
+from commtrace.tables.text import name_ranks
 
 _COUNTED = pl.col("group").is_not_null() & pl.col("seq").is_not_null()
 _IS_COLLECTIVE = _COUNTED & ~is_op("send", "recv", "custom")
@@ -37,7 +37,7 @@ def match(tables: Tables) -> tuple[pl.Series, list[str]]:
             numbers = keys.select(pl.struct("stream", "position").rank("dense").cast(pl.Int64) - 1)
             ids = ids.rechunk().scatter(keys["row"], numbers.to_series() + first)
     notes = [
-        f"In group {group}, the calls of {name_ranks(list(ranks))} cannot be aligned with their peers': "
+        f"In group {group}, the calls of {name_ranks(ranks)} cannot be aligned with their peers': "
         "their records begin at different calls, and nothing shows which. They are left unmatched."
         for group, ranks in unaligned.items()
     ]

@@ -10,14 +10,29 @@ from typing import Any
 
 from rich.console import Console
 
-from commtrace.export.sections import Report, Subject, call_sites, overview, redistributions, totals
+from commtrace.export.sections import (
+    Report,
+    Subject,
+    call_sites,
+    clocks,
+    exposure,
+    overview,
+    redistributions,
+    stragglers,
+    totals,
+    traffic,
+)
 
 # From the top down.
 _SECTIONS: tuple[ModuleType, ...] = (
     overview,
+    stragglers,
     totals,
     redistributions,
     call_sites,
+    exposure,
+    traffic,
+    clocks,
 )
 
 

@@ -9,6 +9,7 @@ import pytest
 from rich.cells import cell_len
 
 from commtrace.analysis import totals
+from commtrace.analysis.join import join_ranks
 from commtrace.export import terminal
 from commtrace.export.report import render, summarise
 from commtrace.export.sections import Subject
@@ -16,6 +17,7 @@ from tests.export.runs import AWKWARD, call, redistribution, tables, write_job
 
 
 def report_of(run):
+    run = join_ranks(run)
     return json.loads(json.dumps(summarise(Subject(run, run)), allow_nan=False))
 
 

@@ -1,0 +1,212 @@
+"""Find the delays that a rank caused itself: time that it spent, its peers did not, and they then waited.
+
+Only a rank's own time counts, never the time it was held in calls. A rank that is late because it waited
+for another has no more own time than its peers, so the blame stays with the one that began the chain.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from commtrace.analysis.activity import Activity, activities, new_time
+from commtrace.analysis.calls import (
+    ALWAYS,
+    IS_DONE,
+    IS_POINT_TO_POINT,
+    NEVER,
+    SHARED_NUMEL,
+    Floats,
+    Ints,
+    dependencies,
+    integers,
+)
+from commtrace.tables.schema import Tables
+
+MESSAGES = -1  # the stream of all sends and receives. Any other is the code of a group
+
+# A delay lies between calls `first` and `last`, which are positions in the rank's `Activity`.
+DELAYS = pl.Schema(
+    {
+        "rank": pl.Int32,
+        "stream": pl.Int32,
+        "step": pl.Int32,
+        "first": pl.Int32,
+        "last": pl.Int32,
+        "excess": pl.Float32,
+        "allowance": pl.Float32,  # how much of it the work that the peers did at the time could explain
+    }
+)
+
+_SMALLEST_NS = 200_000
+# Ranks differ this many times more in work that they rarely do, such as imports and compilation.
+_SPREAD_OF_RARE_WORK, _SPREAD_IN_FIRST_STEP = 1, 2
+# Pipeline stages differ by design. One is at fault only with this many times its partners' own time in a
+# step, time beyond its usual, or longest gap.
+_STAGE_MEASURES = {"own": 2, "unusual": 2, "longest": 4}
+
+
+class _Waits:
+    """For each match, from when to when some member was held for want of another."""
+
+    def __init__(self, tables: Tables) -> None:
+        count = tables.collectives.select(pl.col("match_id").max().fill_null(0) + 2).item()
+        # The last entry stands for the calls that have no match.
+        self.begin, self.end = np.full(count, NEVER), np.full(count, ALWAYS)
+        self.stream, self.site = np.full(count, MESSAGES), np.zeros(count, np.int64)
+        self.is_meeting = np.zeros(count, bool)
+        aligned = tables.ranks.filter(pl.col("clock_uncertainty_ns").is_not_null())["rank"]
+        supplies, depends = dependencies(tables.groups)
+        # Where a journal is missing, the members that are there still cannot have ended without each other.
+        gate = (
+            pl.when(pl.col("transfer_ns").is_not_null())
+            .then(pl.col("done_ns") - pl.col("transfer_ns"))
+            .when(IS_DONE & supplies & depends & pl.col("rank").is_in(aligned.implode()))
+            .then("done_ns")
+        )
+        site = pl.struct(pl.col("op", "source", "module").to_physical(), SHARED_NUMEL.alias("numel"))
+        columns = {
+            "match_id": pl.col("match_id"),
+            "gate": gate,
+            "mutual": supplies & depends,
+            "stream": pl.when(~IS_POINT_TO_POINT).then(pl.col("group").to_physical()),
+            "site": site.hash().reinterpret(signed=True),
+        }
+        for activity in activities(tables.collectives, **columns):
+            ids, gates = integers(activity.calls["match_id"], -1), integers(activity.calls["gate"], ALWAYS)
+            waited = (activity.held < gates) & (ids >= 0)
+            np.minimum.at(self.begin, ids[waited], activity.held[waited])
+            np.maximum.at(self.end, ids[waited], gates[waited])
+            in_step = (activity.held == gates) & activity.calls["mutual"].to_numpy() & (ids >= 0)
+            self.is_meeting[ids[waited | in_step]] = True
+            self.stream[ids] = integers(activity.calls["stream"], MESSAGES)
+            self.site[ids] = integers(activity.calls["site"], 0)
+        # A call that held nobody leaves its members as far apart as it found them.
+        self.is_meeting &= self.stream != MESSAGES
+        meetings = np.flatnonzero(self.is_meeting)
+        self.previous = np.full(count, -1)
+        same_group = np.diff(self.stream[meetings]) == 0
+        self.previous[meetings[1:][same_group]] = meetings[:-1][same_group]
+
+    def caused(self, ids: Ints, starts: Ints) -> Ints:
+        """How long others were held before each of these entries."""
+        return np.where(starts <= self.end[ids], np.maximum(starts - self.begin[ids], 0), 0)
+
+
+def find_delays(tables: Tables) -> pl.DataFrame:
+    """Rows of `DELAYS`, from joined tables. Noise is among them."""
+    waits = _Waits(tables)
+    if not (waits.begin < waits.end).any():
+        return DELAYS.to_frame()
+    gaps = pl.col("dropped_collectives").fill_null(0) + pl.col("lost_collectives").fill_null(0)
+    incomplete = set(tables.ranks.filter(gaps > 0)["rank"])
+    columns = {"match_id": pl.col("match_id"), "partner": pl.when(IS_POINT_TO_POINT).then("peer")}
+
+    def everyone() -> Iterator[tuple[Activity, Ints]]:
+        for activity in activities(tables.collectives, **columns):
+            yield activity, integers(activity.calls["match_id"], -1)
+
+    spent, stages = [], []
+    for activity, ids in everyone():
+        _, last, own = _between_meetings(activity, ids, waits, activity.rank in incomplete)
+        spent.append(pl.DataFrame({"id": ids[last].astype(np.uint32), "own": own.astype(np.float32)}))
+        if activity.calls["partner"].count():
+            stages.append(_steps_of_stage(activity, ids, waits, activity.rank in incomplete))
+    typical, rare = _typical_work(pl.concat(spent), waits)
+    del spent
+    parts = [DELAYS.to_frame(), *([_stage_delays(pl.concat(stages))] if stages else [])]
+    for activity, ids in everyone():
+        first, last, own = _between_meetings(activity, ids, waits, activity.rank in incomplete)
+        ids, steps = ids[last], integers(activity.calls["step"], 0)[last]
+        excess = np.minimum(own - typical[ids], waits.caused(ids, activity.start[last]))
+        allowance = rare[ids] * np.where(steps == 0, _SPREAD_IN_FIRST_STEP, _SPREAD_OF_RARE_WORK)
+        values = np.full(len(ids), activity.rank), waits.stream[ids], steps, first, last, excess, allowance
+        real = (excess > allowance) & (excess > _SMALLEST_NS)
+        parts.append(pl.DataFrame([column[real] for column in values], schema=DELAYS, orient="col"))
+    return pl.concat(parts)
+
+
+def _between_meetings(
+    activity: Activity, ids: Ints, waits: _Waits, incomplete: bool
+) -> tuple[Ints, Ints, Ints]:
+    """The rank's own time from each call at which its group met to the next, and the positions of both."""
+    last = np.flatnonzero(waits.is_meeting[ids])
+    last = last[np.argsort(ids[last], kind="stable")]
+    follows = waits.previous[ids[last]] == np.roll(ids[last], 1)
+    # What comes before a rank's first call is start-up, and nobody's fault.
+    opens = (waits.previous[ids[last]] < 0) & (last > 0) & (not incomplete)
+    first = np.where(follows, np.roll(last, 1), 0)
+    usable = (follows | opens) & (first < last)
+    first, last, own = first[usable], last[usable], np.cumsum(activity.own_gaps())
+    return first, last, own[last] - own[first]
+
+
+def _typical_work(spent: pl.DataFrame, waits: _Waits) -> tuple[Floats, Floats]:
+    """By match: the own time of a typical member, and how much more that is than usual at that call."""
+    # Just under the median, so that up to half of the members can be slow together.
+    matches = (
+        spent.group_by("id").agg(pl.col("own").quantile(0.49, "lower"), pl.len()).filter(pl.col("len") > 1)
+    )
+    ids = matches["id"].to_numpy()
+    matches = matches.with_columns(stream=waits.stream[ids], site=waits.site[ids])
+    usual = (
+        pl.when(pl.len() > 1).then(pl.col("own").quantile(0.5, "lower")).otherwise(0).over("stream", "site")
+    )
+    typical, rare = np.full((2, len(waits.site)), np.inf)
+    typical[ids] = matches["own"].to_numpy()
+    rare[ids] = matches.select((pl.col("own") - usual).clip(lower_bound=0)).to_series().to_numpy()
+    return typical, rare
+
+
+def _steps_of_stage(activity: Activity, ids: Ints, waits: _Waits, incomplete: bool) -> pl.DataFrame:
+    """For each step in which a rank sent or received: its own time, and how long partners waited for it."""
+    is_message = activity.calls["partner"].is_not_null().to_numpy()
+    begins = activity.start - waits.caused(ids, activity.start) * is_message
+    order, caused = np.argsort(begins, kind="stable"), np.zeros(len(ids), np.int64)
+    caused[order] = new_time(begins[order], activity.start[order])
+    steps = (
+        activity.calls.select("rank", pl.col("step").fill_null(0), "partner")
+        .with_columns(own=activity.own_gaps(), caused=caused, position=pl.int_range(pl.len()))
+        .group_by("rank", "step", maintain_order=True)
+        .agg(
+            pl.col("own", "caused").sum(),
+            pl.col("partner").drop_nulls().unique(),
+            longest=pl.col("own").max(),
+            first=(pl.col("position").min() - 1).clip(lower_bound=0),
+            last=pl.col("position").max(),
+        )
+        .filter(pl.col("partner").list.len() > 0)
+    )
+    # Stages warm up one after another, so each in turn keeps the rest waiting in the first step.
+    return steps.filter(
+        (pl.len() == 1) | ((pl.col("step") > pl.col("step").min()) if incomplete else pl.col("step") > 0)
+    )
+
+
+def _stage_delays(steps: pl.DataFrame) -> pl.DataFrame:
+    """Bubbles make single messages late by design, so stages are compared over whole steps."""
+    steps = steps.with_columns(unusual=pl.col("own") - pl.col("own").quantile(0.5, "lower").over("rank"))
+    measures = list(_STAGE_MEASURES)
+    partners = (
+        steps.select("rank", "step", "partner")
+        .explode("partner")
+        .join(steps.select("step", *measures, partner="rank"), ["step", "partner"])
+        .group_by("rank", "step")
+        .agg(pl.col(measures).quantile(0.5, "higher").clip(lower_bound=0).name.suffix("_there"))
+    )
+    steps = steps.join(partners, ["rank", "step"])
+    # Without other steps to say what is usual, a pause shows only as one long gap between two calls.
+    steps = steps.with_columns(longest=pl.when(pl.len().over("rank") == 1).then("longest").otherwise(0))
+    candidates = []
+    for measure, times in _STAGE_MEASURES.items():
+        there = pl.col(f"{measure}_there")
+        excess = pl.min_horizontal(pl.col(measure) - there, "caused")
+        candidates.append(steps.with_columns(excess=excess, allowance=there * (times - 1)))
+    return (
+        pl.concat(candidates)
+        .filter(pl.col("excess") > pl.col("allowance"), pl.col("excess") > _SMALLEST_NS)
+        .sort(pl.col("excess") - pl.col("allowance"))
+        .unique(["rank", "step"], keep="last")
+        .with_columns(stream=MESSAGES)
+        .select(pl.col(name).cast(kind) for name, kind in DELAYS.items())
+    )
