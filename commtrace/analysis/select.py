@@ -39,6 +39,9 @@ class Numbers:
     def holds(self, column: str) -> pl.Expr:
         return pl.any_horizontal(pl.col(column).is_between(first, last) for first, last in self.ranges)
 
+    def abridged(self) -> str:
+        return str(Numbers(self.ranges[:12])) + (" and more" if len(self.ranges) > 12 else "")
+
     def __str__(self) -> str:
         return ",".join(
             str(first) if first == last else f"{first}-{'' if last == _LARGEST else last}"
@@ -66,17 +69,13 @@ def _keep(tables: Tables, column: str, wanted: Numbers) -> Tables:
     kept = present.filter(wanted.holds(column))
     if kept.is_empty():
         there = Numbers.of(present[column])
-        choice = f"choose among {_abridged(there)}" if there.ranges else f"the run has no {column}s"
+        choice = f"choose among {there.abridged()}" if there.ranges else f"the run has no {column}s"
         raise CommtraceError(f"no {column} matches {wanted}; {choice}")
     shown = Numbers.of(kept[column])
-    subject = f"{column} {shown} is" if kept.n_unique() == 1 else f"{column}s {_abridged(shown)} are"
+    subject = f"{column} {shown} is" if kept.n_unique() == 1 else f"{column}s {shown.abridged()} are"
     note = f"Only {subject} included."
     absent = [part for part in wanted.ranges if kept.filter(Numbers((part,)).holds(column)).is_empty()]
     if absent:
         note += f" No {column} matches {Numbers(tuple(absent))}."
     narrowed = {name: frame.filter(wanted.holds(column)) for name, frame in frames.items()}
     return replace(tables, **narrowed, notes=(*tables.notes, note))  # type: ignore[arg-type]
-
-
-def _abridged(numbers: Numbers) -> str:
-    return str(Numbers(numbers.ranges[:12])) + (" and more" if len(numbers.ranges) > 12 else "")

@@ -3,10 +3,12 @@
 A row's figures are the mean over the `ranks` that made such calls. Times are null when no call has one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import polars as pl
 
+from commtrace.analysis.calls import ALWAYS, NEVER, batches, integers
 from commtrace.tables.schema import Tables
 
 # The larger of what a rank supplies and what it gets, which is the size that nccl-tests reports.
@@ -19,7 +21,6 @@ _IS_BOUND = ~pl.col("done_exact") & pl.col("done_ns").is_not_null()
 
 _CALL_KEYS = ("op", "group", "mesh_dim", "cause", "cause_detail", "phase", "module", "source")
 _REDISTRIBUTION_KEYS = ("src", "dst", "kind", "aten_op", "arg_index", "mesh", "dtype", "phase", "source")
-_BLOCK_ROWS = 250_000
 
 
 def rows_of_rank(table: pl.DataFrame, rank: int, last: int | None = None) -> pl.DataFrame:
@@ -39,7 +40,7 @@ def subtotals(tables: Tables) -> pl.DataFrame:
         .group_by("rank", *_CALL_KEYS)
         .agg(pl.col("_code").first(), pl.col("is_bound").any(), *map(_sum, measures), calls=pl.len())
         .collect()
-        for block in _blocks(tables.collectives)
+        for block in batches(tables.collectives)
     )
 
 
@@ -64,6 +65,12 @@ def call_sites(subtotals: pl.DataFrame) -> pl.DataFrame:
     return _for_one_rank(alike, keys, details).drop("_layer")
 
 
+def module_totals(subtotals: pl.DataFrame) -> pl.DataFrame:
+    """Totals by mesh dimension and `layer`, which stands for `modules` that differ only in numbers."""
+    alike = subtotals.with_columns(layer=_without_numbers(subtotals["module"]))
+    return _for_one_rank(alike, ("layer", "mesh_dim"), [_MODULES])
+
+
 def redistribution_totals(tables: Tables) -> pl.DataFrame:
     """Totals by placements and cause, with layers folded as in `call_sites`.
 
@@ -71,7 +78,7 @@ def redistribution_totals(tables: Tables) -> pl.DataFrame:
     the rest of its own span: planning, padding and copies. `shape` is null where it varied.
     """
     parts = []
-    for block in _blocks(tables.redistributions):
+    for block in batches(tables.redistributions):
         ranks = block["rank"]
         calls = (
             rows_of_rank(tables.collectives, ranks[0], ranks[-1]) if len(ranks) else tables.collectives[:0]
@@ -86,58 +93,58 @@ def redistribution_totals(tables: Tables) -> pl.DataFrame:
 
 
 def _redistribution_subtotals(redistributions: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    start, end = pl.col("start_ns"), pl.col("end_ns")
-    spans = redistributions.lazy().select("rank", "id", "start_ns", "end_ns")
-    overlap = pl.min_horizontal("done_ns", end) - pl.max_horizontal("began_ns", start)
-    caused = (
-        calls.lazy()
-        .select(
-            "rank",
-            "done_ns",
-            id="redistribution_id",
-            began_ns=CALL_START,
-            bytes=CALL_BYTES,
-            is_bound=_IS_BOUND,
-        )
-        .join(spans, on=["rank", "id"])
-        .with_columns(
-            inside_ns=pl.col("done_ns") - pl.col("began_ns"),
-            covered_ns=overlap.clip(lower_bound=0),
-        )
-        .group_by("rank", "id")
-        .agg(
-            pl.col("bytes", "inside_ns", "covered_ns").sum(),
-            pl.col("is_bound").any(),
-            calls=pl.len(),
-            ended=pl.col("inside_ns").count(),
-            hull_ns=pl.col("done_ns").max() - pl.col("began_ns").min(),
-        )
-    )
-    # Calls that ran side by side must not count twice.
-    inside = pl.min_horizontal("inside_ns", "hull_ns").fill_null(0)
-    outside = (end - start - pl.min_horizontal("covered_ns", "hull_ns").fill_null(0)).clip(lower_bound=0)
-    is_over = pl.col("calls").eq_missing(pl.col("ended")) & outside.is_not_null()
-    times = {"time_ns": inside + outside, "inside_ns": inside, "outside_ns": outside}
     keys = ("rank", *_REDISTRIBUTION_KEYS, "module")
+    costs = _own_costs(redistributions, calls)
     totals = (
-        redistributions.lazy()
-        .select(*keys, "id", "start_ns", "end_ns", _shape=pl.col("shape").hash())
+        redistributions.select(*keys, _shape=pl.col("shape").hash())
+        .hstack(costs)
         .with_row_index("_row")
-        .join(caused, on=["rank", "id"], how="left")
-        .with_columns(**{name: pl.when(is_over).then(time) for name, time in times.items()})
         .group_by(keys)
         .agg(
             pl.len().alias("count"),
             pl.col("calls", "bytes").sum(),
-            *map(_sum, times),
+            *map(_sum, ("time_ns", "inside_ns", "outside_ns")),
             pl.col("is_bound").any(),
             pl.col("_row").first(),
             _least_shape=pl.col("_shape").min(),
             _most_shape=pl.col("_shape").max(),
         )
-        .collect()
     )
     return totals.with_columns(shape=redistributions["shape"].gather(totals["_row"])).drop("_row")
+
+
+def _own_costs(redistributions: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
+    """A row for each redistribution. Its times are null until it and all its calls have ended."""
+    calls = calls.select(
+        "rank", "done_ns", id="redistribution_id", start_ns=CALL_START, bytes=CALL_BYTES, is_bound=_IS_BOUND
+    ).drop_nulls("id")
+    # Both tables are in order, so a search finds each call's cause several times as fast as a join.
+    key = pl.col("rank").cast(pl.Int64) * (1 << 40) + pl.col("id")
+    keys, wanted = (table.select(key).to_series().to_numpy() for table in (redistributions, calls))
+    rows = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
+    found = keys[rows] == wanted
+    calls, rows = calls.filter(found), rows[found]
+
+    def each(values: pl.Series, combine: np.ufunc = np.add, empty: int = 0) -> pl.Series:
+        result = np.full(len(keys), empty)
+        combine.at(result, rows, integers(values, empty))
+        return pl.Series(result)
+
+    start, done = calls["start_ns"], calls["done_ns"]
+    spans = redistributions.select("start_ns", "end_ns")
+    overlap = done.clip(upper_bound=spans["end_ns"][rows]) - start.clip(lower_bound=spans["start_ns"][rows])
+    # Calls that ran side by side must not count twice.
+    hull = (each(done, np.maximum, ALWAYS) - each(start, np.minimum, NEVER)).clip(lower_bound=0)
+    inside = each(done - start).clip(upper_bound=hull)
+    covered = each(overlap.clip(lower_bound=0)).clip(upper_bound=hull)
+    outside = (spans["end_ns"] - spans["start_ns"] - covered).clip(lower_bound=0)
+    is_over = (each((done - start).is_null()) == 0) & outside.is_not_null()
+    times = {"time_ns": inside + outside, "inside_ns": inside, "outside_ns": outside}
+    counts = pl.DataFrame({"calls": np.bincount(rows, minlength=len(keys)), "bytes": each(calls["bytes"])})
+    return counts.with_columns(
+        (pl.when(is_over).then(time).alias(name) for name, time in times.items()),
+        is_bound=each(calls["is_bound"]) > 0,
+    )
 
 
 _MODULES = pl.col("module").drop_nulls().unique().alias("modules")
@@ -170,8 +177,3 @@ def _without_numbers(texts: pl.Series) -> pl.Series:
     lookup = pl.DataFrame({"text": distinct, "pattern": patterns})
     joined = texts.to_frame("text").join(lookup, on="text", how="left", maintain_order="left")
     return joined["pattern"].alias(texts.name)
-
-
-def _blocks(table: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    """At least one piece, and each small enough that the work on it stays in the processor's caches."""
-    return table.iter_slices(_BLOCK_ROWS) if table.height else iter([table])

@@ -13,12 +13,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     _runs.add_run_options(parser)
     _runs.add_selection_options(parser)
     parser.add_argument("--json", action="store_true", help="print the same numbers, and every row, as JSON")
+    parser.add_argument("--html", metavar="FILE", help="also write one offline page, with charts")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     subject = Subject(*_runs.read_selected(arguments))
     with _runs.progress("Adding up") as advance:
         report = summarise(subject, advance)
+    if arguments.html is not None:
+        # Plotly and Jinja are slow to import.
+        from commtrace.export.html.page import write_page
+
+        with _runs.progress("Drawing"):
+            write_page(report, subject, arguments.path, arguments.html)
+        _runs.tell(f"Wrote {arguments.html}")
     if arguments.json:
         print(json.dumps(report, indent=2))
         return 0

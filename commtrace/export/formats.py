@@ -15,7 +15,9 @@ from commtrace.export.run_timeline import lay_out
 from commtrace.export.timeline import Rank, Timeline, Track
 from commtrace.tables.schema import Tables
 
-_MOST_SLICES = 500_000
+# A slice with its arguments takes about 2 kB in the UI's engine, and a browser tab gives that about 2 GB.
+_MOST_SLICES = 750_000
+_ARGUMENTS_A_SLICE = 30
 
 TABLES = ("collectives", "redistributions", "groups")
 
@@ -60,23 +62,25 @@ def is_timeline(path: str | os.PathLike[str]) -> bool:
 
 def size_warning(tables: Tables) -> str | None:
     """What to tell the user if the timeline is more than Perfetto's UI can load, with filters that fit."""
-    slices = tables.collectives.height + tables.redistributions.height
-    if slices <= _MOST_SLICES:
+    # Each item of a list is an argument too, and a large all-to-all has thousands.
+    items = pl.sum_horizontal(pl.col(pl.List(pl.Int64)).list.len())
+    loads = pl.concat(
+        table.lazy().group_by("rank", "step").agg(load=(1 + items / _ARGUMENTS_A_SLICE).sum()).collect()
+        for table in (tables.collectives, tables.redistributions)
+    )
+    if loads["load"].sum() <= _MOST_SLICES:
         return None
     filters = []
     for column in ("rank", "step"):
-        counts = pl.concat(
-            table[column].value_counts(name="slices")
-            for table in (tables.collectives, tables.redistributions)
-        )
-        counts = counts.drop_nulls().group_by(column).sum().sort(column)
-        fitting = counts.filter(pl.col("slices").cum_sum() <= _MOST_SLICES)[column]
-        if 0 < len(fitting) < counts.height:
+        each = loads.drop_nulls(column).group_by(column).agg(pl.col("load").sum()).sort(column)
+        fitting = each.filter(pl.col("load").cum_sum() <= _MOST_SLICES)[column]
+        if 0 < len(fitting) < each.height:
             filters.append(f"--{column}s {Numbers(((fitting[0], fitting[-1]),))}")
+    slices = tables.collectives.height + tables.redistributions.height
+    advice = f", such as {' or '.join(filters)}" if filters else " together"
     return (
-        f"This timeline has {slices:,} slices, too large for Perfetto's UI, which loads about "
-        f"{_MOST_SLICES:,}. Narrow it with --ranks and --steps"
-        + (f", such as {' or '.join(filters)}." if filters else " together.")
+        f"This timeline of {slices:,} slices is too large for Perfetto's UI. "
+        f"Narrow it with --ranks and --steps{advice}."
     )
 
 

@@ -9,6 +9,7 @@ from commtrace.analysis.totals import CALL_BYTES, CALL_START, rows_of_rank
 from commtrace.export.timeline import ARROWS, Counter, Rank, Timeline, Track
 from commtrace.tables.schema import Tables
 
+_SLICE = ("name", "category", "start_ns", "end_ns")
 _STATUS = pl.col("status").cast(pl.String)
 _STATUS_SUFFIX = pl.when(_STATUS != "done").then(" (" + _STATUS + ")").otherwise(pl.lit(""))
 
@@ -97,17 +98,19 @@ def _rank(tables: Tables, rank: int, spans: pl.DataFrame, extra_tracks: list[Tra
         arrows = [_arrows_from_causes(own_causes, placed), _arrows_at_calls(own_calls, own_causes.height)]
         # Causes come first, so that one still encloses a call with the very same times.
         slices = pl.concat(
-            part.select("name", "category", "start_ns", "end_ns") for part in (own_causes, own_calls)
+            [
+                own_causes.select(*_SLICE, row="position"),
+                own_calls.select(*_SLICE, row=pl.col("position") + redistributions.height),
+            ]
         )
-        arguments = [redistributions[own_causes["position"]], calls[own_calls["position"]]]
         name = "calls" if thread is None else f"thread {thread}"
-        tracks.append(Track(rank, name, slices, pl.concat(arguments, how="diagonal"), pl.concat(arrows)))
-    for (group,), own_calls in sorted(
-        placed.filter(~pl.col("on_thread")).partition_by("label", as_dict=True).items()
-    ):
-        name = f"in flight: {group}" if group else "in flight"
-        arrows_here = _arrows_at_calls(own_calls)
-        tracks.append(Track(rank, name, own_calls, calls[own_calls["position"]], arrows_here, nested=False))
+        tracks.append(Track(rank, name, slices, [redistributions, calls], pl.concat(arrows)))
+    in_flight = placed.filter(~pl.col("on_thread")).partition_by("track")
+    for own_calls in sorted(in_flight, key=lambda part: part["track"][0]):
+        slices = own_calls.select(*_SLICE, row="position")
+        tracks.append(
+            Track(rank, own_calls["track"][0], slices, [calls], _arrows_at_calls(own_calls), nested=False)
+        )
     return Rank(rank, tracks + extra_tracks, [_bytes_in_flight(placed)])
 
 
@@ -118,9 +121,11 @@ def _place_calls(calls: pl.DataFrame, spans: pl.DataFrame, causes: pl.DataFrame)
         "redistribution_id",
         name=pl.col("op").cast(pl.String).fill_null("collective") + _STATUS_SUFFIX,
         category=pl.lit("collective"),
-        label=pl.coalesce(pl.col("mesh_dim"), "group " + pl.col("group").cast(pl.String), pl.lit("")).cast(
-            pl.String
-        ),
+        track=pl.coalesce(
+            pl.format("in flight: {}", "mesh_dim"),
+            pl.format("in flight: group {}", "group"),
+            pl.lit("in flight"),
+        ).cast(pl.Categorical),
         is_blocking=~pl.col("is_async") & pl.col("device_ns").is_null(),
         is_pending=pl.col("status") == "pending",
         bytes=CALL_BYTES,

@@ -5,16 +5,18 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
-from typing import IO, cast
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import IO
 
 from rich.cells import cell_len, chop_cells
-from rich.console import Console, ConsoleOptions, RenderResult
-from rich.segment import Segment
-from rich.table import Table
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.text import Text
 
 WIDTH = 100
 _NARROWEST = 80
+_FIGURE_WIDTH = 8
+_INDENT = "    "
 _LONGEST_SOURCE = 48
 
 
@@ -22,17 +24,6 @@ class _Console(Console):
     def on_broken_pipe(self) -> None:
         # Rich would exit with status 1, which here means a finding.
         raise BrokenPipeError
-
-
-class _Table(Table):
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        """Without the spaces that Rich leaves at the ends of lines."""
-        for segments in Segment.split_lines(
-            cast(Iterable[Segment], super().__rich_console__(console, options))
-        ):
-            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-            line.rstrip()
-            yield line
 
 
 def console(file: IO[str] | None = None) -> Console:
@@ -58,15 +49,39 @@ def heading(title: str, remark: str = "") -> Text:
     return Text.assemble("\n", plain(title, "bold"), plain(f"  {remark}" if remark else "", "dim"))
 
 
-def table(label: str, figures: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    """A column of text, which wraps, and then columns of figures, which do not."""
-    made = _Table(box=None, header_style="underline", pad_edge=False, expand=True)
-    made.add_column(plain(label), overflow="fold", ratio=1)
-    for name in figures:
-        made.add_column(plain(name), justify="right", no_wrap=True, min_width=8)
-    for row in rows:
-        made.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
-    return made
+def table(label: str, figures: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> RenderableType:
+    """A column of text, which wraps, and then columns of figures, which do not.
+
+    Where a row's text has several lines, those after the first run on below the figures.
+    """
+    header = [plain(name, "underline") for name in (label, *figures)]
+    return _Table(
+        [header, *([cell if isinstance(cell, Text) else plain(cell) for cell in row] for row in rows)]
+    )
+
+
+@dataclass(frozen=True)
+class _Table:
+    """Rich's own table has no cell that spans columns."""
+
+    rows: list[list[Text]]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        columns = list(zip_longest(*self.rows, fillvalue=Text()))[1:]
+        widths = [2 + max(_FIGURE_WIDTH, *(cell.cell_len for cell in column)) for column in columns]
+        room = max(options.max_width - sum(widths), _FIGURE_WIDTH)
+        for label, *figures in self.rows:
+            first, *details = label.split("\n", allow_blank=True)
+            line, *rest = first.wrap(console, room, overflow="fold")
+            line = Text.assemble(line, " " * (room - line.cell_len))
+            for figure, width in zip(figures, widths, strict=False):
+                line.append(" " * (width - figure.cell_len)).append(figure)
+            for detail in details:
+                wrapped = detail.wrap(console, options.max_width - len(_INDENT), overflow="fold")
+                rest += (Text.assemble(_INDENT, part) for part in wrapped)
+            for text in (line, *rest):
+                text.rstrip()
+                yield text
 
 
 def count(number: float | None) -> str:

@@ -1,6 +1,7 @@
 """The timeline that the Perfetto and Chrome writers both consume: a stream of ranks, each with its tracks."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import polars as pl
@@ -29,6 +30,7 @@ class Track:
     `slices` has `name`, `start_ns`, `end_ns` and, optionally, `category`. A slice with no start is left out,
     and one with no end is an instant. Slices inside others nest, unless `nested` is false; those that cannot
     go to further lanes. `arguments` has a row for each slice; nulls and private columns are not shown.
+    To spare a copy it may be several tables, and `slices` then has a `row` that counts through them all.
 
     `arrows` has a row for each end of an arrow, which `leaves` one slice and `enters` a later one. Perfetto
     turns round an arrow into a slice that began earlier, so one that `enters_late` gets a mark to point at,
@@ -38,7 +40,7 @@ class Track:
     rank: int
     name: str
     slices: pl.DataFrame
-    arguments: pl.DataFrame | None = None
+    arguments: pl.DataFrame | Sequence[pl.DataFrame] | None = None
     arrows: pl.DataFrame | None = None
     nested: bool = True
 
@@ -50,6 +52,7 @@ class Track:
             .drop_nulls("start_ns")
             .select(
                 "slice",
+                row=pl.col("row" if isinstance(self.arguments, Sequence) else "slice").cast(pl.Int64),
                 name=pl.col("name").cast(pl.String).fill_null("unnamed"),
                 category=category.cast(pl.String).fill_null(self.name),
                 start_ns=pl.col("start_ns").cast(pl.Int64),
@@ -70,22 +73,32 @@ class Track:
         for lane in slices.partition_by("lane", include_key=False):
             yield map(self._batch, lane.iter_slices(rows))
 
+    def _tables(self) -> Sequence[pl.DataFrame]:
+        return [self.arguments] if isinstance(self.arguments, pl.DataFrame) else self.arguments or []
+
+    def _arguments(self, rows: pl.DataFrame) -> pl.DataFrame:
+        rows = rows.with_row_index("_position")
+        parts, first = [rows.filter(pl.col("row").is_null()).select("_position")], 0
+        for table in self._tables():
+            own = rows.filter(pl.col("row").is_between(first, first + table.height, closed="left"))
+            if own.height and table.width:
+                parts.append(table[own["row"] - first].with_columns(own["_position"]))
+            first += table.height
+        arguments = public(pl.concat(parts, how="diagonal").sort("_position"))
+        # In JSON, one NaN costs a slice all its later arguments.
+        floats = pl.col(pl.Float32, pl.Float64)
+        return arguments.with_columns(pl.when(floats.is_finite()).then(floats))
+
     def _batch_rows(self) -> int:
         """Counts list items too: on a thousand ranks, one all-to-all's splits outweigh fifty plain calls."""
         cells = 10
-        for column in self.arguments if self.arguments is not None else ():
+        for column in itertools.chain.from_iterable(self._tables()):
             longest = column.list.len().max() if column.dtype == pl.List else 1
             cells += longest if isinstance(longest, int) else 1
         return max(1, _BATCH_CELLS // cells)
 
     def _batch(self, slices: pl.DataFrame) -> Batch:
-        rows = slices.select(pl.when(~pl.col("is_mark")).then("slice")).to_series()
-        arguments = pl.DataFrame()
-        if self.arguments is not None:
-            arguments = public(self.arguments.select(pl.all().gather(rows)))
-        # In JSON, one NaN costs a slice all its later arguments.
-        floats = pl.col(pl.Float32, pl.Float64)
-        arguments = arguments.with_columns(pl.when(floats.is_finite()).then(floats))
+        arguments = self._arguments(slices.select(row=pl.when(~pl.col("is_mark")).then("row")))
         arrows = ARROWS.to_frame()
         if self.arrows is not None:
             ends = self.arrows.with_columns(is_mark=pl.col("role") == "enters_late")
@@ -93,7 +106,7 @@ class Track:
             arrows = positions.join(ends, on=["slice", "is_mark"]).select(
                 pl.col("position").alias("slice"), "id", "role"
             )
-        return Batch(slices.drop("slice", "is_mark"), arguments, arrows.sort("slice", "id"))
+        return Batch(slices.drop("slice", "row", "is_mark"), arguments, arrows.sort("slice", "id"))
 
 
 @dataclass(frozen=True)

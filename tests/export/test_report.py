@@ -8,7 +8,6 @@ from collections import defaultdict
 import pytest
 from rich.cells import cell_len
 
-from commtrace.analysis import totals
 from commtrace.analysis.join import join_ranks
 from commtrace.export import terminal
 from commtrace.export.report import render, summarise
@@ -42,7 +41,7 @@ def line_with(text, part):
     ],
 )
 def test_totals_are_the_mean_over_the_ranks_that_called(key, columns, monkeypatch):
-    monkeypatch.setattr(totals, "_BLOCK_ROWS", 70)
+    monkeypatch.setattr("commtrace.analysis.calls._BATCH_ROWS", 70)
     pick = random.Random(0).choice
     calls = [
         call(
@@ -90,15 +89,17 @@ def test_totals_are_the_mean_over_the_ranks_that_called(key, columns, monkeypatc
 )
 def test_a_redistributions_time_is_split_into_inside_and_outside_its_calls(spans, inside, outside):
     calls = [call(rank, *span, redistribution_id=0) for span in spans for rank in (0, 1)]
-    run = tables([*calls, call(0, 0, 1000)], [redistribution(rank, 100, 200) for rank in (0, 1)])
+    run = tables(
+        [*calls, call(0, 0, 1000), call(1, 0, 1000, redistribution_id=5)],
+        [redistribution(rank, 100, 200) for rank in (0, 1)],
+    )
     (row,) = report_of(run)["redistributions"]
     assert (row["inside_ns"], row["outside_ns"]) == (inside, outside)
     assert row["time_ns"] == (None if inside is None else inside + outside)
     assert (row["count"], row["calls"], row["bytes"]) == (1, len(spans), 64 * len(spans))
 
 
-def test_layers_that_differ_by_number_share_a_row(monkeypatch):
-    monkeypatch.setattr(totals, "_BLOCK_ROWS", 2)
+def test_layers_that_differ_by_number_share_a_row():
     names = ["layers.10.mlp", "layers.2.mlp", "layers.2.norm1", "layers.2.norm2"]
     calls = [call(0, 0, 10 - n, module=name, redistribution_id=n) for n, name in enumerate(names)]
     causes = [redistribution(0, 0, 10 - n, module=name, shape=[n]) for n, name in enumerate(names)]

@@ -77,7 +77,7 @@ def test_a_timeline_too_large_for_the_ui_is_written_with_filters_that_fit(cli, j
     monkeypatch.setattr(formats, "_MOST_SLICES", 35)
     status, _, errors = cli("export", job, "-o", tmp_path / "a.json")
     assert status == 0 and (tmp_path / "a.json").exists()
-    assert "80 slices, too large" in errors and "--ranks 0-2 or --steps 0-1." in errors
+    assert "80 slices is too large" in errors and "--ranks 0-2 or --steps 0-1." in errors
     for words in (["a.json", "--ranks", "0-2"], ["a.json", "--steps", "0-1"], ["a.csv"]):
         assert "too large" not in cli("export", job, "-o", tmp_path / words[0], *words[1:])[2]
 

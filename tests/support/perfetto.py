@@ -14,6 +14,7 @@ IMPORT_PROBLEMS = """
       ('flow_end_without_start', 'tokenizer_skipped_packets', 'track_event_tokenizer_errors'))
 """
 _HOST = Path(__file__).with_name("perfetto_host.js")
+_PIECE_BYTES = 1 << 22  # the engine refuses very large messages
 _PROTOS = ProtoFactory(PlatformDelegate())
 
 
@@ -26,7 +27,9 @@ def query(trace, *statements):
 
     method = _PROTOS.TraceProcessorRpc
     requests = _PROTOS.TraceProcessorRpcStream()
-    requests.msg.add(request=method.TPM_APPEND_TRACE_DATA, append_trace_data=Path(trace).read_bytes())
+    with open(trace, "rb") as file:
+        while piece := file.read(_PIECE_BYTES):
+            requests.msg.add(request=method.TPM_APPEND_TRACE_DATA, append_trace_data=piece)
     requests.msg.add(request=method.TPM_FINALIZE_TRACE_DATA)
     for statement in statements:
         requests.msg.add(request=method.TPM_QUERY_STREAMING).query_args.sql_query = statement

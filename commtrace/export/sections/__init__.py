@@ -61,26 +61,30 @@ def costliest_first(subject: Subject, totals: pl.DataFrame) -> list[Row]:
 
 
 def cost_table(report: Report, label: str, rows: Sequence[tuple[str | Text, Row | None]]) -> RenderableType:
-    """Each label beside its row's figures. Columns that would say nothing are left out."""
-    known = [row for _, row in rows if row is not None]
-    keys = [key for key in _HEADINGS if any(row.get(key) is not None for row in known)]
-    if all(row["ranks"] == report["ranks"] for row in known):
-        keys.remove("ranks")
-    cells = ([text, *(_figure(row, key) for key in keys if row is not None)] for text, row in rows)
-    return terminal.table(label, [_HEADINGS[key] for key in keys], cells)
+    """Each label beside its row's figures."""
+    headings = figure_headings(report, [row for _, row in rows if row is not None])
+    cells = ([text, *(figure(row, key) for key in headings if row is not None)] for text, row in rows)
+    return terminal.table(label, list(headings.values()), cells)
 
 
-def _figure(row: Row, key: str) -> str:
+def figure_headings(report: Report, rows: Sequence[Row]) -> dict[str, str]:
+    """The figures of these rows that say something, by key."""
+    headings = {key: text for key, text in _HEADINGS.items() if any(row.get(key) is not None for row in rows)}
+    if all(row["ranks"] == report["ranks"] for row in rows):
+        headings.pop("ranks", None)
+    return headings
+
+
+def figure(row: Row, key: str) -> str:
     if key.endswith("_ns"):
         return terminal.duration(row[key], row["time_exact"] or key not in ("time_ns", "inside_ns"))
     return terminal.size(row[key]) if key == "bytes" else terminal.count(row[key])
 
 
 def described(first: str, *details: str | None) -> Text:
-    """A row's label: what it is, and below that, indented, where it comes from."""
-    return Text("\n  ").join(
-        [terminal.plain(first), *(terminal.plain(line, "dim") for line in details if line)]
-    )
+    """A row's label: what it is, and on the line below, where it comes from."""
+    below = "  ".join(filter(None, details))
+    return Text("\n").join([terminal.plain(first), *([terminal.plain(below, "dim")] if below else [])])
 
 
 def listed(*parts: str | None) -> str:

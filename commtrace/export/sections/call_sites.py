@@ -29,7 +29,7 @@ def render(report: Report) -> Iterator[RenderableType]:
     if not any(row["source"] or row["modules"] for row in rows):
         return
     yield terminal.heading("Costliest call sites", "for one rank")
-    yield cost_table(report, "line and cause", [(_label(row), row) for row in rows[:SHOWN_ROWS]])
+    yield cost_table(report, "operation, cause and line", [(_label(row), row) for row in rows[:SHOWN_ROWS]])
     yield from rest_of(rows)
 
 
@@ -37,6 +37,5 @@ def _label(row: Row) -> Text:
     where = terminal.short_source(row["source"]) if row["source"] else "(no line of the user's)"
     op = (row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "")
     cause = " ".join(filter(None, [row["cause"], row["cause_detail"]]))
-    return described(
-        where, row["code"], listed(op, cause), listed(row["phase"], terminal.modules(row["modules"]))
-    )
+    place = listed(row["phase"], terminal.modules(row["modules"]))
+    return described(listed(op, cause), where, place, row["code"] and f"`{row['code']}`")

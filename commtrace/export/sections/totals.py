@@ -53,15 +53,15 @@ def _operations(report: Report) -> Iterator[tuple[str | Text, Row | None]]:
         op = total["op"] or "unknown"
         groups = [row for row in report["by_group"] if row["op"] == total["op"]]
         if len(groups) == 1:
-            yield f"{op} on {_group(groups[0])}", total
+            yield f"{op} on {group_label(groups[0])}", total
             continue
         yield op, total
-        yield from ((f"  {_group(row)}", row) for row in groups[:_SHOWN_GROUPS])
+        yield from ((f"  {group_label(row)}", row) for row in groups[:_SHOWN_GROUPS])
         if len(groups) > _SHOWN_GROUPS:
             yield terminal.plain(f"  ... and {len(groups) - _SHOWN_GROUPS:,} more, in --json", "dim"), None
 
 
-def _group(row: Row) -> str:
+def group_label(row: Row) -> str:
     if row["group"] is None:
         return "an unknown group"
     # torch gives these two to groups that the user did not describe.
