@@ -66,7 +66,7 @@ def _public(table: pl.DataFrame) -> pl.DataFrame:
 
 
 def load(path: str | os.PathLike[str], *, run: int | None = None) -> Run:
-    """Read a folder of journals, or one journal. `run` picks among several runs in a folder."""
+    """Read journals or torch.profiler traces: a folder, or one file. `run` picks among a folder's runs."""
     from commtrace.tables.reader import read
 
     tables = read(path, run=run)

@@ -22,15 +22,13 @@ def overlap(tables: Tables) -> pl.DataFrame:
         communication = kernels.filter("is_communication")
         if not communication.is_empty():
             total = (communication["end_ns"] - communication["start_ns"]).sum()
-            comparable = _as_in_hta(kernels, tables.steps.filter(rank=rank))
-            rows.append((rank, total, _percent(comparable), _percent(kernels)))
+            rows.append((rank, total, _percent(_as_in_hta(kernels)), _percent(kernels)))
     return pl.DataFrame(rows, OVERLAP, orient="row")
 
 
-def _as_in_hta(kernels: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
+def _as_in_hta(kernels: pl.DataFrame) -> pl.DataFrame:
     """Without the last of several steps, which may be incomplete, and shrunk to whole microseconds."""
-    if steps.height > 1:
-        kernels = kernels.filter(pl.col("launch_ns") < steps["start_ns"].max())
+    kernels = kernels.filter("before_last_step")
     return kernels.with_columns(start_ns=(pl.col("start_ns") + 999) // 1000, end_ns=pl.col("end_ns") // 1000)
 
 

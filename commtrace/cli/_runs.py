@@ -16,7 +16,9 @@ from commtrace.tables.schema import Tables
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="DIR", help="a folder of journals, or one journal")
+    parser.add_argument(
+        "path", metavar="DIR", help="a folder of journals or torch.profiler traces, or one file"
+    )
     parser.add_argument(
         "--run", type=int, metavar="N", help="which run of the folder: 0 is the oldest (default: the latest)"
     )

@@ -3,7 +3,9 @@
 import argparse
 
 from commtrace.cli import _runs
+from commtrace.errors import CommtraceError
 from commtrace.export.formats import TABLES, export, format_of, is_timeline, size_warning
+from commtrace.export.profile_overlay import Overlay, read_overlay
 from commtrace.export.serve import UI
 
 
@@ -17,22 +19,41 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a timeline (.pftrace, .json, .json.gz) or a table (.parquet, .csv, .jsonl)",
     )
     parser.add_argument("--table", choices=TABLES, help="the table to write (default: collectives)")
+    parser.add_argument(
+        "--with-profile",
+        metavar="TRACES",
+        help="add the operators and kernels of these torch.profiler traces",
+    )
     _runs.add_selection_options(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     output = arguments.output
-    write(arguments, output, arguments.table)
+    write(arguments, output, arguments.table, arguments.with_profile)
     _runs.tell(f"Wrote {output}" + (f"; open it at {UI}" if is_timeline(output) else ""))
     return 0
 
 
-def write(arguments: argparse.Namespace, output: str, table: str | None = None) -> None:
+def write(
+    arguments: argparse.Namespace, output: str, table: str | None = None, profile: str | None = None
+) -> None:
     format_of(output, table)
-    tables = _runs.read_selected(arguments)[0]
-    for note in tables.notes:
+    if profile is not None and not is_timeline(output):
+        raise CommtraceError(f"cannot write {output}: --with-profile needs a timeline, such as .pftrace")
+    tables, whole = _runs.read_selected(arguments)
+    with _runs.progress("Reading the profile") as advance:
+        overlay = Overlay() if profile is None else read_overlay(profile, tables, whole, advance)
+    del whole
+    for note in (*tables.notes, *overlay.notes):
         _runs.tell(f"Note: {note}")
-    if is_timeline(output) and (warning := size_warning(tables)):
+    if is_timeline(output) and (warning := size_warning(tables, overlay.tracks)):
         _runs.tell(warning)
     with _runs.progress("Writing") as advance:
-        export(tables, output, table=table, progress=advance)
+        export(
+            tables,
+            output,
+            table=table,
+            extra_tracks=overlay.tracks,
+            extra_inputs=overlay.files,
+            progress=advance,
+        )

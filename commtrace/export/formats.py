@@ -60,7 +60,7 @@ def is_timeline(path: str | os.PathLike[str]) -> bool:
     return format_of(path) in _TIMELINE_WRITERS
 
 
-def size_warning(tables: Tables) -> str | None:
+def size_warning(tables: Tables, extra_tracks: Iterable[Track] = ()) -> str | None:
     """What to tell the user if the timeline is more than Perfetto's UI can load, with filters that fit."""
     # Each item of a list is an argument too, and a large all-to-all has thousands.
     items = pl.sum_horizontal(pl.col(pl.List(pl.Int64)).list.len())
@@ -68,7 +68,8 @@ def size_warning(tables: Tables) -> str | None:
         table.lazy().group_by("rank", "step").agg(load=(1 + items / _ARGUMENTS_A_SLICE).sum()).collect()
         for table in (tables.collectives, tables.redistributions)
     )
-    if loads["load"].sum() <= _MOST_SLICES:
+    extra = sum(track.slices.height for track in extra_tracks)
+    if loads["load"].sum() + extra <= _MOST_SLICES:
         return None
     filters = []
     for column in ("rank", "step"):
@@ -90,11 +91,12 @@ def export(
     *,
     table: str | None = None,
     extra_tracks: Iterable[Track] = (),
+    extra_inputs: Iterable[str] = (),
     progress: Callable[[int, int], None] | None = None,
 ) -> None:
     """Timelines show `extra_tracks` too, and call `progress(done, total)` as they go through the ranks."""
     suffix = format_of(path, table)
-    with replacing(path, tables.ranks["path"].drop_nulls()) as file:
+    with replacing(path, [*tables.ranks["path"].drop_nulls(), *extra_inputs]) as file:
         if suffix in _TABLE_WRITERS:
             _TABLE_WRITERS[suffix](getattr(tables, table or "collectives"), file)
             return

@@ -16,6 +16,7 @@ from commtrace.export.sections import (
     call_sites,
     clocks,
     exposure,
+    overlap,
     overview,
     redistributions,
     stragglers,
@@ -31,6 +32,7 @@ _SECTIONS: tuple[ModuleType, ...] = (
     redistributions,
     call_sites,
     exposure,
+    overlap,
     traffic,
     clocks,
 )

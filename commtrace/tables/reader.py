@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable, Collection
+from itertools import chain
 from pathlib import Path
 
 from commtrace.errors import CommtraceError
 from commtrace.tables import schema
+from commtrace.tables.files import list_files
 from commtrace.tables.journal import layout
 from commtrace.tables.journal.folder import read_journals
 from commtrace.tables.kineto.folder import SUFFIXES, read_traces
@@ -30,32 +32,23 @@ def read(
         raise ValueError(f"collectives has no columns {sorted(unknown)}")
     progress = progress or (lambda done, total: None)
 
-    files = list_files(path, (layout.SUFFIX, *SUFFIXES))
-    if journals := [file for file in files if file.suffix.lower() == layout.SUFFIX or _is_journal(path)]:
-        return read_journals(path, journals, run, names, progress)
+    files = list_files(path)
+    journals = [file for file in files if file.suffix.lower() == layout.SUFFIX]
+    if journals or _is_journal(path):
+        return read_journals(path, journals or files, run, names, progress)
+    traces = [file for file in files if file == path or file.suffix.lower() in SUFFIXES]
+    if not traces:
+        raise CommtraceError(f"{path} holds no commtrace journals and no torch.profiler traces{_hint(path)}")
     if run not in (None, 0, -1):
         raise CommtraceError(f"{path} holds no journals, so there is no run {run} for --run to pick")
-    return read_traces(path, files, names, progress)
+    return read_traces(path, traces, names, progress)
 
 
-def list_files(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """`path` itself, whatever its name, or the files in it that have one of the `suffixes`."""
-    try:
-        if path.is_file():
-            return [path]
-        if path.exists() and not path.is_dir():
-            raise CommtraceError(f"cannot read {path}: it is neither a folder nor a regular file")
-        entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
-    except OSError as error:
-        raise CommtraceError(f"cannot read {path}: {error.strerror}") from None
-    if files := [entry for entry in entries if entry.suffix.lower() in suffixes and os.path.isfile(entry)]:
-        return files
-    if not entries:
-        raise CommtraceError(f"{path} is empty: it holds no journals and no torch.profiler traces")
-    folders = (entry for entry in entries[:100] if os.path.isdir(entry))
-    inner = next((f for f in folders if any(e.suffix.lower() in suffixes for e in f.glob("*.*"))), None)
-    hint = f"; did you mean {inner}?" if inner else ""
-    raise CommtraceError(f"{path} holds no commtrace journals and no torch.profiler traces{hint}")
+def _hint(folder: Path) -> str:
+    if not os.listdir(folder):
+        return ": it is empty"
+    found = chain.from_iterable(folder.glob(f"*/*{ending}") for ending in (layout.SUFFIX, ".trace.json*"))
+    return next((f"; did you mean {file.parent}?" for file in found), "")
 
 
 def _is_journal(path: Path) -> bool:

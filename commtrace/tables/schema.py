@@ -147,15 +147,16 @@ STALL_FRAMES = pl.Schema(
     }
 )
 
-# The device's communication and computation kernels. Only a profiler's trace has them.
+# The device's communication and computation kernels. Only a profiler's trace has them. They are
+# compared only within a rank, so they stay on its own clock.
 KERNELS = pl.Schema(
     {
         "rank": pl.Int32(),
         "is_communication": pl.Boolean(),
         "start_ns": pl.Int64(),
         "end_ns": pl.Int64(),
-        "launch_ns": pl.Int64(),
         "step": pl.Int32(),  # of the launch
+        "before_last_step": pl.Boolean(),  # launched before it; true for all unless there are several
     }
 )
 

@@ -3,7 +3,6 @@
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Callable
 from enum import Enum, auto
 from functools import lru_cache
 from pathlib import Path
@@ -26,7 +25,7 @@ _LAUNCH_CATEGORIES = {"cuda_runtime", "cuda_driver", "xpu_runtime", "privateuse1
 _BACKEND_SPAN = re.compile(r"(nccl|ncclx|gloo|xccl|mpi|ucc|hccl):(?!:)")
 _COMMUNICATION_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl).*[Kk]ernel")
 _NOT_COMPUTATION = re.compile(r"Memset|dma|.*(Memcpy|Sync)")
-_MAX_MICROSECONDS = 4e15
+MAX_MICROSECONDS = 4e15
 
 
 class Kind(Enum):
@@ -122,9 +121,9 @@ def _nanoseconds(microseconds: float) -> int:
 
 
 class Trace:
-    """One file. `watch` is given each block's events that have a duration."""
+    """One file."""
 
-    def __init__(self, path: Path, watch: Callable[[list[Event]], None] | None = None) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
         self.base_ns = 0
         self.host: str | None = None
@@ -149,8 +148,6 @@ class Trace:
             ]
             self._add_metadata(part)
             self._add_events(events)
-            if watch:
-                watch(events)
             has_events |= part.trace_events is not None
             is_kineto |= any(key is not None for key in (part.schema_version, part.distributed_info))
             is_kineto = is_kineto or any(event.cat in ("cpu_op", "Operator") for event in events)
@@ -179,7 +176,7 @@ class Trace:
     def _add_metadata(self, part: document.Part) -> None:
         if part.base_time_nanoseconds is not None:
             self.base_ns = part.base_time_nanoseconds
-            if not 0 <= self.base_ns < 1000 * _MAX_MICROSECONDS:
+            if not 0 <= self.base_ns < 1000 * MAX_MICROSECONDS:
                 raise CommtraceError(f"{self.path} is not a valid trace: its base time is out of range")
         if isinstance(part.host_name, str):
             self.host = part.host_name
@@ -193,7 +190,7 @@ class Trace:
             kind = _classify(event.cat, str(event.name))
             if kind is other:
                 continue
-            if not (abs(event.ts) < _MAX_MICROSECONDS and abs(event.dur) < _MAX_MICROSECONDS / 4):
+            if not (abs(event.ts) < MAX_MICROSECONDS and abs(event.dur) < MAX_MICROSECONDS / 4):
                 raise CommtraceError(
                     f"{self.path} is not a valid trace: a time of {event.name} is out of range"
                 )

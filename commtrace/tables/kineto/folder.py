@@ -21,6 +21,7 @@ SUFFIXES = (".json", ".gz")
 
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?:rank|worker)[-_ ]?(\d{1,6})(?!\d)", re.IGNORECASE)
 
+_Trace = TypeVar("_Trace", bound=Trace)
 _Result = TypeVar("_Result")
 
 
@@ -66,8 +67,8 @@ def read_traces(
 def read_each_rank(
     path: Path,
     files: list[Path],
-    scan: Callable[[Path], Trace],
-    digest: Callable[[Any, int], _Result],
+    scan: Callable[[Path], _Trace],
+    digest: Callable[[_Trace, int], _Result],
     progress: Callable[[int, int], None],
 ) -> tuple[dict[int, _Result], list[str]]:
     """What `digest` makes of each trace, in rank order, and notes. Only one trace is held at a time."""

@@ -111,23 +111,16 @@ class RankTables:
     def _kernel_table(self, trace: Trace, steps: "_Steps") -> pl.DataFrame:
         correlations, communicates, starts, ends = trace.kernels()
         threads, launches = trace.launches(correlations)
+        launched = threads >= 0
         columns = {
             "is_communication": communicates,
-            "start_ns": starts,
-            "end_ns": ends,
-            "launch_ns": launches,
+            "start_ns": starts + trace.base_ns,
+            "end_ns": ends + trace.base_ns,
+            "step": np.where(launched, steps.at_each(launches), -1),
+            "before_last_step": launched & (launches < steps.starts[-1]) if len(steps.starts) > 1 else True,
         }
-        table = pl.DataFrame({**columns, "step": steps.at_each(launches), "launched": threads >= 0})
-        return (
-            table.with_columns(
-                pl.col("start_ns", "end_ns") + trace.base_ns,
-                rank=self.rank,
-                launch_ns=pl.when("launched").then(pl.col("launch_ns") + trace.base_ns),
-                step=pl.when("launched", pl.col("step") >= 0).then("step"),
-            )
-            .select(schema.KERNELS.names())
-            .cast(schema.KERNELS)
-        )
+        table = pl.DataFrame(columns).with_columns(pl.col("step").replace(-1, None), rank=self.rank)
+        return table.select(schema.KERNELS.names()).cast(schema.KERNELS)
 
     def _rank_row(self, trace: Trace) -> dict[str, Any]:
         spans = [span for same in trace.spans.values() for span in same]
@@ -173,10 +166,10 @@ def _times(call: Call, trace: Trace) -> dict[str, Any]:
 class _Steps:
     def __init__(self, trace: Trace) -> None:
         spans = sorted(trace.spans[Kind.STEP], key=lambda span: span.start)
-        self._starts, self._ends = [span.start for span in spans], [span.end for span in spans]
+        self.starts, self._ends = [span.start for span in spans], [span.end for span in spans]
         self._numbers = [int(span.name.partition("#")[2]) for span in spans]
         # What other threads issue between two steps belongs to the earlier one.
-        self._ends[:-1] = self._starts[1:]
+        self._ends[:-1] = self.starts[1:]
         self.rows = [
             {
                 "step": number,
@@ -188,12 +181,12 @@ class _Steps:
         ]
 
     def at(self, time: int | None) -> int | None:
-        index = -1 if time is None else bisect_right(self._starts, time) - 1
+        index = -1 if time is None else bisect_right(self.starts, time) - 1
         return self._numbers[index] if time is not None and index >= 0 and time <= self._ends[index] else None
 
     def at_each(self, times: np.ndarray) -> np.ndarray:
         """The same, with -1 for None."""
-        index = np.searchsorted(np.array(self._starts, np.int64), times, side="right") - 1
+        index = np.searchsorted(np.array(self.starts, np.int64), times, side="right") - 1
         return np.where(times <= np.array([*self._ends, 0])[index], np.array([*self._numbers, -1])[index], -1)
 
 
