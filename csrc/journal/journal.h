@@ -1,0 +1,125 @@
+// Writes one journal. It knows nothing of torch or Python, and its caller does the locking.
+#pragma once
+
+#include <array>
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "journal/format.h"
+#include "journal/region.h"
+
+namespace commtrace {
+
+// A published record, to be completed in place. It keeps its chunk mapped; other full chunks are unmapped,
+// which is what keeps a rank's memory flat.
+template <class Record>
+struct Slot {
+  // Does nothing once the record has been dropped or the journal has ended.
+  template <class Change>
+  void update(Change&& change) const {
+    if (chunk && chunk->writable()) {
+      change(*record);
+      chunk->commit(record, sizeof(Record));
+      ++chunk->file().progress;
+    }
+  }
+
+  std::shared_ptr<Region> chunk;
+  Record* record = nullptr;
+  int64_t id = -1;
+};
+
+struct JournalOptions {
+  std::string path;  // only for messages
+  std::string process;
+  uint64_t maxSize = 0;
+  int64_t heartbeatPeriod = 0;
+  int64_t stallAfter = 0;
+  bool mappable = true;
+};
+
+class Journal {
+ public:
+  // Takes over the descriptor of an empty file. This is the only member that throws: after a failed write
+  // the journal warns once, and ignores the rest.
+  Journal(int descriptor, JournalOptions options);
+
+  template <class Record>
+  Slot<Record> append(const Record& record) {
+    constexpr size_t stream = static_cast<size_t>(Record::kStream);
+    char* place = reserve(Record::kStream, sizeof(Record));
+    if (place == nullptr) {
+      return {};
+    }
+    std::memcpy(place, &record, sizeof(Record));
+    publish(Record::kStream, place, sizeof(Record));
+    uint64_t& written = header().written[stream - 1];
+    const auto id = static_cast<int64_t>(written++);
+    headerRegion_.commit(&written, sizeof(written));
+    ++file_->progress;
+    return {current_[stream], reinterpret_cast<Record*>(place), id};
+  }
+
+  template <class Record>
+  int64_t nextId() const {
+    return static_cast<int64_t>(header().written[static_cast<size_t>(Record::kStream) - 1]);
+  }
+
+  void attach(format::Attachment kind, int64_t key, std::string_view value) {
+    writeFragments(format::Stream::Attachments, static_cast<uint16_t>(kind), key, value);
+  }
+  void define(format::Definition kind, int64_t key, std::string_view value) {
+    writeFragments(format::Stream::Definitions, static_cast<uint16_t>(kind), key, value);
+  }
+
+  template <class Change>
+  void updateHeader(Change&& change) {
+    if (file_->writable) {
+      change(header());
+      headerRegion_.commit(&header(), offsetof(format::Header, process));
+    }
+  }
+
+  void end(format::State state, std::string_view message);
+  // Ends the journal early, with a warning.
+  void stop(std::string_view reason);
+
+  const JournalOptions& options() const { return options_; }
+  const std::shared_ptr<File>& file() const { return file_; }
+
+ private:
+  struct FullChunk {
+    uint64_t offset;
+    format::Stream stream;
+    uint32_t records;
+    std::weak_ptr<Region> region;
+  };
+
+  format::Header& header() const { return *reinterpret_cast<format::Header*>(headerRegion_.data()); }
+  size_t room(format::Stream stream) const;
+  char* reserve(format::Stream stream, size_t size);
+  void publish(format::Stream stream, const char* place, size_t size);
+  void beginChunk(format::Stream stream);
+  uint64_t placeForChunk();
+  void writeFragments(format::Stream stream, uint16_t kind, int64_t key, std::string_view value);
+
+  JournalOptions options_;
+  std::shared_ptr<File> file_;
+  Region headerRegion_;
+  uint32_t chunkSize_;
+  uint64_t serial_ = 0;
+  std::array<std::shared_ptr<Region>, static_cast<size_t>(format::Stream::Definitions) + 1> current_;
+  std::deque<FullChunk> reusable_;
+};
+
+// The bytes of a row of numbers, as the value of an attachment or a definition.
+template <class Row>
+std::string_view bytesOf(const Row& row) {
+  static_assert(sizeof(row[0]) == sizeof(int64_t));
+  return {reinterpret_cast<const char*>(row.data()), row.size() * sizeof(int64_t)};
+}
+
+}  // namespace commtrace

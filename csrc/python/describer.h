@@ -1,0 +1,82 @@
+// The way back into Python, for what is met for the first time: a stack, a module, a layout, a group.
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+#include <optional>
+
+namespace commtrace {
+
+namespace py = pybind11;
+
+// An interned name for attribute lookups. Meant for a static, so it is never released.
+inline PyObject* attributeName(const char* name) { return PyUnicode_InternFromString(name); }
+
+// A null object, and no error, where the attribute is missing.
+inline py::object attributeOrNull(py::handle object, PyObject* name) {
+  auto value = py::reinterpret_steal<py::object>(object ? PyObject_GetAttr(object.ptr(), name) : nullptr);
+  if (!value) {
+    PyErr_Clear();
+  }
+  return value;
+}
+
+// Wraps commtrace.capture.describer.Describer. Only threads that are running Python may ask it: one that is
+// not could be awaited by a thread that holds the GIL.
+class Describer {
+ public:
+  // Both need the GIL.
+  void attach(py::object describer);
+  void detach();
+
+  // Returns `question(describer)`, or nothing once detached or if it fails, which is reported once. An
+  // interrupt or an exit is the job's, and is passed on. The tracer's lock must not be held.
+  template <class Question>
+  auto ask(Question&& question) -> std::optional<decltype(question(py::handle()))> {
+    const py::gil_scoped_acquire gil;
+    const auto describer = py::reinterpret_borrow<py::object>(describer_);
+    if (!describer) {
+      return std::nullopt;
+    }
+    const HiddenFromDynamo hidden(setEvalFrame_);
+    try {
+      return question(describer);
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_Exception)) {
+        throw;
+      }
+      warn(error.what());
+    } catch (const std::exception& error) {
+      warn(error.what());
+    }
+    return std::nullopt;
+  }
+
+  // Calls a method for its effect.
+  template <class... Arguments>
+  void tell(const char* method, const Arguments&... arguments) {
+    ask([&](py::handle describer) { return describer.attr(method)(arguments...).is_none(); });
+  }
+
+ private:
+  // Inside torch.compile, Dynamo would compile our frames as if they were the job's.
+  class HiddenFromDynamo {
+   public:
+    explicit HiddenFromDynamo(py::handle setEvalFrame);
+    HiddenFromDynamo(const HiddenFromDynamo&) = delete;
+    ~HiddenFromDynamo();
+
+   private:
+    py::handle setEvalFrame_;
+    py::object previous_;
+  };
+
+  void warn(const char* error);
+
+  // Plain handles, because a backend's thread may be the one to destroy the session.
+  py::handle describer_;
+  py::handle setEvalFrame_;
+  bool warned_ = false;
+};
+
+}  // namespace commtrace
