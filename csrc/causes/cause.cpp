@@ -1,0 +1,165 @@
+#include "causes/cause.h"
+
+#include <sys/syscall.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <unistd.h>
+
+#include "session.h"
+
+namespace commtrace {
+namespace {
+
+using torch::autograd::AccumulateGrad;
+using torch::autograd::Node;
+
+const AccumulateGrad* asAccumulator(const Node* node) {
+  // These have no place in the forward order, and say so with the largest sequence number.
+  return node && node->sequence_nr() == UINT64_MAX ? dynamic_cast<const AccumulateGrad*>(node) : nullptr;
+}
+
+Origin originOf(const ModuleInfo* module) {
+  return module ? Origin{module->path, module->lastCallSite, module->path} : Origin();
+}
+
+Origin originOf(const Lock& lock, Session& session, const Node* node) {
+  if (const AccumulateGrad* accumulator = asAccumulator(node)) {
+    return originOf(session.modules.ownerOf(lock, accumulator->variable.unsafeGetTensorImpl()));
+  }
+  return node ? session.timelines.find(lock, node->thread_id(), node->sequence_nr()) : Origin();
+}
+
+Id orElse(Id first, Id second) { return first != 0 ? first : second; }
+
+Cause causeInBackward(const Lock& lock, Session& session, const StackInfo& info, const Scope* scope) {
+  const auto node = torch::autograd::get_current_node();
+  Cause cause;
+  cause.node = node ? session.definitions.string(lock, node->name()) : 0;
+  cause.origin = scope ? scope->origin : originOf(lock, session, node.get());
+  if (scope == nullptr && !info.recomputing && !info.inOptimizer) {
+    cause.phase = session.phases.backward;
+    cause.origin.stack = orElse(cause.origin.stack, info.stack);
+    return cause;
+  }
+  // The user's code is running again, so its own frames say more than the node does.
+  const bool optimizing = scope ? scope->kind == Scope::Kind::Optimizer : !info.recomputing;
+  cause.phase = optimizing ? session.phases.optimizer : session.phases.recompute;
+  cause.origin.stack = orElse(info.stack, cause.origin.stack);
+  if (scope == nullptr && info.recomputing) {
+    cause.origin.module = cause.origin.moduleOutsideCheckpoint;
+  }
+  return cause;
+}
+
+Cause causeOutsideBackward(const Session& session, const StackInfo& info, const Scope* scope) {
+  Cause cause;
+  cause.origin = scope ? scope->origin : Origin();
+  cause.origin.stack = info.stack;
+  if (scope != nullptr && scope->kind == Scope::Kind::Module) {
+    cause.phase = session.phases.forward;
+  } else {
+    cause.phase = scope || info.inOptimizer ? session.phases.optimizer : session.phases.other;
+  }
+  return cause;
+}
+
+void applyRefinement(const Lock& lock, Session& session, const Refinement& refinement, Cause& cause) {
+  if (const ModuleInfo* module = session.modules.peek(lock, refinement.moduleObject)) {
+    cause.origin.module = module->path;
+    if (cause.phase == session.phases.backward) {
+      cause.origin.stack = orElse(module->lastCallSite, cause.origin.stack);
+    }
+  }
+  cause.origin.module = orElse(refinement.module, cause.origin.module);
+  cause.origin.stack = orElse(refinement.stack, cause.origin.stack);
+  cause.phase = orElse(refinement.phase, cause.phase);
+  cause.cause = orElse(refinement.cause, cause.cause);
+  cause.detail = orElse(refinement.detail, cause.detail);
+}
+
+}  // namespace
+
+std::vector<Scope>& threadScopes() {
+  thread_local std::vector<Scope> scopes;
+  return scopes;
+}
+
+const Scope* innermostScope(const Session& session) {
+  const auto& scopes = threadScopes();
+  const bool current = !scopes.empty() && scopes.back().session == session.serial &&
+                       scopes.back().graphTask == torch::autograd::get_current_graph_task_id();
+  return current ? &scopes.back() : nullptr;
+}
+
+Origin originOfRunningNode(const Lock& lock, Session& session) {
+  return originOf(lock, session, torch::autograd::get_current_node().get());
+}
+
+std::shared_ptr<Refinement> refine(Session& session, const CallStack& stack) {
+  if (stack.info().refiner < 0) {
+    return nullptr;
+  }
+  const auto question = [&](py::handle describer) {
+    py::list values;
+    for (const Probe probe : stack.info().refinerProbes) {
+      PyObject* value = stack.local(probe);
+      values.append(py::handle(value ? value : Py_None));
+    }
+    return describer.attr("refine")(stack.info().refiner, values).cast<std::shared_ptr<Refinement>>();
+  };
+  return session.describer.ask(question).value_or(nullptr);
+}
+
+Id Cause::context(const Lock& lock, Session& session) const {
+  const std::array<int64_t, 6> row{origin.module, origin.stack, phase, node, cause, detail};
+  return session.definitions.intern(lock, format::Definition::Context, bytesOf(row));
+}
+
+Cause findCause(const Lock& lock, Session& session, const CallStack& stack, const Refinement* refinement) {
+  const StackInfo& info = stack.info();
+  const Scope* scope = innermostScope(session);
+  Cause cause = torch::autograd::get_current_graph_task_id() < 0
+                    ? causeOutsideBackward(session, info, scope)
+                    : causeInBackward(lock, session, info, scope);
+  cause.cause = info.cause;
+  cause.detail = info.detail;
+  cause.afterOptimizer = stack.local(info.optimizerResult) != nullptr;
+  if (refinement != nullptr) {
+    applyRefinement(lock, session, *refinement, cause);
+  }
+  return cause;
+}
+
+void explainNativeCaller(const Lock& lock, Session& session, Cause& cause, bool reducesGradients) {
+  const auto node = torch::autograd::get_current_node();
+  const AccumulateGrad* accumulator = asAccumulator(node.get());
+  // DDP's reducer is the one piece of C++ that communicates from a gradient's accumulator.
+  cause.cause = session.definitions.string(lock, accumulator ? "ddp" : "user");
+  if (accumulator == nullptr) {
+    return;
+  }
+  const ModuleInfo* owner = session.modules.ownerOf(lock, accumulator->variable.unsafeGetTensorImpl());
+  ModuleInfo* wrapper = owner ? session.modules.peek(lock, owner->dataParallel) : nullptr;
+  if (!reducesGradients) {
+    cause.detail = session.definitions.string(lock, "unused parameters");
+  } else if (wrapper != nullptr) {
+    // The reducer always launches its buckets in order.
+    cause.detail = session.definitions.string(lock, "bucket " + std::to_string(wrapper->bucketsReduced++));
+  }
+}
+
+uint32_t nativeThreadId() {
+  // Keyed on the process too, because a forked child inherits the forking thread's variables.
+  static std::atomic<int> forks{0};
+  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  thread_local int forksSeen = -1;
+  thread_local uint32_t id = 0;
+  if (forksSeen != forks) {
+    forksSeen = forks;
+    id = static_cast<uint32_t>(syscall(SYS_gettid));
+  }
+  return id;
+}
+
+}  // namespace commtrace

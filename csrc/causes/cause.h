@@ -1,0 +1,72 @@
+// Works out the cause columns of a call: module, phase, source line and autograd node.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "causes/layouts.h"
+#include "causes/stacks.h"
+#include "causes/timeline.h"
+
+namespace commtrace {
+
+// A module's call, an optimizer's step or a recomputation that this thread is in.
+struct Scope {
+  enum class Kind { Module, Optimizer, Recompute };
+
+  Kind kind;
+  uint64_t session;
+  int graphTask;  // the backward pass that it began in, or -1
+  Origin origin;
+  PyObject* module = nullptr;
+  uint64_t root = 0;
+};
+
+// Outermost first.
+std::vector<Scope>& threadScopes();
+// Null unless it began in this session, and in the backward pass that is running, if any.
+const Scope* innermostScope(const Session& session);
+
+// Where the running autograd node was made.
+Origin originOfRunningNode(const Lock& lock, Session& session);
+
+// What Python adds from the values on the stack, for FSDP, pipelines, compiled code and the like. A field
+// that is left null changes nothing.
+struct Refinement {
+  Id cause = 0;
+  Id detail = 0;
+  Id phase = 0;
+  Id stack = 0;
+  Id module = 0;
+  const void* moduleObject = nullptr;  // gives both the module and, in backward, its call site
+  std::shared_ptr<Mesh> mesh;
+  // A redistribution that the compiler has inlined. Its collectives share a key, and the first `begins` it.
+  std::shared_ptr<Layout> layout;
+  std::optional<std::vector<int64_t>> shape;
+  int64_t key = 0;
+  bool begins = true;
+};
+
+std::shared_ptr<Refinement> refine(Session& session, const CallStack& stack);
+
+struct Cause {
+  Origin origin;
+  Id phase = 0;
+  Id node = 0;
+  Id cause = 0;
+  Id detail = 0;
+  bool afterOptimizer = false;
+
+  Id context(const Lock& lock, Session& session) const;
+};
+
+Cause findCause(const Lock& lock, Session& session, const CallStack& stack,
+                const Refinement* refinement = nullptr);
+
+// Names the cause of a collective that no Python frame explains.
+void explainNativeCaller(const Lock& lock, Session& session, Cause& cause, bool reducesGradients);
+
+uint32_t nativeThreadId();
+
+}  // namespace commtrace

@@ -1,0 +1,210 @@
+#include "causes/hooks.h"
+
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "causes/cause.h"
+#include "session.h"
+
+namespace commtrace {
+namespace {
+
+vectorcallfunc plainCall = nullptr;
+
+Scope scopeLike(const Scope* enclosing, Scope::Kind kind, const Session& session) {
+  Scope scope = enclosing ? *enclosing : Scope{};
+  scope.kind = kind;
+  scope.session = session.serial;
+  scope.graphTask = torch::autograd::get_current_graph_task_id();
+  return scope;
+}
+
+// Keeps a scope on this thread's stack until the hooked call returns.
+class ScopeHolder {
+ public:
+  explicit ScopeHolder(Session& session) : session_(session) {}
+  ScopeHolder(const ScopeHolder&) = delete;
+
+  ~ScopeHolder() {
+    if (!depth_) {
+      return;
+    }
+    auto& scopes = threadScopes();
+    scopes.resize(std::min(scopes.size(), *depth_));
+    const Lock lock;
+    const Scope* enclosing = innermostScope(session_);
+    session_.timelines.enter(lock, enclosing ? enclosing->origin : Origin());
+  }
+
+  void finished() {}
+
+ protected:
+  void push(const Lock& lock, const Scope& scope) {
+    depth_ = threadScopes().size();
+    threadScopes().push_back(scope);
+    session_.timelines.enter(lock, scope.origin);
+  }
+
+  Session& session_;
+
+ private:
+  std::optional<size_t> depth_;
+};
+
+struct ModuleCall : ScopeHolder {
+  using ScopeHolder::ScopeHolder;
+
+  void started(PyObject* module) {
+    const CallStack stack(session_);
+    const Scope scope = scopeLike(innermostScope(session_), Scope::Kind::Module, session_);
+    if (!enter(module, stack.info(), scope, false)) {
+      session_.describer.tell("module", py::handle(module),
+                              py::handle(scope.module ? scope.module : Py_None));
+      enter(module, stack.info(), scope, true);
+    }
+  }
+
+  // False if Python must first say where the module stands under the current root.
+  bool enter(PyObject* module, const StackInfo& stack, Scope scope, bool located) {
+    const Lock lock;
+    ModuleInfo* info = session_.modules.find(lock, module);
+    if (info == nullptr ||
+        (!located && info->path != 0 && scope.module != nullptr && info->root != scope.root)) {
+      return false;
+    }
+    if (info->path == 0) {
+      return true;
+    }
+    if (scope.graphTask < 0) {
+      info->lastCallSite = stack.stack;
+      info->bucketsReduced = 0;
+    }
+    scope.origin = {info->path, stack.stack != 0 ? stack.stack : info->lastCallSite,
+                    stack.inCheckpoint ? scope.origin.moduleOutsideCheckpoint : info->path};
+    scope.module = module;
+    scope.root = info->root;
+    push(lock, scope);
+    return true;
+  }
+};
+
+struct OptimizerStep : ScopeHolder {
+  using ScopeHolder::ScopeHolder;
+
+  void started(PyObject* optimizer) {
+    // One that wraps another, or calls super().step(), is still one step.
+    if (std::ranges::count(threadScopes(), Scope::Kind::Optimizer, &Scope::kind) == 0) {
+      weak = py::reinterpret_steal<py::object>(PyWeakref_NewRef(optimizer, nullptr));
+      PyErr_Clear();
+    }
+    const Lock lock;
+    const Scope* enclosing = innermostScope(session_);
+    Scope scope = scopeLike(enclosing, Scope::Kind::Optimizer, session_);
+    if (enclosing == nullptr) {
+      scope.origin = originOfRunningNode(lock, session_);
+    }
+    push(lock, scope);
+    if (weak) {
+      for (const auto& recording : session_.recordings) {
+        recording->optimizerStarted(lock, weak.ptr());
+      }
+    }
+  }
+
+  void finished() {
+    if (!weak) {
+      return;
+    }
+    const Lock lock;
+    for (const auto& recording : session_.recordings) {
+      recording->optimizerFinished(lock, weak.ptr());
+    }
+    // One that runs inside backward must not cut the graph that is still being walked.
+    if (torch::autograd::get_current_graph_task_id() < 0) {
+      session_.timelines.stepEnded(lock);
+    }
+  }
+
+  py::object weak;
+};
+
+struct Recompute : ScopeHolder {
+  using ScopeHolder::ScopeHolder;
+
+  void started(PyObject*) {
+    const Lock lock;
+    Scope scope = scopeLike(nullptr, Scope::Kind::Recompute, session_);
+    scope.origin = originOfRunningNode(lock, session_);
+    push(lock, scope);
+  }
+};
+
+struct NodeForward {
+  // Function.apply has just made the node.
+  void started(PyObject*) {
+    const CallStack stack(session);
+    const Lock lock;
+    session.timelines.claimLastNode(lock, findCause(lock, session, stack).origin);
+  }
+  void finished() {}
+
+  Session& session;
+};
+
+struct MeshInit {
+  void started(PyObject* self) { mesh = self; }
+  void finished() { session.describer.tell("mesh_created", mesh); }
+
+  Session& session;
+  py::handle mesh{};
+};
+
+template <class Follower>
+PyObject* hookedCall(PyObject* function, PyObject* const* arguments, size_t count, PyObject* keywords) {
+  const auto session = Session::current();
+  if (!session || PyVectorcall_NARGS(count) == 0) {
+    return plainCall(function, arguments, count, keywords);
+  }
+  try {
+    Follower follower{*session};
+    session->guard([&] { follower.started(arguments[0]); });
+    // Plain pointers: Python ends a daemon thread by unwinding it without the GIL.
+    PyObject* result = plainCall(function, arguments, count, keywords);
+    if (result != nullptr) {
+      auto held = py::reinterpret_steal<py::object>(result);
+      session->guard([&] { follower.finished(); });
+      held.release();
+    }
+    return result;
+  } catch (py::error_already_set& interrupt) {
+    interrupt.restore();
+    return nullptr;
+  }
+}
+
+void setCall(py::handle function, vectorcallfunc call) {
+  auto* object = reinterpret_cast<PyFunctionObject*>(function.ptr());
+#if PY_VERSION_HEX >= 0x030C0000
+  PyFunction_SetVectorcall(object, call);
+#else
+  object->vectorcall = call;
+#endif
+}
+
+}  // namespace
+
+void hookFunction(py::handle function, Hook hook) {
+  if (!PyFunction_Check(function.ptr())) {
+    throw py::type_error("cannot follow " + py::repr(function).cast<std::string>() +
+                         ": not a Python function");
+  }
+  if (plainCall == nullptr) {
+    plainCall = PyVectorcall_Function(function.ptr());
+  }
+  constexpr vectorcallfunc kCalls[] = {hookedCall<ModuleCall>, hookedCall<OptimizerStep>,
+                                       hookedCall<Recompute>, hookedCall<NodeForward>, hookedCall<MeshInit>};
+  setCall(function, kCalls[static_cast<size_t>(hook)]);
+}
+
+void unhookFunction(py::handle function) { setCall(function, plainCall); }
+
+}  // namespace commtrace

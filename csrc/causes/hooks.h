@@ -1,0 +1,23 @@
+// Follows calls of a few of torch's Python functions by swapping the C pointer that CPython calls them
+// through. The function object stays the same and no frame is added, so Dynamo, FX and tracebacks see
+// nothing. CPython skips that pointer for a plain call from Python, so each must be one that torch calls from
+// C or with *args.
+#pragma once
+
+#include "python/describer.h"
+
+namespace commtrace {
+
+enum class Hook {
+  ModuleCall,     // Module._call_impl
+  OptimizerStep,  // an optimizer's own step(), inside torch's wrapper
+  Recompute,      // the backward of a reentrant checkpoint
+  NodeForward,    // the forward of an autograd function that redistributes in backward
+  MeshInit,       // DeviceMesh.__init__
+};
+
+// Both need the GIL.
+void hookFunction(py::handle function, Hook hook);
+void unhookFunction(py::handle function);
+
+}  // namespace commtrace

@@ -1,0 +1,49 @@
+// The row of a redistribution, which its collectives point to.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <optional>
+
+#include "causes/cause.h"
+#include "recording.h"
+
+namespace commtrace {
+
+class Redistribution {
+ public:
+  // `record` brings what is known of the input.
+  Redistribution(const Lock& lock, Session& session, const Cause& cause, std::shared_ptr<Layout> layout,
+                 std::optional<c10::IntArrayRef> shape, format::Redistribution record);
+
+  // The one that this thread is running, or null.
+  static Redistribution*& running();
+
+  // The row for a collective of compiled code, in which a redistribution is nothing but its collectives.
+  static std::shared_ptr<Redistribution> compiled(const Lock& lock, Session& session, const Cause& cause,
+                                                  const Refinement& refinement);
+
+  void end(const Lock&, bool failed, int64_t outputId = -1, uint32_t inputDigest = 0) const;
+
+  // -1 if that trace began after it.
+  int64_t idIn(const Recording& recording) const;
+  const Layout& layout() const { return *layout_; }
+  const Rows<format::Redistribution>& rows() const { return rows_; }
+
+  bool communicated = false;
+
+ private:
+  std::shared_ptr<Layout> layout_;
+  Rows<format::Redistribution> rows_;
+};
+
+// Names a redistribution in torch.profiler's trace, while one is active.
+class RedistributionSpan {
+ public:
+  explicit RedistributionSpan(const Layout& layout);
+
+ private:
+  std::optional<at::RecordFunction> function_;
+};
+
+}  // namespace commtrace

@@ -1,0 +1,77 @@
+#include "causes/tensor_ids.h"
+
+#include <cstring>
+
+namespace commtrace {
+namespace {
+
+uint64_t mixWord(uint64_t hash, uint64_t word) {
+  hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+  return hash ^ (hash >> 29);
+}
+
+bool hasPlainStorage(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.has_storage() && !tensor.is_nested() && tensor.layout() == c10::kStrided;
+}
+
+}  // namespace
+
+int64_t TensorIds::of(const Lock&, const at::Tensor& tensor) {
+  if (!hasPlainStorage(tensor)) {
+    return -1;
+  }
+  // Past any override of a subclass, which would run Python.
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  uint64_t view = mixWord(static_cast<uint64_t>(tensor.scalar_type()), impl.storage_offset_default());
+  for (const c10::IntArrayRef extents : {impl.sizes_default(), impl.strides_default()}) {
+    for (const int64_t extent : extents) {
+      view = mixWord(view, extent);
+    }
+  }
+  const Key key{impl.unsafe_storage().unsafeGetStorageImpl(), view};
+  if (const auto found = entries_.find(key); found != entries_.end()) {
+    return found->second.id;
+  }
+  if (entries_.size() >= sweepAt_) {
+    std::erase_if(entries_, [](const auto& pair) { return pair.second.storage.expired(); });
+    // Ever new views of one long-lived buffer would otherwise pile up. Ids are still never reused.
+    if (entries_.size() >= (1 << 15)) {
+      entries_.clear();
+    }
+    sweepAt_ = 2 * entries_.size() + 64;
+  }
+  entries_.emplace(key, Entry{impl.unsafe_storage().getWeakStorageImpl(), next_});
+  return next_++;
+}
+
+uint32_t digestOf(const at::Tensor& tensor) {
+  if (!hasPlainStorage(tensor) || tensor.key_set().has(c10::DispatchKey::Python) || !tensor.is_cpu() ||
+      tensor.numel() == 0) {
+    return 0;
+  }
+  size_t extent = 1;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    extent += (tensor.size(dim) - 1) * tensor.stride(dim);
+  }
+  const size_t start = tensor.storage_offset() * tensor.itemsize();
+  const size_t size = extent * tensor.itemsize();
+  const auto* bytes = static_cast<const char*>(tensor.storage().data());
+  // FSDP shrinks the storage of tensors that are still alive.
+  if (bytes == nullptr || start + size > tensor.storage().nbytes()) {
+    return 0;
+  }
+  constexpr size_t kPieces = 16;
+  constexpr size_t kPieceSize = 64;
+  const size_t gap = size > kPieces * kPieceSize ? (size - kPieceSize) / (kPieces - 1) : kPieceSize;
+  uint64_t hash = size;
+  for (size_t piece = 0; piece < kPieces && piece * gap < size; ++piece) {
+    uint64_t words[kPieceSize / sizeof(uint64_t)] = {};
+    std::memcpy(words, bytes + start + piece * gap, std::min(kPieceSize, size - piece * gap));
+    for (const uint64_t word : words) {
+      hash = mixWord(hash, word);
+    }
+  }
+  return static_cast<uint32_t>(hash >> 32) | 1;
+}
+
+}  // namespace commtrace

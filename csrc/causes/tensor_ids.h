@@ -1,0 +1,42 @@
+// Numbers tensors by the data that they view. It holds storages weakly, which frees their memory but keeps
+// their addresses from being reused. Tensors themselves cannot be held even weakly: torch.utils.swap_tensors,
+// and so Module.to() on DTensor parameters, refuses those that are.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <unordered_map>
+
+#include "lock.h"
+
+namespace commtrace {
+
+class TensorIds {
+ public:
+  // -1 for a tensor without storage.
+  int64_t of(const Lock&, const at::Tensor& tensor);
+
+ private:
+  struct Entry {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    int64_t id;
+  };
+  struct Key {
+    const void* storage;
+    uint64_t view;
+    bool operator==(const Key&) const = default;
+  };
+  struct KeyHash {
+    size_t operator()(const Key& key) const { return reinterpret_cast<uintptr_t>(key.storage) ^ key.view; }
+  };
+
+  std::unordered_map<Key, Entry, KeyHash> entries_;
+  int64_t next_ = 0;
+  size_t sweepAt_ = 64;
+};
+
+// A hash of a CPU tensor's bytes, or of an even sample of a large one's; 0 elsewhere. It shows changes that
+// version counters miss, such as those made by foreach operators or through `.data`.
+uint32_t digestOf(const at::Tensor& tensor);
+
+}  // namespace commtrace

@@ -1,0 +1,78 @@
+#include "causes/timeline.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+
+#include <algorithm>
+
+namespace commtrace {
+namespace {
+
+// Nothing tells us when a graph is freed. Steps do, nearly: beyond the first bound, only the last step's
+// points are kept. The second bound, of 6 MB, is for jobs that count no steps.
+constexpr size_t kPointsAlwaysKept = 1 << 13;
+constexpr size_t kMostPoints = 1 << 18;
+constexpr size_t kMostThreads = 64;
+
+}  // namespace
+
+Timelines::Timeline& Timelines::ofThisThread() {
+  const uint64_t thread = at::RecordFunction::currentThreadId();
+  if (threads_.size() >= kMostThreads && !threads_.contains(thread)) {
+    threads_.erase(std::ranges::min_element(threads_, {}, [](const auto& pair) { return pair.second.used; }));
+  }
+  Timeline& timeline = threads_[thread];
+  timeline.used = ++uses_;
+  return timeline;
+}
+
+void Timelines::append(Timeline& timeline, const Point& point) {
+  auto& points = timeline.points;
+  if (!points.empty() && points.back().sequence == point.sequence) {
+    points.pop_back();
+  }
+  if (points.empty() || points.back().claimed || point.claimed || points.back().origin != point.origin) {
+    points.push_back(point);
+  }
+  if (points.size() > kMostPoints) {
+    points.pop_front();
+  }
+}
+
+void Timelines::enter(const Lock&, const Origin& origin) {
+  append(ofThisThread(), {at::sequence_number::peek(), origin, false});
+}
+
+void Timelines::claimLastNode(const Lock&, const Origin& origin) {
+  Timeline& timeline = ofThisThread();
+  const uint64_t next = at::sequence_number::peek();
+  // A point at `next` means that the last node is claimed already, or was made before this module began.
+  if (next == 0 || (!timeline.points.empty() && timeline.points.back().sequence >= next)) {
+    return;
+  }
+  const Origin surrounding = timeline.points.empty() ? Origin() : timeline.points.back().origin;
+  append(timeline, {next - 1, origin, true});
+  append(timeline, {next, surrounding, false});
+}
+
+Origin Timelines::find(const Lock&, uint64_t thread, uint64_t sequence) const {
+  const auto found = threads_.find(thread);
+  if (found == threads_.end()) {
+    return {};
+  }
+  const auto& points = found->second.points;
+  const auto after = std::ranges::upper_bound(points, sequence, {}, &Point::sequence);
+  return after == points.begin() ? Origin() : std::prev(after)->origin;
+}
+
+void Timelines::stepEnded(const Lock&) {
+  for (auto& [thread, timeline] : threads_) {
+    auto& points = timeline.points;
+    while (points.size() > kPointsAlwaysKept && points.front().sequence < timeline.lastStepEnd) {
+      points.pop_front();
+    }
+    timeline.lastStepEnd = points.empty() ? 0 : points.back().sequence;
+  }
+}
+
+}  // namespace commtrace

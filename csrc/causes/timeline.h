@@ -1,0 +1,51 @@
+// Where in the forward code each autograd node was made. A node carries its thread and a sequence number, so
+// noting that number at each module's entry and exit costs the operators in between nothing.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "journal/definitions.h"
+
+namespace commtrace {
+
+struct Origin {
+  Id module = 0;
+  Id stack = 0;
+  // The module that called checkpoint(), or else `module` again.
+  Id moduleOutsideCheckpoint = 0;
+
+  bool operator==(const Origin&) const = default;
+};
+
+class Timelines {
+ public:
+  // The nodes that this thread makes from now on come from `origin`.
+  void enter(const Lock&, const Origin& origin);
+  // Only the node that this thread made last comes from `origin`. The first such claim stands.
+  void claimLastNode(const Lock&, const Origin& origin);
+  // Empty if the node was made outside any module, before the trace, or too long ago.
+  Origin find(const Lock&, uint64_t thread, uint64_t sequence) const;
+
+  void stepEnded(const Lock&);
+
+ private:
+  struct Point {
+    uint64_t sequence;
+    Origin origin;
+    bool claimed;
+  };
+  struct Timeline {
+    std::deque<Point> points;
+    uint64_t lastStepEnd = 0;
+    uint64_t used = 0;
+  };
+
+  Timeline& ofThisThread();
+  static void append(Timeline& timeline, const Point& point);
+
+  std::unordered_map<uint64_t, Timeline> threads_;
+  uint64_t uses_ = 0;
+};
+
+}  // namespace commtrace

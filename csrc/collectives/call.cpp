@@ -1,0 +1,229 @@
+#include "collectives/call.h"
+
+#include "session.h"
+
+namespace commtrace {
+namespace {
+
+using format::Attachment;
+using format::Status;
+
+void attachLists(Journal& journal, int64_t id, const Message& message) {
+  if (message.in.splits) {
+    journal.attach(Attachment::InSplits, id, bytesOf(*message.in.splits));
+  }
+  if (message.out.splits) {
+    journal.attach(Attachment::OutSplits, id, bytesOf(*message.out.splits));
+  }
+  const int64_t size = message.elementSize();
+  if (message.in.bytes != message.in.numel * size || message.out.bytes != message.out.numel * size) {
+    journal.attach(Attachment::Bytes, id, bytesOf(std::array{message.in.bytes, message.out.bytes}));
+  }
+}
+
+// Notes the backend's own count in each trace that has not met the group yet.
+void startGroup(Session& session, const Group& group, c10d::ProcessGroup* processGroup,
+                const Message& message) {
+  const auto isNew = [&](const auto& recording) { return !recording->counters.contains(group.id); };
+  if (const Lock lock; std::ranges::none_of(session.recordings, isNew)) {
+    return;
+  }
+  const std::array<int64_t, 1> row{
+      processGroup ? backendSequenceOf(*processGroup, message.device.value_or(c10::kCPU).type()) : -1};
+  const Lock lock;
+  for (const auto& recording : session.recordings) {
+    if (recording->counters.try_emplace(group.id).second) {
+      recording->journal.define(format::Definition::GroupStart, group.id, bytesOf(row));
+    }
+  }
+}
+
+}  // namespace
+
+Call::Call(Session& session, const CallStack& stack, const Message& message,
+           std::shared_ptr<const Group> group, c10d::ProcessGroup* processGroup,
+           std::optional<int64_t> ownSeq)
+    : group_(std::move(group)), op_(ownSeq ? Op::Custom : message.op), peer_(message.peer) {
+  const auto refinement = refine(session, stack);
+  Redistribution* redistribution = Redistribution::running();
+  const bool isCompiled = redistribution == nullptr && refinement && refinement->layout;
+  const Mesh* mesh = redistribution ? redistribution->layout().mesh.get()
+                     : isCompiled   ? refinement->layout->mesh.get()
+                     : refinement   ? refinement->mesh.get()
+                                    : nullptr;
+  site_ = session.sites.find(session, message, *group_, ownSeq ? nullptr : processGroup, processGroup,
+                             mesh ? mesh->dimensionOf(group_->nameId) : 0);
+  startGroup(session, *group_, processGroup, message);
+
+  format::Collective record{};
+  record.inNumel = message.in.numel;
+  record.outNumel = message.out.numel;
+  record.site = site_.id;
+  record.peer = group_->globalRankOf(message.peer);
+  record.tag = static_cast<int32_t>(message.tag);
+  record.thread = nativeThreadId();
+  record.flags = format::kWaiting;
+  {
+    const Lock lock;
+    Cause cause = findCause(lock, session, stack, refinement.get());
+    if (cause.cause == 0) {
+      explainNativeCaller(lock, session, cause, message.dtype != c10::kInt);
+    }
+    if (isCompiled) {
+      compiled_ = Redistribution::compiled(lock, session, cause, *refinement);
+      redistribution = compiled_.get();
+    }
+    record.context = cause.context(lock, session);
+    record.issue = issued_ = now();
+    record.start = site_.runsOnDevice ? 0 : issued_;
+    for (const auto& recording : session.recordings) {
+      format::Collective own = record;
+      int64_t* counter = ownSeq ? nullptr : counterIn(*recording);
+      own.seq = seqs_.emplace_back(counter ? (*counter)++ : ownSeq.value_or(-1));
+      own.redistribution = redistribution ? redistribution->idIn(*recording) : -1;
+      recording->stamp(lock, own, cause.afterOptimizer);
+      // Lists go first, so that a reader of a live file never sees a record without them.
+      attachLists(recording->journal, recording->journal.nextId<format::Collective>(), message);
+      rows_.push_back({recording, recording->journal.append(own)});
+    }
+  }
+  if (redistribution != nullptr) {
+    redistribution->communicated = true;
+  }
+  if (session.observed && stack.runsPython()) {
+    tellObservers(session, message);
+  }
+}
+
+void Call::tellObservers(Session& session, const Message& message) const {
+  const auto dtype = message.dtype ? std::optional(dtypeName(*message.dtype)) : std::nullopt;
+  for (const auto& [recording, slot] : rows_) {
+    if (recording->observed) {
+      session.describer.tell("collective_issued", recording, slot.id, nameOf(message.op),
+                             message.operatorName, group_->name, dtype, message.in.numel, message.out.numel,
+                             message.in.bytes, message.out.bytes, message.in.splits, message.out.splits);
+    }
+  }
+}
+
+int64_t* Call::counterIn(Recording& recording) const {
+  SeqCounters& counters = recording.counters[group_->id];
+  if (op_ != Op::Send && op_ != Op::Recv) {
+    return &counters.collectives;
+  }
+  return peer_ < 0 ? nullptr
+                   : &(op_ == Op::Send ? counters.sends : counters.receives)[static_cast<int>(peer_)];
+}
+
+void Call::leaveBackend(const Lock& lock, bool failed) {
+  returned_ = now();
+  update(lock, [&](format::Collective& record) {
+    record.blocked += returned_ - issued_;
+    record.flags &= ~format::kWaiting;
+  });
+  if (compiled_) {
+    compiled_->end(lock, failed);
+  }
+}
+
+void Call::returned(bool over) {
+  const Lock lock;
+  leaveBackend(lock, false);
+  if (over) {
+    markDone(lock, returned_, format::kDoneExact);
+  }
+}
+
+void Call::threw(std::string_view error, bool tookPart) {
+  {
+    const Lock lock;
+    leaveBackend(lock, true);
+    for (size_t index = 0; index < rows_.size() && !tookPart; ++index) {
+      // If another thread has taken the next number meanwhile, the group's order is undefined anyway.
+      if (int64_t* counter = counterIn(*rows_[index].recording); counter && *counter == seqs_[index] + 1) {
+        --*counter;
+      }
+      rows_[index].slot.update([](format::Collective& record) { record.seq = -1; });
+    }
+  }
+  failed(error);
+}
+
+void Call::waitBegan(int64_t time) {
+  update(Lock(), [&](format::Collective& record) {
+    record.wait = record.wait != 0 ? record.wait : time;
+    record.flags |= format::kWaiting;
+  });
+}
+
+void Call::waitEnded(int64_t began, int64_t time) {
+  update(Lock(), [&](format::Collective& record) {
+    record.blocked += time - began;
+    record.flags &= ~format::kWaiting;
+  });
+}
+
+void Call::abandoned() {
+  update(Lock(), [](format::Collective& record) { record.flags |= format::kAbandoned; });
+}
+
+void Call::sourceFound(int member) {
+  const Lock lock;
+  if (peer_ >= 0 || member < 0) {
+    return;
+  }
+  peer_ = member;
+  for (const auto& [recording, slot] : rows_) {
+    const int64_t seq = (*counterIn(*recording))++;
+    slot.update([&](format::Collective& record) {
+      record.peer = group_->globalRankOf(member);
+      record.seq = seq;
+    });
+  }
+}
+
+void Call::markDone(const Lock& lock, int64_t time, uint32_t flags) {
+  update(lock, [&](format::Collective& record) {
+    if (record.status != Status::Done) {
+      record.done = time;
+      record.flags = (record.flags & ~format::kDoneExact) | flags;
+      format::publish(record.status, Status::Done);
+    }
+  });
+}
+
+void Call::done(int64_t time, bool exact) {
+  markDone(Lock(), time, exact ? uint32_t{format::kDoneExact} : 0);
+}
+
+void Call::failed(std::string_view error) {
+  const int64_t time = now();
+  const Lock lock;
+  for (const auto& [recording, slot] : rows_) {
+    bool first = false;
+    slot.update([&](format::Collective& record) {
+      first = record.status == Status::Pending;
+      if (first) {
+        record.done = time;
+        format::publish(record.status, Status::Failed);
+      }
+    });
+    if (first) {
+      recording->journal.attach(Attachment::Error, slot.id,
+                                error.substr(0, std::min<size_t>(error.find('\n'), 500)));
+    }
+  }
+}
+
+void Call::startedOnDevice(int64_t time) {
+  update(Lock(), [&](format::Collective& record) { record.start = time; });
+}
+
+void Call::doneOnDevice(int64_t start, int64_t end, bool startExact, bool endExact) {
+  const Lock lock;
+  update(lock, [&](format::Collective& record) { record.start = start; });
+  const uint32_t exact = endExact ? uint32_t{format::kDoneExact} : 0;
+  markDone(lock, end, exact | (startExact && endExact ? uint32_t{format::kDeviceTimed} : 0));
+}
+
+}  // namespace commtrace

@@ -1,0 +1,70 @@
+// One collective, from its issue to its end. It holds no tensor and no Work, so anything may hold it.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "causes/redistribution.h"
+#include "collectives/sites.h"
+#include "recording.h"
+
+namespace commtrace {
+
+class Call {
+ public:
+  // Publishes the record. `processGroup` may be null, and `ownSeq` is given, for a custom collective.
+  Call(Session& session, const CallStack& stack, const Message& message, std::shared_ptr<const Group> group,
+       c10d::ProcessGroup* processGroup, std::optional<int64_t> ownSeq);
+
+  const Group& group() const { return *group_; }
+  const Site& site() const { return site_; }
+  int64_t seq() const { return seqs_.empty() ? -1 : seqs_.front(); }
+  int64_t returnTime() const { return returned_; }
+  // The redistribution that the compiler inlined here, or null.
+  const Layout* compiledLayout() const { return compiled_ ? &compiled_->layout() : nullptr; }
+
+  // The backend's function has returned. A null Work from a host backend means that the call is also `over`.
+  void returned(bool over);
+  // The backend's function threw. Unless it `tookPart`, its peers never saw the call, which so has no `seq`.
+  void threw(std::string_view error, bool tookPart);
+
+  void waitBegan(int64_t time);
+  void waitEnded(int64_t began, int64_t time);
+  void abandoned();
+  void sourceFound(int member);
+
+  // The first end stands, but a success replaces a failure, since a wait that timed out can be tried again.
+  // `time` is 0 if unknown.
+  void done(int64_t time, bool exact);
+  void failed(std::string_view error);
+
+  void startedOnDevice(int64_t time);
+  // `startExact` says that the span is the collective's own time on the device.
+  void doneOnDevice(int64_t start, int64_t end, bool startExact, bool endExact);
+
+ private:
+  void tellObservers(Session& session, const Message& message) const;
+  int64_t* counterIn(Recording& recording) const;
+  void leaveBackend(const Lock& lock, bool failed);
+  void markDone(const Lock& lock, int64_t time, uint32_t flags);
+
+  template <class Change>
+  void update(const Lock&, Change&& change) const {
+    for (const auto& row : rows_) {
+      row.slot.update(change);
+    }
+  }
+
+  std::shared_ptr<const Group> group_;
+  Site site_;
+  Op op_;
+  int64_t peer_;
+  int64_t issued_ = 0;
+  int64_t returned_ = 0;
+  Rows<format::Collective> rows_;
+  c10::SmallVector<int64_t, 1> seqs_;
+  std::shared_ptr<Redistribution> compiled_;
+};
+
+}  // namespace commtrace

@@ -1,0 +1,129 @@
+#include "collectives/groups.h"
+
+#include <numeric>
+#include <set>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+#include "session.h"
+
+namespace commtrace {
+namespace {
+
+// torch has no way to ask whether a group supports something, other than to try.
+template <class Value, class Question>
+Value tryAsking(Value otherwise, Question&& question) {
+  try {
+    return question();
+  } catch (const std::exception&) {
+    return otherwise;
+  }
+}
+
+std::string backendNamesOf(c10d::ProcessGroup& group) {
+  std::set<std::string> names;
+  for (const c10::Device device : group.getDeviceTypes()) {
+    names.insert(backendNameOf(group, device.type()));
+  }
+  return c10::Join(",", names);
+}
+
+std::vector<int64_t> membersKnownToBackend(c10d::ProcessGroup& group, const std::string& description) {
+  return tryAsking(std::vector<int64_t>(), [&] {
+    const auto backend = group.getBackend(group.getDeviceTypes().at(0).type());
+    const auto options = backend->getBackendOptions();
+    std::vector<int64_t> ranks;
+    if (options) {
+      ranks.assign(options->global_ranks_in_group.begin(), options->global_ranks_in_group.end());
+    }
+    if (ranks.empty() && description == "default_pg") {
+      ranks.resize(group.getSize());
+      std::iota(ranks.begin(), ranks.end(), 0);
+    }
+    return ranks;
+  });
+}
+
+std::shared_ptr<const Group> defineGroup(const Lock& lock, Session& session, Group group,
+                                         const std::string& backend) {
+  const auto textOrNull = [&](const std::string& text) {
+    return text.empty() ? 0 : session.definitions.string(lock, text);
+  };
+  group.nameId = session.definitions.string(lock, group.name);
+  std::vector<int64_t> row{group.nameId, textOrNull(group.description), textOrNull(backend), group.size};
+  row.insert(row.end(), group.ranks.begin(), group.ranks.end());
+  group.id = session.definitions.add(lock, format::Definition::Group, bytesOf(row));
+  return std::make_shared<const Group>(std::move(group));
+}
+
+}  // namespace
+
+Groups::Entry& Groups::entryOf(c10d::ProcessGroup& group) {
+  if (const auto found = entries_.find(&group); found != entries_.end()) {
+    return found->second;
+  }
+  std::erase_if(entries_, [](const auto& pair) { return pair.second.weak.expired(); });
+  const c10::weak_intrusive_ptr<c10d::ProcessGroup> weak(
+      c10::intrusive_ptr<c10d::ProcessGroup>::reclaim_copy(&group));
+  return entries_.emplace(&group, Entry{weak, nullptr, 0}).first->second;
+}
+
+std::shared_ptr<const Group> Groups::find(Session& session, c10d::ProcessGroup& group, bool runsPython) {
+  if (meshesPending && runsPython) {
+    meshesPending = false;
+    session.describer.tell("name_pending_meshes");
+  }
+  {
+    const Lock lock;
+    if (auto known = entryOf(group).group) {
+      return known;
+    }
+  }
+  Group found;
+  found.rank = group.getRank();
+  found.size = group.getSize();
+  if (group.hasBackends()) {
+    found.name = group.getGroupName();
+    found.description = group.getGroupDesc();
+  }
+  if (runsPython) {
+    const auto question = [&](py::handle describer) {
+      return describer.attr("members")(reinterpret_cast<uintptr_t>(&group)).cast<std::vector<int64_t>>();
+    };
+    found.ranks = session.describer.ask(question).value_or(std::vector<int64_t>());
+  }
+  if (found.ranks.empty()) {
+    found.ranks = membersKnownToBackend(group, found.description);
+  }
+  const std::string backend = backendNamesOf(group);
+  const Lock lock;
+  auto& known = entryOf(group).group;
+  return known ? known : known = defineGroup(lock, session, std::move(found), backend);
+}
+
+std::shared_ptr<const Group> Groups::foreign(Session& session, const std::string& name,
+                                             const std::string& description) {
+  const Lock lock;
+  auto& known = foreign_[name];
+  if (!known) {
+    Group group;
+    group.name = name;
+    group.description = description;
+    known = defineGroup(lock, session, std::move(group), "");
+  }
+  return known;
+}
+
+c10::intrusive_ptr<c10d::ProcessGroup> resolveGroup(const std::string& name) {
+  return tryAsking(c10::intrusive_ptr<c10d::ProcessGroup>(),
+                   [&] { return c10d::resolve_process_group(name); });
+}
+
+std::string backendNameOf(c10d::ProcessGroup& group, c10::DeviceType device) {
+  return tryAsking(std::string(), [&] { return group.getBackend(device)->getBackendName(); });
+}
+
+int64_t backendSequenceOf(c10d::ProcessGroup& group, c10::DeviceType device) {
+  return tryAsking<int64_t>(-1, [&] { return group.getBackend(device)->getSequenceNumberForGroup(); });
+}
+
+}  // namespace commtrace

@@ -1,0 +1,29 @@
+// What stays the same between the calls of one kind on one group.
+#pragma once
+
+#include "collectives/groups.h"
+#include "collectives/message.h"
+
+namespace commtrace {
+
+struct Site {
+  Id id = 0;
+  // The backend queues work on a device and returns, so the host's clock says nothing of its end.
+  bool runsOnDevice = false;
+  bool tagsProfilerItself = false;
+};
+
+class Sites {
+ public:
+  // `backendOwner` is null for a custom collective. Takes the tracer's lock itself.
+  Site find(Session& session, const Message& message, const Group& group, c10d::ProcessGroup* backendOwner,
+            const c10d::ProcessGroup* meshMember, Id meshDimension);
+
+ private:
+  BytesMap<Site> sites_;
+};
+
+// As in `torch.float32`, without the prefix.
+std::string dtypeName(c10::ScalarType dtype);
+
+}  // namespace commtrace

@@ -1,0 +1,41 @@
+#include "recording.h"
+
+namespace commtrace {
+
+void Recording::optimizerStarted(const Lock&, PyObject* optimizer) {
+  justCounted_ = false;
+  // The first optimizer counts for as long as it lives.
+  if (countedOptimizer_ == nullptr || !isAlive(countedOptimizer_)) {
+    Py_XSETREF(countedOptimizer_, Py_NewRef(optimizer));
+  }
+}
+
+void Recording::optimizerFinished(const Lock&, PyObject* optimizer) {
+  // Python gives out one plain weak reference an object, so equal references mean the same optimizer.
+  if (!explicitSteps_ && optimizer == countedOptimizer_) {
+    endStep();
+    justCounted_ = true;
+  }
+}
+
+void Recording::releasePython() { Py_CLEAR(countedOptimizer_); }
+
+void Recording::explicitStep(const Lock&) {
+  if (!explicitSteps_) {
+    explicitSteps_ = true;
+    justCounted_ = false;
+    step_ = 0;
+    stepStart_ = start_;
+    journal.updateHeader([](format::Header& header) { header.flags |= format::kExplicitStep; });
+  }
+  endStep();
+}
+
+void Recording::endStep() {
+  const int64_t end = now();
+  journal.append(
+      format::Step{stepStart_, end, step_++, explicitSteps_ ? uint32_t{format::kExplicitStep} : 0});
+  stepStart_ = end;
+}
+
+}  // namespace commtrace

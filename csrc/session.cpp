@@ -1,0 +1,118 @@
+#include "session.h"
+
+#include <pthread.h>
+
+#include <thread>
+
+namespace commtrace {
+namespace {
+
+// On the heap for good, so that neither exit nor fork runs a session's destructor.
+std::shared_ptr<Session>* currentSession = new std::shared_ptr<Session>;
+uint64_t sessionsMade = 0;
+
+}  // namespace
+
+std::shared_ptr<Session> Session::current() {
+  if (!active()) {
+    return nullptr;
+  }
+  const Lock lock;
+  return *currentSession;
+}
+
+Session::Session(py::object pythonDescriber) : serial(++sessionsMade) {
+  handleForks();
+  describer.attach(std::move(pythonDescriber));
+  const Lock lock;
+  const auto name = [&](const char* text) { return definitions.string(lock, text); };
+  phases = {name("forward"), name("backward"), name("recompute"), name("optimizer"), name("other")};
+}
+
+// A forked worker inherits the kernels and the parent's mappings, and must write to neither.
+void Session::handleForks() {
+  const auto inChild = [] {
+    active_ = false;
+    if (*currentSession) {
+      for (const auto& recording : (*currentSession)->recordings) {
+        recording->journal.file()->writable = false;
+      }
+    }
+    currentSession = new std::shared_ptr<Session>;
+    Lock::mutex().unlock();
+  };
+  [[maybe_unused]] static const int once =
+      pthread_atfork([] { Lock::mutex().lock(); }, [] { Lock::mutex().unlock(); }, inChild);
+}
+
+std::shared_ptr<Recording> Session::open(int descriptor, JournalOptions options, bool isObserved) {
+  auto recording = std::make_shared<Recording>(descriptor, std::move(options), isObserved);
+  recording->heartbeat.emplace(recording->journal);
+  const Lock lock;
+  definitions.supply(lock, recording->journal);
+  recordings.push_back(recording);
+  observed = observed || isObserved;
+  *currentSession = shared_from_this();
+  active_ = true;
+  return recording;
+}
+
+// A thread that waits on a future wakes just before the future's callbacks run. Without this pause, the last
+// call before the end of a trace could stay pending.
+void Session::settle() {
+  const int64_t deadline = now() + 20'000'000;
+  while (*awaitedFutures > 0 && now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  devices.poll();
+}
+
+void Session::close(const std::shared_ptr<Recording>& recording, format::State state,
+                    const std::string& message) {
+  {
+    const py::gil_scoped_release released;
+    settle();
+    recording->heartbeat.reset();
+  }
+  bool last = false;
+  {
+    const Lock lock;
+    recording->journal.end(state, message);
+    recording->releasePython();
+    definitions.forget(lock, recording->journal);
+    std::erase(recordings, recording);
+    observed = std::ranges::any_of(recordings, &Recording::observed);
+    last = recordings.empty();
+    if (last) {
+      active_ = false;
+      currentSession->reset();
+      modules.releasePython(lock);
+    }
+  }
+  if (last) {
+    layouts.releasePython();
+    describer.detach();
+  }
+  const py::gil_scoped_release released;
+  recording->journal.file()->flushIfRemote();
+  if (last) {
+    devices.stop();
+  }
+}
+
+void Session::explicitStep() {
+  const Lock lock;
+  for (const auto& recording : recordings) {
+    recording->explicitStep(lock);
+  }
+  timelines.stepEnded(lock);
+}
+
+void Session::stop(std::string_view reason) {
+  const Lock lock;
+  for (const auto& recording : recordings) {
+    recording->journal.stop(reason.substr(0, reason.find('\n')));
+  }
+}
+
+}  // namespace commtrace
