@@ -6,7 +6,6 @@ import os
 import sys
 import warnings
 from functools import cached_property
-from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -136,6 +135,6 @@ def step() -> None:
 
 def get_include() -> str:
     """The folder that holds `param_comms.h`, for an extension's include path."""
-    package = Path(__file__).resolve().parent
-    installed = package / "csrc"
-    return str(installed if installed.is_dir() else package.parent / "csrc")
+    from commtrace.capture.build import source_folder
+
+    return str(source_folder())

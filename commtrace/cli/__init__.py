@@ -21,7 +21,9 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="commtrace", description="Find what caused each collective.")
+    parser = argparse.ArgumentParser(
+        "commtrace", description="Find what caused each collective.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"commtrace {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     try:

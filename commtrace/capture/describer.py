@@ -1,0 +1,127 @@
+"""Answers the native tracer's questions. It asks about each thing once, with Dynamo switched off."""
+
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+from torch import nn
+
+from commtrace.capture import torch_internals
+from commtrace.capture.causes import Causes
+from commtrace.capture.frames import Frame
+from commtrace.capture.meshes import MeshNames
+from commtrace.capture.modules import ModulePaths
+from commtrace.capture.names import LayoutText, Names
+from commtrace.capture.native import load_native
+from commtrace.capture.observer import CollectiveTag, Observer
+from commtrace.capture.placements import TEXT_ATTRIBUTES, format_placements
+from commtrace.capture.stacks import read_stack, relevant_frames
+
+# A job that generates code as it goes has ever new stacks. At this many, they are all forgotten.
+_MOST_STACKS = 50_000
+
+
+def layout_text(src: Any, dst: Any, dtype: Any, op: Any, arg_index: int | None) -> LayoutText:
+    """From two DTensorSpecs."""
+    return LayoutText(
+        src=format_placements(src.placements),
+        dst=format_placements(dst.placements),
+        aten_op=None if op is None else str(op),
+        arg_index=arg_index,
+        dtype=str(dtype).removeprefix("torch."),
+        mesh_names=src.mesh.mesh_dim_names,
+        mesh_shape=tuple(src.mesh.shape),
+        group_names=torch_internals.group_names_of(src.mesh),
+    )
+
+
+class Describer:
+    def __init__(self, group_found: Callable[[], None]) -> None:
+        self.set_eval_frame = torch_internals.set_eval_frame()
+        self.session = load_native().Session(self)
+        self.observers: dict[Any, Observer] = {}
+        self._group_found = group_found
+        self._names = Names(self.session)
+        self._modules = ModulePaths(self.session, self._names)
+        self._meshes = MeshNames(self._name_group, self.session.expect_meshes)
+        self._causes = Causes(self._names, self._modules)
+        self._stacks_seen = 0
+        self._refiners: dict[int, Callable[..., Any]] = {}
+        # The native caches are keyed on the addresses of these.
+        self._code: dict[int, CodeType] = {}
+        self._types_and_operators: set[Any] = set()
+
+    def stack(self, lines: Sequence[tuple[CodeType, int]]) -> Any:
+        self._stacks_seen += 1
+        if self._stacks_seen % _MOST_STACKS == 0:
+            self.session.forget_stacks()
+            self._code.clear()
+            self._refiners.clear()
+        number = self._stacks_seen
+        self._code.update((id(code), code) for code, _ in lines)
+        frames = relevant_frames([Frame(depth, code, line) for depth, (code, line) in enumerate(lines)])
+        info = read_stack(frames, self._names)
+        verdict = self._causes.judge(frames)
+        info.cause = self._names.text(verdict.cause)
+        info.detail = self._names.text(verdict.detail)
+        if verdict.refine is not None:
+            self._refiners[number] = verdict.refine
+            info.refiner = number
+            info.refiner_probes = verdict.probes
+        return info
+
+    def refine(self, refiner: int, values: Sequence[Any]) -> Any:
+        refine = self._refiners.get(refiner)
+        return None if refine is None else refine(*values)
+
+    def module(self, module: nn.Module, caller: nn.Module | None) -> None:
+        self._modules.locate(module, caller)
+
+    def text_attributes(self, placement: Any) -> list[str]:
+        self._types_and_operators.add(type(placement))
+        return [name for name in TEXT_ATTRIBUTES if hasattr(placement, name)]
+
+    def layout(self, src: Any, dst: Any, dtype: Any, op: Any, arg_index: int) -> Any:
+        self._types_and_operators.add(op)
+        return self._names.layout(
+            layout_text(src, dst, dtype, op, None if arg_index < 0 else arg_index), src.mesh
+        )
+
+    def members(self, group_address: int) -> list[int]:
+        self._group_found()
+        return torch_internals.members_of(group_address)
+
+    def mesh_created(self, mesh: Any) -> None:
+        self._meshes.add(mesh)
+
+    def name_pending_meshes(self) -> None:
+        self._meshes.add_pending()
+
+    def _name_group(self, group: Any, dimension: str | None) -> None:
+        self.session.name_group(torch_internals.address_of(group), self._names.text(dimension))
+
+    def collective_issued(self, recording: Any, *fields: Any) -> None:
+        if (observer := self.observers.get(recording)) is not None:
+            observer.collective_issued(CollectiveTag(*fields))
+
+    def redistribution_started(self, recording: Any, row: int, src: str, dst: str, arg_index: int) -> None:
+        if (observer := self.observers.get(recording)) is not None:
+            observer.redistribution_started(row, src, dst, None if arg_index < 0 else arg_index)
+
+    def redistribution_ended(self, recording: Any, failed: bool) -> None:
+        if (observer := self.observers.get(recording)) is not None:
+            observer.redistribution_ended(failed)
+
+    def fake_redistribution_started(self, local_tensor: Any, src: Any, dst: Any) -> None:
+        caller = sys._getframe(1)
+        implicit = caller.f_code.co_name == "redistribute_local_args"
+        arg_index = caller.f_locals.get("i") if implicit else None
+        for observer in list(self.observers.values()):
+            observer.redistribution_started(
+                None, format_placements(src.placements), format_placements(dst.placements), arg_index
+            )
+
+    def fake_redistribution_ended(self, failed: bool) -> None:
+        for observer in list(self.observers.values()):
+            observer.redistribution_ended(failed)

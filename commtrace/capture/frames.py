@@ -1,0 +1,40 @@
+"""A frame of a stack that the native tracer has met for the first time."""
+
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from types import CodeType
+from typing import Any
+
+from commtrace.capture.native import load_native
+from commtrace.capture.user_code import TORCH_ROOT, is_user_file
+
+
+@dataclass
+class Frame:
+    depth: int  # 0 is the innermost
+    code: CodeType
+    line: int
+
+    @cached_property
+    def torch_file(self) -> str:
+        """The path below torch's folder, or the empty string."""
+        filename = self.code.co_filename
+        return filename[len(TORCH_ROOT) :] if filename.startswith(TORCH_ROOT) else ""
+
+    @cached_property
+    def is_user(self) -> bool:
+        return is_user_file(self.code.co_filename)
+
+    def runs(self, torch_file: str, *functions: str) -> bool:
+        return self.torch_file == torch_file and self.code.co_name in functions
+
+    def probe(self, variable: str) -> Any:
+        """Lets the native tracer read that local variable at each call. It reads nothing if there is none."""
+        names = [*self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars]
+        if variable not in names:
+            return load_native().Probe(-1, 0)
+        if sys.version_info >= (3, 11):
+            # An argument that is also a cell has one slot.
+            return load_native().Probe(self.depth, list(dict.fromkeys(names)).index(variable))
+        return load_native().Probe(self.depth, len(names) - 1 - names[::-1].index(variable))

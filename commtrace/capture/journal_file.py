@@ -1,0 +1,88 @@
+"""Names and creates a journal's file, and describes the process for its header."""
+
+import collections
+import hashlib
+import json
+import os
+import socket
+import time
+from pathlib import Path
+
+from commtrace._version import __version__
+from commtrace.capture.user_code import library_roots, package_roots
+
+_PROCESS_FIELD_SIZE = 3072
+
+_opened: collections.Counter[tuple[int, Path]] = collections.Counter()
+
+
+def create_journal(folder: Path, rank: int | None) -> tuple[Path, int]:
+    """A new, empty file and its descriptor. It never takes the place of another."""
+    folder.mkdir(parents=True, exist_ok=True)
+    stem = f"{_rank_label(rank)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    number = 0
+    while True:
+        path = folder / f"{stem}-{number}.ctj"
+        try:
+            return path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        except FileExistsError:
+            number += 1
+
+
+def rename_for_rank(path: Path, rank: int) -> Path:
+    """The name is only a courtesy, since readers trust the header, so a failure leaves it as it is."""
+    renamed = path.with_name(f"{_rank_label(rank)}-{path.name.partition('-')[2]}")
+    try:
+        return path if renamed.exists() else path.rename(renamed)
+    except OSError:
+        return path
+
+
+def describe_process(folder: Path, torch_version: str) -> str:
+    """What a reader needs to tell this run from others in the folder, since ranks never agree on a name."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    job = [os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
+    process = {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "torch": torch_version,
+        "commtrace": __version__,
+        "clock": _clock_name(),
+        "job": ":".join(job)[:300] if any(job) else "",
+        # torchrun makes a folder for each launch, and within it one for each attempt and rank.
+        "launcher": _short_hash(error_file.rsplit("/", 3)[0]) if error_file else None,
+        "attempt": int(attempt) if attempt.isdecimal() else 0,
+        "ordinal": _opened[os.getpid(), folder],
+        "process_start_ns": time.time_ns() - _process_age_ns(),
+    }
+    _opened[os.getpid(), folder] += 1
+    whole = json.dumps({**process, "library_roots": library_roots(), "package_roots": package_roots()})
+    return whole if len(whole) < _PROCESS_FIELD_SIZE else json.dumps(process)
+
+
+def _rank_label(rank: int | None) -> str:
+    return "rank" if rank is None else f"rank{rank}"
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
+def _clock_name() -> str:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        boot = socket.gethostname()
+    namespace = Path("/proc/self/ns/time")
+    return _short_hash(boot + (os.readlink(namespace) if namespace.exists() else ""))
+
+
+def _process_age_ns() -> int:
+    try:
+        # The 22nd field. The second is the program's name, which may hold spaces.
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+        uptime = float(Path("/proc/uptime").read_text().split()[0])
+    except (OSError, ValueError, IndexError):
+        return 0
+    return max(0, int((uptime - ticks / os.sysconf("SC_CLK_TCK")) * 1e9))

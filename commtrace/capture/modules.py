@@ -1,0 +1,79 @@
+"""Gives each module that the native tracer meets its path from the root."""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from commtrace.capture import torch_internals
+from commtrace.capture.names import Names
+
+
+class _Place(NamedTuple):
+    path: str
+    root: int
+    data_parallel: int  # the id() of the DistributedDataParallel around it, or 0
+
+
+class ModulePaths:
+    def __init__(self, session: Any, names: Names) -> None:
+        self._session = session
+        self._names = names
+        self._roots = itertools.count(1)
+        # By id, because a module may define equality or be unhashable.
+        self._alive: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._places: dict[int, _Place] = {}
+
+    def locate(self, module: nn.Module, caller: nn.Module | None) -> None:
+        """`module` is being called inside `caller`, and has no place under the same root yet."""
+        around = self._place_of(caller)
+        if torch_internals.is_compiler_graph(module):
+            self._session.name_module(module, 0, 0, 0, ())
+        elif caller is None or around is None:
+            self._name_tree(module, _Place("", next(self._roots), 0))
+        elif (name := next((name for name, child in _callees(caller) if child is module), None)) is not None:
+            self._name_tree(module, around._replace(path=_join(around.path, name)))
+        else:
+            # named_modules() does not list it, so its work counts as its caller's.
+            for part in module.modules():
+                known = self._place_of(part)
+                if known is None or known.root != around.root:
+                    self._name(part, around)
+
+    def path_of(self, module: nn.Module | None) -> str | None:
+        place = self._place_of(module)
+        return None if place is None else place.path
+
+    def _place_of(self, module: nn.Module | None) -> _Place | None:
+        return self._places[id(module)] if id(module) in self._alive else None
+
+    def _name_tree(self, top: nn.Module, place: _Place) -> None:
+        wrappers = {"": place.data_parallel}
+        for name, module in top.named_modules():
+            around = wrappers.get(name.rpartition(".")[0], 0)
+            wrappers[name] = id(module) if isinstance(module, nn.parallel.DistributedDataParallel) else around
+            self._name(module, _Place(_join(place.path, name), place.root, wrappers[name]))
+
+    def _name(self, module: nn.Module, place: _Place) -> None:
+        if len(self._places) > 2 * len(self._alive) + 64:
+            self._places = {key: known for key, known in self._places.items() if key in self._alive}
+        self._alive[id(module)] = module
+        self._places[id(module)] = place
+        parameters = torch_internals.own_parameters(module)
+        self._session.name_module(
+            module, self._names.text(place.path), place.root, place.data_parallel, parameters
+        )
+
+
+def _join(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def _callees(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Its children, and those of children that are only containers, such as a ModuleList."""
+    for name, child in module.named_children():
+        yield name, child
+        if type(child).forward is nn.Module.forward:
+            yield from ((f"{name}.{inner}", callee) for inner, callee in _callees(child))

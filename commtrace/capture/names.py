@@ -1,0 +1,78 @@
+"""Gives ids to the text that records point to."""
+
+import linecache
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from commtrace.capture.meshes import dimensions_by_group
+from commtrace.capture.native import load_native
+
+_MOST_FRAMES = 8
+_LONGEST_CODE = 200
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class LayoutText(NamedTuple):
+    """All that stays the same between the calls of one redistribution, as plain values."""
+
+    src: str
+    dst: str
+    aten_op: str | None  # None for an explicit one
+    arg_index: int | None
+    dtype: str
+    mesh_names: Sequence[str] | None
+    mesh_shape: Sequence[int]
+    group_names: Sequence[str]  # one for each dimension of the mesh
+
+
+class Names:
+    def __init__(self, session: Any) -> None:
+        self._session = session
+
+    def text(self, value: str | None) -> int:
+        # A path need not be valid Unicode.
+        return 0 if value is None else int(self._session.string(value.encode(errors="backslashreplace")))
+
+    def stack(self, lines: Sequence[SourceLine]) -> int:
+        """`lines` are the user's frames, innermost first."""
+        if not lines:
+            return 0
+        code = linecache.getline(lines[0].file, lines[0].line).strip()[:_LONGEST_CODE]
+        places = [f"{line.file}:{line.line}" for line in lines[:_MOST_FRAMES]]
+        return int(
+            self._session.stack([self.text(text) for text in (lines[0].function, code or None, *places)])
+        )
+
+    def mesh(self, mesh: Any) -> Any:
+        return self._dimensions(dimensions_by_group(mesh))
+
+    def layout(self, layout: LayoutText, mesh: Any = None) -> Any:
+        """Pass the `mesh` itself where it is at hand, since DTensor also uses its flattened dimensions."""
+        sizes = [str(size) for size in layout.mesh_shape]
+        if layout.mesh_names:
+            sizes = [f"{name}={size}" for name, size in zip(layout.mesh_names, sizes, strict=True)]
+        row = [
+            self.text(layout.src),
+            self.text(layout.dst),
+            self.text("explicit" if layout.arg_index is None else "implicit"),
+            self.text(layout.aten_op),
+            -1 if layout.arg_index is None else layout.arg_index,
+            self.text(layout.dtype),
+            self.text(", ".join(sizes)),
+            *layout.mesh_shape,
+        ]
+        if mesh is None:
+            dimensions = self._dimensions(
+                dict(zip(layout.group_names, layout.mesh_names or (), strict=False))
+            )
+        else:
+            dimensions = self.mesh(mesh)
+        return load_native().Layout(self._session.layout(row), layout.src, layout.dst, dimensions)
+
+    def _dimensions(self, by_group: dict[str, str]) -> Any:
+        return load_native().Mesh({self.text(group): self.text(name) for group, name in by_group.items()})

@@ -1,0 +1,219 @@
+"""Starts and stops traces. The first one to start patches torch, and the last one to stop restores it."""
+
+import atexit
+import errno
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import traceback
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from commtrace.capture import journal_file, torch_internals
+from commtrace.capture.describer import Describer
+from commtrace.capture.limits import check_stall_after, parse_size
+from commtrace.capture.native import load_native
+from commtrace.capture.observer import Observer
+from commtrace.capture.patches import Patches
+from commtrace.errors import CommtraceError
+
+_HEARTBEAT_PERIOD = 0.5
+
+
+class _Capture:
+    """What the open traces share."""
+
+    def __init__(self) -> None:
+        self.recordings: list[Recording] = []
+        self.describer = Describer(self._learn_ranks)
+        self.patches = Patches()
+        try:
+            self.patches.apply()
+            for mesh in torch_internals.existing_meshes():
+                self.describer.mesh_created(mesh)
+        except BaseException:
+            self.patches.undo()
+            raise
+
+    def _learn_ranks(self) -> None:
+        for recording in list(self.recordings):
+            recording.learn_rank()
+
+
+_lock = threading.RLock()
+_capture: _Capture | None = None
+
+
+class Recording:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None,
+        max_size: int | str | None,
+        stall_after: float | None,
+        observer: Observer | None,
+    ) -> None:
+        self._folder = None if folder is None else Path(folder).absolute()
+        self._max_size = parse_size(max_size)
+        self._stall_after = check_stall_after(stall_after)
+        self._observer = observer
+        self._path: Path | None = None
+        self._native: Any = None
+        self._rank_is_certain = False
+
+    @property
+    def active(self) -> bool:
+        return self._native is not None
+
+    @property
+    def path(self) -> Path:
+        if self._path is None:
+            raise CommtraceError("this tracer has no journal: it was not entered, or its disk was full")
+        return self._path
+
+    def start(self) -> None:
+        global _capture
+        load_native()
+        with _lock:
+            if self.active:
+                raise CommtraceError("this tracer is already tracing; make another to nest traces")
+            capture = _capture or _Capture()
+            try:
+                self._open(capture)
+            finally:
+                if capture.recordings:
+                    _capture = capture
+                else:
+                    capture.patches.undo()
+
+    def stop(self, error: BaseException | None = None) -> None:
+        global _capture
+        with _lock:
+            if _capture is None or not self.active:
+                return
+            self.learn_rank()
+            native, self._native = self._native, None
+            _capture.recordings.remove(self)
+            _capture.describer.observers.pop(native, None)
+            _capture.describer.session.close(native, _describe_failure(error))
+            if not _capture.recordings:
+                _capture.patches.undo()
+                _capture = None
+
+    def learn_rank(self) -> None:
+        """Until there is a process group, the launcher's variables are the best guess."""
+        if self._rank_is_certain or not self.active:
+            return
+        self._rank_is_certain = dist.is_initialized()
+        if identity := _identity():
+            self._native.set_rank(*identity)
+            self._path = journal_file.rename_for_rank(self.path, identity[0])
+
+    def forget(self) -> None:
+        self._native = None
+
+    def _open(self, capture: _Capture) -> None:
+        identity = _identity()
+        self._path = None
+        try:
+            folder = self._folder or self._temporary_folder()
+            process = journal_file.describe_process(folder, torch.__version__)
+            path, descriptor = journal_file.create_journal(folder, identity[0] if identity else None)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+                raise CommtraceError(f"cannot write to {self._folder or error.filename}: {reason}") from error
+            _warn_untraced(self._folder, error.strerror)
+            return
+        # Short enough that a stall is noticed on time.
+        period = (
+            min(_HEARTBEAT_PERIOD, max(self._stall_after / 4, 0.01))
+            if self._stall_after
+            else _HEARTBEAT_PERIOD
+        )
+        try:
+            self._native = capture.describer.session.open(
+                descriptor,
+                os.fsencode(path),
+                process,
+                self._max_size,
+                int(period * 1e9),
+                min(int(self._stall_after * 1e9), 1 << 61),
+                os.environ.get("COMMTRACE_MMAP") != "0",
+                self._observer is not None,
+            )
+        except RuntimeError as error:
+            path.unlink(missing_ok=True)
+            _warn_untraced(folder, error)
+            return
+        self._path = path
+        self._rank_is_certain = False
+        capture.recordings.append(self)
+        if self._observer is not None:
+            capture.describer.observers[self._native] = self._observer
+        self.learn_rank()
+
+    def _temporary_folder(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="commtrace-"))
+        weakref.finalize(self, _remove_folder, folder, os.getpid())
+        return folder
+
+
+def step() -> None:
+    capture = _capture
+    if capture is not None:
+        capture.describer.session.step()
+
+
+def _identity() -> tuple[int, int] | None:
+    """The global rank and the world size."""
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    known = rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size) < 1 << 31
+    return (int(rank), int(world_size)) if known else None
+
+
+def _describe_failure(error: BaseException | None) -> bytes | None:
+    if (
+        error is None
+        or isinstance(error, GeneratorExit)
+        or (isinstance(error, SystemExit) and not error.code)
+    ):
+        return None
+    return traceback.format_exception_only(error)[0].strip()[:200].encode(errors="backslashreplace")
+
+
+def _warn_untraced(folder: Path | None, reason: object) -> None:
+    where = folder or "a temporary folder"
+    print(f"commtrace: warning: cannot trace to {where}, and the job goes on: {reason}", file=sys.stderr)
+
+
+def _remove_folder(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@atexit.register
+def _stop_all() -> None:
+    for recording in list(_capture.recordings) if _capture else ():
+        recording.stop()
+
+
+def _leave_to_parent() -> None:
+    """A forked worker is not traced. The native side has already let go of the journals."""
+    global _capture, _lock
+    _lock = threading.RLock()
+    if _capture is not None:
+        for recording in _capture.recordings:
+            recording.forget()
+        _capture.patches.undo()
+        _capture = None
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

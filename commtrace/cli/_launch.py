@@ -1,0 +1,31 @@
+"""Starts the ranks of a command on this host, through torchrun."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+
+def add_process_count(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--nproc-per-node",
+        type=_process_count,
+        metavar="N",
+        help="start N ranks on this host through torchrun; also auto, cpu or gpu",
+    )
+
+
+def torchrun_command(processes: str, words: Sequence[str]) -> list[str]:
+    """Runs `commtrace WORDS` on each rank."""
+    launcher = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={processes}",
+    ]
+    return [sys.executable, "-m", *launcher, "-m", "commtrace", *words]
+
+
+def _process_count(text: str) -> str:
+    if text in ("auto", "cpu", "gpu", "xpu") or (text.isdecimal() and int(text) > 0):
+        return text
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of processes")

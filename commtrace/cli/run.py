@@ -1,0 +1,180 @@
+"""Runs a script or a module as Python would, traced from its import of torch to its exit."""
+
+import argparse
+import atexit
+import errno
+import importlib.machinery
+import importlib.util
+import os
+import runpy
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+from types import ModuleType
+
+from commtrace.api import Tracer
+from commtrace.capture.build import ensure_built
+from commtrace.capture.imports import ImportWatcher
+from commtrace.capture.limits import check_stall_after, parse_size
+from commtrace.cli._launch import add_process_count, torchrun_command
+from commtrace.errors import CommtraceError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "commtrace run [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument(
+        "-o", "--output", default="runs", metavar="DIR", help="the run's folder (default: runs)"
+    )
+    add_process_count(parser)
+    parser.add_argument(
+        "--max-size", metavar="SIZE", help="drop a rank's oldest records beyond this (default: 1GiB)"
+    )
+    parser.add_argument(
+        "--stall-after",
+        type=float,
+        metavar="SECONDS",
+        help="save a rank's Python stacks after so long without progress (default: 60; 0 for never)",
+    )
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments"
+    )
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script, with its arguments")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    # argparse hands whatever follows a `--` to the positional argument.
+    words = [*(arguments.module or ()), *arguments.script]
+    words = words[1:] if words[:1] == ["--"] else words
+    is_module = arguments.module is not None
+    _check_program(words, is_module)
+    parse_size(arguments.max_size)
+    check_stall_after(arguments.stall_after)
+    _check_writable(Path(arguments.output))
+    ensure_built()
+    if arguments.nproc_per_node is not None:
+        command = torchrun_command(
+            arguments.nproc_per_node, ["run", *_options(arguments), *["-m"] * is_module, *words]
+        )
+        os.execv(command[0], command)
+    return _TracedJob(arguments).run(words, is_module)
+
+
+class _TracedJob:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+        self._folder = Path(arguments.output).absolute()
+        self._tracer: Tracer | None = None
+        self._pid = os.getpid()
+
+    def run(self, words: list[str], is_module: bool) -> int:
+        # Before the job registers its own handlers, which may communicate, so that it runs after them.
+        atexit.register(self._finish)
+        ImportWatcher("torch", self._start)
+        try:
+            _run_module(words) if is_module else _run_script(words)
+        except BaseException as error:
+            if not isinstance(error, SystemExit) or error.code:
+                self._finish(error)
+            if not isinstance(error, Exception):
+                raise
+            _report_as_python_would(error)
+            return 1
+        return 0
+
+    def _start(self, torch: ModuleType) -> None:
+        if os.getpid() != self._pid:
+            return
+        try:
+            self._tracer = Tracer(
+                self._folder, self._arguments.max_size, self._arguments.stall_after
+            ).__enter__()
+        except CommtraceError as error:
+            print(f"commtrace: warning: the job goes on untraced: {error}", file=sys.stderr)
+
+    def _finish(self, error: BaseException | None = None) -> None:
+        atexit.unregister(self._finish)
+        if os.getpid() != self._pid:
+            return
+        if self._tracer is not None:
+            self._tracer.__exit__(None, error, None)
+        if os.environ.get("RANK", "0") != "0":
+            return
+        if self._tracer is not None:
+            command = "report" if error is None else "diagnose"
+            print(
+                f"commtrace: next, run: commtrace {command} {shlex.quote(self._arguments.output)}",
+                file=sys.stderr,
+            )
+        elif error is None and "torch" not in sys.modules:
+            print("commtrace: nothing was traced, since the job did not import torch", file=sys.stderr)
+
+
+def _options(arguments: argparse.Namespace) -> list[str]:
+    """The options that each rank needs, written out again."""
+    words = []
+    for name, value in vars(arguments).items():
+        if (
+            name not in ("command", "module", "script", "nproc_per_node")
+            and value is not None
+            and value is not False
+        ):
+            words.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    return words
+
+
+def _check_program(words: list[str], is_module: bool) -> None:
+    if not words:
+        raise CommtraceError("nothing to run; give a script, or -m and a module")
+    if not is_module:
+        if not os.path.exists(words[0]):
+            raise CommtraceError(f"cannot run {words[0]}: no such file")
+        return
+    _set_import_root(os.getcwd())
+    # Only the top package, since finding a submodule would import it.
+    package = words[0].partition(".")[0]
+    if not package or importlib.util.find_spec(package) is None:
+        raise CommtraceError(f"cannot run {words[0]}: no module named {package!r}")
+
+
+def _check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        # A full disk is no reason not to run the job. The tracer warns of it.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            raise CommtraceError(f"cannot write to {folder}: {reason}") from error
+
+
+def _set_import_root(folder: str) -> None:
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+        sys.path[0] = folder
+
+
+def _run_module(words: list[str]) -> None:
+    sys.argv = list(words)
+    runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+
+
+def _run_script(words: list[str]) -> None:
+    sys.argv = list(words)
+    path = os.path.abspath(words[0])
+    if os.path.isdir(path) or path.endswith((".pyc", ".pyz", ".zip")):
+        runpy.run_path(path, run_name="__main__")
+        return
+    _set_import_root(os.path.dirname(os.path.realpath(path)))
+    # Not through runpy, which would take __main__ away again before the job's threads and exit handlers end.
+    main = ModuleType("__main__")
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __loader__=loader, __cached__=None, __builtins__=sys.modules["builtins"])
+    sys.modules["__main__"] = main
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _report_as_python_would(error: Exception) -> None:
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
