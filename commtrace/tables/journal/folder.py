@@ -8,7 +8,7 @@ from commtrace.errors import CommtraceError
 from commtrace.tables.journal.decode import decode
 from commtrace.tables.journal.header import Header, NewerFormatError, read_header
 from commtrace.tables.journal.notes import MOST_FILES_NAMED
-from commtrace.tables.journal.runs import split_runs
+from commtrace.tables.journal.runs import could_be_confused, split_runs
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import clean, counted, name_absent_ranks
 
@@ -58,6 +58,11 @@ def _about_other_runs(path: Path, runs: list[list[Header]], index: int) -> Itera
         yield (
             f"This is {which}; {path} holds {counted(len(runs) - 1, 'other run')}. "
             f"--run N picks one, from 0 (the oldest) to {len(runs) - 1}."
+        )
+    if any(could_be_confused(runs[index], run) for run in runs if run is not runs[index]):
+        yield (
+            "Another job wrote here at the same time, and only their start and end times tell the two "
+            "apart; give each job its own folder."
         )
     if attempt := max(header.attempt for header in runs[index]):
         yield f"This run is an elastic restart: {counted(attempt, 'attempt')} came before it."

@@ -5,6 +5,7 @@ are first gathered into launches, one clock at a time; the launches on different
 and a launch whose processes traced several times is split.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -16,11 +17,13 @@ import numpy as np
 from commtrace.tables.journal.header import Header
 
 _SECOND = 10**9
-# How far two hosts' clocks may be apart. A job's name is evidence too, so with one they may be further.
-_MAX_SKEW_NS = 600 * _SECOND
-_MAX_SKEW_IN_JOB_NS = 24 * 3600 * _SECOND
+# How far two hosts' clocks may be apart, and how far if the lifetimes on both are alike too.
+_LIKELY_SKEW_NS = 60 * _SECOND
+_MAX_SKEW_NS = 24 * 3600 * _SECOND
+_ALIKE_NS = 5 * _SECOND
 # How far apart the lifetimes on two hosts may be once their clocks are lined up.
 _SLACK_NS = _SECOND
+_MOST_SKEWS_TRIED = 32
 
 _Item = TypeVar("_Item")
 _Process = list[Header]  # its journals, oldest first
@@ -42,6 +45,9 @@ class _Launch:
             self.attempts.get(launcher, attempt) == attempt for launcher, attempt in other.attempts.items()
         )
 
+    def distance(self, other: "_Launch") -> int:
+        return abs(self.start_ns - other.start_ns) + abs(self.end_ns - other.end_ns)
+
     def absorb(self, other: "_Launch") -> None:
         self.processes |= other.processes
         self.attempts |= other.attempts
@@ -58,13 +64,24 @@ def split_runs(headers: Iterable[Header]) -> list[list[Header]]:
         clocks = _grouped(sorted(job, key=lambda header: header.rank), lambda header: header.clock)
         launches: list[_Launch] = []
         for journals in clocks:
-            _pair(launches, _launches(journals), _MAX_SKEW_IN_JOB_NS if job[0].job else _MAX_SKEW_NS)
+            _pair(launches, _launches(journals), _MAX_SKEW_NS if job[0].job else _LIKELY_SKEW_NS)
         for launch in launches:
             for run in _traces(launch):
                 # A process's age does not depend on its host's clock.
                 age = run[0].start_ns - run[0].process_start_ns
                 runs.append((launch.began_ns + age, sorted(run, key=lambda header: header.rank)))
     return [run for _, run in sorted(runs, key=lambda timed: (timed[0], timed[1][0].path))]
+
+
+def could_be_confused(run: list[Header], other: list[Header]) -> bool:
+    """Whether a rank of both ran at once, with nothing in the headers to say which run each belongs to."""
+
+    def label(header: Header) -> Hashable:
+        return header.rank, header.world_size, header.job, header.launcher, header.attempt
+
+    twins = {label(header): header for header in other if header.world_size > 1}
+    pairs = ((header, twins[label(header)]) for header in run if label(header) in twins)
+    return any(one.pid != twin.pid and _overlap(one, twin) for one, twin in pairs)
 
 
 def _grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
@@ -109,18 +126,25 @@ def _launches(journals: list[Header]) -> list[_Launch]:
         return launches
     # The surest evidence comes first, so that a doubtful process cannot take the place of a certain one.
     by_launcher = _grouped(launches, lambda launch: tuple(launch.attempts.items()))
-    launches = [launch for same in by_launcher for launch in _merged(same, lenient=False)]
-    return _merged(_merged(launches, lenient=False), lenient=True)
+    launches = [launch for same in by_launcher for launch in _merged_nearest_first(same)]
+    return _merged(_merged_nearest_first(launches), math.inf, with_grace=True)
 
 
-def _merged(parts: list[_Launch], *, lenient: bool) -> list[_Launch]:
+def _merged_nearest_first(launches: list[_Launch]) -> list[_Launch]:
+    for reach in (_SECOND / 2, 2 * _SECOND, 8 * _SECOND, math.inf):
+        launches = _merged(launches, reach, with_grace=False)
+    return launches
+
+
+def _merged(parts: list[_Launch], reach_ns: float, *, with_grace: bool) -> list[_Launch]:
+    """Joins those that were alive at once, if their starts and ends differ by `reach_ns` at most."""
     launches: list[_Launch] = []
     alive: list[_Launch] = []
     for part in sorted(parts, key=lambda part: part.start_ns):
-        alive = [launch for launch in alive if part.start_ns <= launch.end_ns + lenient * launch.grace_ns]
-        candidates = [launch for launch in alive if launch.admits(part)]
-        if candidates:
-            launch = min(candidates, key=lambda c: part.start_ns - c.start_ns + abs(part.end_ns - c.end_ns))
+        alive = [launch for launch in alive if part.start_ns <= launch.end_ns + with_grace * launch.grace_ns]
+        near = [launch for launch in alive if part.distance(launch) <= reach_ns and launch.admits(part)]
+        if near:
+            launch = min(near, key=part.distance)
             launch.absorb(part)
             launch.narrow_to(part)
         else:
@@ -137,9 +161,11 @@ def _pair(launches: list[_Launch], parts: list[_Launch], max_skew_ns: int) -> No
         starts, ends = (np.array([getattr(c, name) for c in launches]) for name in ("start_ns", "end_ns"))
         skews = {0}
         for index in {0, len(parts) // 2, len(parts) - 1}:
-            differences = ends[fits[index]] - parts[index].end_ns
-            differences = differences[np.abs(differences) <= max_skew_ns]
-            skews.update(sorted(differences.tolist(), key=abs)[:64])
+            by_start, by_end = starts - parts[index].start_ns, ends - parts[index].end_ns
+            limits = np.where(np.abs(by_start - by_end) <= _ALIKE_NS, max_skew_ns, _LIKELY_SKEW_NS)
+            for differences in (by_start, by_end):
+                possible = differences[fits[index] & (np.abs(differences) <= limits)]
+                skews.update(sorted(possible.tolist(), key=abs)[:_MOST_SKEWS_TRIED])
         options = [(*_pairs_at(skew, parts, starts, ends, fits), skew) for skew in sorted(skews)]
         pairs, _, skew = min(options, key=lambda option: (-len(option[0]), option[1] + abs(option[2]) / 2))
     for index, part in enumerate(parts):

@@ -22,6 +22,7 @@ _OPEN, _CLOSE = b'{"traceEvents":[', b"]}"
 _BETWEEN_EVENTS = re.compile(rb'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|args|ts|dur|pid|tid|id|bp)")')
 _TRACE_OBJECT = re.compile(rb'\s*\{.*?"(?:traceEvents|schemaVersion|deviceProperties)"', re.DOTALL)
 _TRACE_ARRAY = re.compile(rb'\s*\[\s*\{.*?"ph"', re.DOTALL)
+_BARELY_BEGUN = re.compile(rb'\s*(\{\s*("\w*)?)?')
 _NO_ARGUMENTS = msgspec.Raw(b"{}")
 
 
@@ -84,7 +85,7 @@ def _blocks(path: Path) -> Iterator[bytes]:
 
 def _parts(path: Path, blocks: Iterator[bytes]) -> Iterator[Part]:
     text, ending = next(blocks, b""), b""
-    if not text.strip() and ".trace." in path.name.lower():
+    if _BARELY_BEGUN.fullmatch(text) and ".trace." in path.name.lower():
         raise _cut_off(path)
     if _TRACE_ARRAY.match(text):  # the oldest traces are bare arrays
         text, ending = _OPEN[:-1] + text, b"}"

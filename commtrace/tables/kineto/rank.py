@@ -112,12 +112,15 @@ class RankTables:
         correlations, communicates, starts, ends = trace.kernels()
         threads, launches = trace.launches(correlations)
         launched = threads >= 0
+        is_early = (
+            launched & (launches < steps.starts[-1]) if len(steps.starts) > 1 else np.ones_like(launched)
+        )
         columns = {
             "is_communication": communicates,
             "start_ns": starts + trace.base_ns,
             "end_ns": ends + trace.base_ns,
             "step": np.where(launched, steps.at_each(launches), -1),
-            "before_last_step": launched & (launches < steps.starts[-1]) if len(steps.starts) > 1 else True,
+            "before_last_step": is_early,
         }
         table = pl.DataFrame(columns).with_columns(pl.col("step").replace(-1, None), rank=self.rank)
         return table.select(schema.KERNELS.names()).cast(schema.KERNELS)
