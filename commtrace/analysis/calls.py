@@ -24,11 +24,18 @@ IS_POINT_TO_POINT = is_op("send", "recv")
 IS_DONE = pl.col("status").eq_missing("done")
 IS_ROOT = pl.col("peer").eq_missing(pl.col("rank"))
 
+_WIDTHS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
+# A sparse tensor's bytes include its indices, and each member supplies as many elements as it has.
+_IS_SPARSE = is_op("all_reduce") & pl.any_horizontal(
+    pl.col("dtype").eq_missing(dtype) & (pl.col("in_bytes") > pl.col("in_numel") * width)
+    for dtype, width in _WIDTHS.items()
+)
+
 # The element count that all members must give alike. An all-to-all has none.
 SHARED_NUMEL = (
     pl.when(is_op("all_gather", "scatter", "recv"))
     .then("out_numel")
-    .when(~is_op("all_to_all", "barrier", "custom"))
+    .when(~is_op("all_to_all", "barrier", "custom") & ~_IS_SPARSE)
     .then("in_numel")
 )
 

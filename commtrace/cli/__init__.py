@@ -15,6 +15,7 @@ _COMMANDS = {
     "report": "summarise a run",
     "export": "write a run for Perfetto or Chrome, or as tables",
     "view": "open a run in Perfetto",
+    "diagnose": "say why a job hangs or died, and which rank is at fault",
     "build": "compile the native tracer for the installed torch",
 }
 

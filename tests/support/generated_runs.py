@@ -210,7 +210,8 @@ class Job:
             "_true_start_ns": self.clocks[0].read(start),
             **columns,
         }
-        row.update(in_bytes=4 * row["in_numel"], out_bytes=4 * row["out_numel"])
+        width = {"float16": 2, "float64": 8}.get(row["dtype"], 4)
+        row = {"in_bytes": width * row["in_numel"], "out_bytes": width * row["out_numel"], **row}
         self.rows[rank].append(row)
         self.now[rank] = done
         return row

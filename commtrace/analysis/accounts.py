@@ -1,0 +1,115 @@
+"""Tell of a hang or a death in plain words, with each side's call and where the absent ranks were."""
+
+from collections.abc import Iterator
+
+from commtrace.analysis.problems import Problem, Wording, abridged, one_line, seconds
+from commtrace.analysis.waits import Standing, Wait
+from commtrace.tables.text import name_ranks
+
+_MOST_RANKS_DESCRIBED = 4
+_ENDINGS = {"dead": "died", "frozen": "froze", "raised": "ended with an exception"}
+# By the waiting call: the kind of problem, and what the other side never did, in two forms.
+_OMISSIONS = {
+    "send": ("unmatched_send", "posted a recv for", "posting a recv for"),
+    "recv": ("unmatched_recv", "sent anything for", "sending anything for"),
+    None: ("never_arrived", "arrived at", "entering"),
+}
+
+
+class Accounts:
+    def __init__(self, ranks: dict[int, Standing], waits: dict[int, Wait], wording: Wording) -> None:
+        self._ranks, self._waits, self._wording = ranks, waits, wording
+
+    def waited_ns(self, rank: int) -> int:
+        call = self._waits[rank].call
+        return int((call["done_ns"] or self._ranks[rank].end_ns) - (call["issue_ns"] or 0))
+
+    def absence(
+        self, fate: str, ranks: list[int], first: int, waiters: list[int], behind: set[int]
+    ) -> Problem:
+        """`fate` is `absent` for ranks that were alive, or else their state. `first` waited longest."""
+        call, who = self._waits[first].call, name_ranks(ranks)
+        kind, did, doing = _OMISSIONS.get(call["op"], _OMISSIONS[None])
+        whose = "" if kind == "never_arrived" else f"rank {first}'s "
+        where = f"{whose}{self._wording.action(call)} in {self._wording.group(call)}"
+        at_fault = ranks
+        if fate == "absent":
+            summary = f"{who} never {did} {where}."
+        elif fate == "closed":
+            summary = f"{who} finished without {doing} {where}."
+            # Either the send is one too many, or a recv is missing.
+            at_fault = [*ranks, first] if call["op"] == "send" else ranks
+        else:
+            kind = "raised" if fate == "raised" else "dead"
+            when = f"before {doing}" if ranks[0] in self._waits[first].absent else "during"
+            summary = f"{who} {_ENDINGS[fate]} {when} {where}."
+        details = [*self._about_waits(waiters), *self._about_ranks(ranks), *_held_up(behind)]
+        return Problem.of(kind, at_fault, summary, details)
+
+    def cycle(
+        self, at_fault: list[int], sides: list[tuple[list[int], set[int]]], behind: set[int]
+    ) -> Problem:
+        """Each side is the ranks in one call, and those that they wait for."""
+        lines, messages = [], []
+        for ranks, awaited in sides:
+            calls = [self._waits[rank].call for rank in ranks]
+            verb = f"waited for {name_ranks(awaited)} in {self._wording.group(calls[0])}, in"
+            lines += self._wording.sides(calls, verb)
+            messages += [call for call in calls if call["op"] in _OMISSIONS and call["op"]]
+        everyone = name_ranks(rank for ranks, _ in sides for rank in ranks)
+        kind, summary = "wait_cycle", f"{everyone} wait for each other in a cycle, so none can go on."
+        if len(messages) == 1:
+            (call,) = messages
+            kind, lacking = _OMISSIONS[call["op"]][0], "recv" if call["op"] == "send" else "send"
+            summary = f"rank {call['rank']}'s {self._wording.action(call)} has no {lacking}: {summary}"
+        return Problem.of(kind, at_fault, summary, [*abridged(lines), *_held_up(behind)])
+
+    def loss(self, ranks: list[int]) -> Problem:
+        state = self._ranks[ranks[0]].state
+        summary = f"{name_ranks(ranks)} {_ENDINGS[state]}."
+        if state == "dead" and len(ranks) == len(self._ranks) > 1:
+            summary += " They ended together and none was missed in a call, so the job was probably killed."
+        return Problem.of("raised" if state == "raised" else "dead", ranks, summary, self._about_ranks(ranks))
+
+    def standstill(self, ranks: list[int]) -> Problem:
+        wait = self._waits[ranks[0]]
+        what = f"the {self._wording.action(wait.call)} in {self._wording.group(wait.call)}"
+        what += " failed" if wait.failed else " has not ended"
+        if wait.unseen:
+            summary = f"{what}, and no journal shows whether {name_ranks(wait.unseen)} entered it."
+            return Problem.of("missing", wait.unseen, summary, self._about_waits(ranks))
+        summary = f"{what}, although all its members entered it and agree. Suspect the network or a device."
+        return Problem.of("failed" if wait.failed else "stuck", ranks, summary, self._about_waits(ranks))
+
+    def _about_waits(self, ranks: list[int]) -> Iterator[str]:
+        calls, longest = [self._waits[rank].call for rank in ranks], max(map(self.waited_ns, ranks))
+        yield from self._wording.sides(calls, f"waited {'up to ' * (len(ranks) > 1)}{seconds(longest)} in")
+        for call in [call for call in calls if call["error"]][:1]:
+            yield f"On rank {call['rank']} it failed: {one_line(call['error'])}"
+
+    def _about_ranks(self, ranks: list[int]) -> Iterator[str]:
+        for rank in ranks[:_MOST_RANKS_DESCRIBED]:
+            standing, call = self._ranks[rank], self._ranks[rank].last_call
+            who = f"rank {rank}" + (f" on {standing.host}" if standing.host else "")
+            idle = seconds(standing.idle_ns)
+            if standing.state == "running":
+                yield f"{who} is alive, and has made no call for {idle}."
+            elif standing.state == "raised":
+                yield f"{who} raised {one_line(standing.message or 'an exception')}"
+            elif standing.state != "closed":
+                exists = ", but its process is still there" if standing.state == "frozen" else ""
+                yield f"The heartbeat of {who} stopped after {idle} without a call{exists}."
+            # A rank that came too late has moved on since it saved its stacks.
+            stacks = self._wording.stacks(rank, standing.start_ns if standing.wait else standing.active_ns)
+            yield from stacks
+            if call is None:
+                yield f"rank {rank} made no call."
+            else:
+                failure = f" It failed: {one_line(call['error'])}" if call["error"] else ""
+                yield f"The last call of rank {rank} was {self._wording.call(call)}.{failure}"
+            if not stacks and standing.state == "running" and standing.idle_ns < standing.stall_after_ns:
+                yield f"Its stacks will be saved after {seconds(standing.stall_after_ns)} (--stall-after)."
+
+
+def _held_up(ranks: set[int]) -> list[str]:
+    return [f"This holds up {name_ranks(ranks)} in turn."] if ranks else []

@@ -1,0 +1,66 @@
+"""Say why a job hung, crashed or went wrong, from its joined tables."""
+
+from collections.abc import Collection, Iterator
+
+import polars as pl
+
+from commtrace.analysis.calls import IS_DONE, IS_POINT_TO_POINT, is_op, on_backend
+from commtrace.analysis.hangs import Hangs
+from commtrace.analysis.mismatches import find_mismatches
+from commtrace.analysis.problems import Problem, Wording
+from commtrace.analysis.waits import Standing, standings
+from commtrace.tables.schema import Tables
+from commtrace.tables.text import counted
+
+_MOST_CHANNELS = 16
+
+
+def diagnose(tables: Tables, running: Collection[int] = (), frozen: Collection[int] = ()) -> list[Problem]:
+    """The problems, causes only. A rank whose journal is open is dead unless it is `running` or `frozen`."""
+    wording = Wording(tables)
+    problems, disagreeing = find_mismatches(tables, wording)
+    ranks = standings(tables, wording, running, frozen)
+    problems += Hangs(ranks, wording, disagreeing).problems()
+    blamed = {rank for problem in problems for rank in problem.ranks}
+    return problems + [lost for lost in _lost_sends(tables, wording, ranks) if blamed.isdisjoint(lost.ranks)]
+
+
+def _lost_sends(tables: Tables, wording: Wording, ranks: dict[int, Standing]) -> Iterator[Problem]:
+    """Sends that held nobody up, and that their receiver finished without taking."""
+    closed = {rank: standing for rank, standing in ranks.items() if standing.state == "closed"}
+    receivers = pl.DataFrame(
+        [
+            (rank, standing.start_ns, standing.end_ns)
+            for rank, standing in closed.items()
+            if standing.complete
+        ],
+        {"peer": pl.Int32, "began": pl.Int64, "ended": pl.Int64},
+        orient="row",
+    )
+    messages = tables.collectives.lazy().with_row_index("row").filter(IS_POINT_TO_POINT)
+    received = messages.filter(is_op("recv"))
+    lost = (
+        messages.filter(is_op("send"), pl.col("match_id").is_not_null(), pl.col("rank").is_in(list(closed)))
+        # Gloo ends a send only once it is received, perhaps outside the receiver's trace.
+        .filter(~on_backend(tables.groups, "fake"), ~(IS_DONE & on_backend(tables.groups, "gloo")))
+        .select("row", "rank", "peer", "group", "match_id", "issue_ns", done=IS_DONE)
+        .join(received.select("match_id"), "match_id", "anti")
+        # A receive from any source that was never waited on may have taken it.
+        .join(
+            received.filter(pl.col("peer").is_null()).select("group", peer="rank"), ["group", "peer"], "anti"
+        )
+        .join(receivers.lazy(), "peer")
+        .filter(
+            pl.col("issue_ns") > pl.col("began"), ~pl.col("done") | (pl.col("issue_ns") < pl.col("ended"))
+        )
+        .group_by("rank", "peer")
+        .agg(pl.col("row").min(), pl.len())
+        .sort("row")
+        .head(_MOST_CHANNELS)
+        .collect()
+    )
+    for sender, receiver, row, count in lost.iter_rows():
+        call, last = tables.collectives.row(row, named=True), closed[receiver].last_call
+        summary = f"rank {receiver} finished without a recv for {counted(count, 'send')} of rank {sender}."
+        details = wording.sides([call], "called") + wording.sides([last] if last else [], "last called")
+        yield Problem.of("unmatched_send", [sender, receiver], summary, details)

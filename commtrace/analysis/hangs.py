@@ -1,0 +1,214 @@
+"""Follow the waits from rank to rank, to those that wait for nobody or for each other."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+from commtrace.analysis.accounts import Accounts
+from commtrace.analysis.problems import Problem, Wording
+from commtrace.analysis.waits import Standing, Wait
+
+_GONE = ("dead", "frozen", "raised")
+_SMALL_BYTES = 16 * 2**20  # no working network needs seconds for this
+
+
+class Hangs:
+    """`explained` are the matches whose members disagree: a wait in one of them needs no other cause."""
+
+    def __init__(self, ranks: dict[int, Standing], wording: Wording, explained: Collection[int]) -> None:
+        self._ranks = ranks
+        self._over = not any(standing.state == "running" for standing in ranks.values())
+        waits = {rank: standing.wait for rank, standing in ranks.items() if standing.wait}
+        self._excused = {rank for rank, wait in waits.items() if wait.call["match_id"] in explained}
+        self._waits = {rank: wait for rank, wait in waits.items() if rank not in self._excused}
+        self._forget_aftermath()
+        awaited = {rank: self._whom(ranks[rank], wait) for rank, wait in self._waits.items()}
+        self._awaited = {rank: others for rank, others in awaited.items() if others}
+        self._accounts = Accounts(ranks, self._waits, wording)
+
+    def problems(self) -> list[Problem]:
+        problems = [*self._absences(), *map(self._cycle, _knots(self._awaited))]
+        problems += self._losses(problems)
+        return problems if problems or self._excused else self._standstill()
+
+    def _forget_aftermath(self) -> None:
+        """A call made after peers had given up on its rank did not keep them waiting."""
+        given_up = defaultdict(list)
+        for rank, wait in self._waits.items():
+            if wait.failed and wait.call["done_ns"] and self._ranks[rank].aligned:
+                for other in wait.absent:
+                    given_up[other].append(wait.call["done_ns"])
+        for rank in given_up.keys() & self._waits.keys():
+            if self._ranks[rank].aligned and (self._waits[rank].call["issue_ns"] or 0) > min(given_up[rank]):
+                del self._waits[rank]
+
+    def _whom(self, waiter: Standing, wait: Wait) -> list[int]:
+        """The ranks for want of which this one has waited too long."""
+        others = [self._ranks[rank] for rank in wait.absent]
+        entered = {call["rank"] for call in wait.present} - {waiter.rank, *wait.absent}
+        inside = [self._ranks[rank] for rank in entered if rank in self._ranks]
+        if wait.broken or (not others and waiter.state == "running"):
+            # A member can also die inside the call. A broken connection says that somebody is gone.
+            died = [s for s in inside if s.state in _GONE and not (s.wait and s.wait.failed)]
+            if gone := _first_to_end([s for s in others if s.state != "running"] + died, wait):
+                return [standing.rank for standing in gone]
+        if not others and wait.call["device"] != "cpu":
+            # A GPU runs its calls in order, so a member that has issued this one may be held in an earlier.
+            others = [other for other in inside if other.wait and _precedes(other.wait, wait)]
+        if wait.failed or self._over:
+            return [other.rank for other in others]
+        overdue = [other.rank for other in others if other.state in _GONE or _is_overdue(waiter, other)]
+        from_any = wait.call["op"] == "recv" and wait.call["peer"] is None
+        return [] if from_any and len(overdue) < len(others) else overdue
+
+    def _absences(self) -> Iterator[Problem]:
+        """Ranks that are awaited and wait for nobody. Those that hold up one call share a problem."""
+        waiters = defaultdict(list)
+        for rank, others in self._awaited.items():
+            for other in others:
+                waiters[other].append(rank)
+        waiters = defaultdict(list, {rank: waiters[rank] for rank in sorted(waiters) if self._is_root(rank)})
+        longest = {rank: max(waiters[rank], key=self._accounts.waited_ns) for rank in waiters}
+        fates = {rank: self._fate(self._ranks[rank], longest[rank]) for rank in waiters}
+        noticed = {rank for rank in waiters if any(self._waits[waiter].broken for waiter in waiters[rank])}
+        # A launcher ends every rank once one has failed. Those deaths are not causes.
+        dead = [self._ranks[rank] for rank in waiters if fates[rank] == "dead"]
+        causes = [self._ranks[rank] for rank in noticed] + self._raised()
+        first = {standing.rank for standing in _first_to_end(dead + causes)}
+        certain = any(standing.rank in first for standing in causes)
+        alike = defaultdict(list)
+        for rank, fate in fates.items():
+            if fate != "dead" or rank in noticed or (rank in first and not certain):
+                alike[fate, longest[rank]].append(rank)
+        for (fate, waiter), ranks in alike.items():
+            held = sorted({waiter for rank in ranks for waiter in waiters[rank]})
+            yield self._accounts.absence(fate, ranks, waiter, held, self._behind([*ranks, *held]))
+
+    def _is_root(self, rank: int) -> bool:
+        if rank in self._awaited or rank in self._excused:
+            return False
+        # A live rank in a call of its own is not the cause, even if that call is not overdue yet.
+        return self._ranks[rank].state != "running" or rank not in self._waits or self._waits[rank].failed
+
+    def _raised(self) -> list[Standing]:
+        """The ranks that ended with an exception of their own, not with a call's."""
+        return [
+            standing for standing in self._ranks.values() if standing.state == "raised" and not standing.wait
+        ]
+
+    def _fate(self, standing: Standing, waiter: int) -> str:
+        """The rank's state, or `absent` if it was alive throughout the wait, whatever ended it later."""
+        wait, other = self._waits[waiter], self._ranks[waiter]
+        is_absent = standing.rank in wait.absent
+        came_later = is_absent and any(call["rank"] == standing.rank for call in wait.present)
+        if standing.state == "running" or came_later:
+            return "absent"
+        if standing.state in ("closed", "frozen") or not is_absent or wait.broken:
+            return standing.state
+        outlived = standing.end_ns >= (wait.call["done_ns"] or other.end_ns) - 2 * standing.period_ns
+        lasted = self._accounts.waited_ns(waiter) > standing.period_ns
+        return (
+            "absent" if outlived and lasted and (wait.failed or other.state != "running") else standing.state
+        )
+
+    def _behind(self, ranks: Iterable[int]) -> set[int]:
+        """Those that wait for these ranks, directly or not."""
+        known = set(ranks)
+        held = set(known)
+        while more := {
+            r for r, others in self._awaited.items() if r not in held and not held.isdisjoint(others)
+        }:
+            held |= more
+        return held - known
+
+    def _cycle(self, ranks: list[int]) -> Problem:
+        by_call = defaultdict(list)
+        for rank in ranks:
+            match_id = self._waits[rank].call["match_id"]
+            by_call[-1 - rank if match_id is None else match_id].append(rank)
+        *smaller, largest = sorted(by_call.values(), key=len)
+        # Where most of the ranks are in one call, the rest are out of step with them.
+        at_fault = [rank for side in smaller for rank in side] if 2 * len(largest) > len(ranks) else ranks
+        sides = [(side, set(self._awaited[side[0]]).intersection(ranks)) for side in by_call.values()]
+        return self._accounts.cycle(at_fault or ranks, sides, self._behind(ranks))
+
+    def _losses(self, problems: list[Problem]) -> list[Problem]:
+        """Ranks that ended badly while nobody was seen to wait for them."""
+        if self._excused:
+            return []
+        blamed = {rank for problem in problems for rank in problem.ranks}
+        if not problems and (raised := self._raised()):
+            by_message = defaultdict(list)
+            for standing in raised:
+                by_message[standing.message].append(standing.rank)
+            return [self._accounts.loss(ranks) for ranks in by_message.values()]
+        if problems and (self._over or any(self._ranks[rank].state in _GONE for rank in blamed)):
+            return []
+        lost = [standing for standing in self._ranks.values() if standing.state in ("dead", "frozen")]
+        together = len(lost) == len(self._ranks) and len(_first_to_end(lost)) == len(lost)
+        if not lost or (together and self._standstill()):
+            return []
+        return [self._accounts.loss([standing.rank for standing in _first_to_end(lost)])]
+
+    def _standstill(self) -> list[Problem]:
+        """A call that failed or never ends, though no journal shows a member to be absent."""
+        by_match = defaultdict(list)
+        for rank, wait in self._waits.items():
+            standing, call = self._ranks[rank], wait.call
+            small = max(call["in_bytes"] or 0, call["out_bytes"] or 0) <= _SMALL_BYTES
+            # Gloo's reduce-scatter looks unfinished until it is waited on.
+            held = call["_waiting"] or call["op"] != "reduce_scatter" or call["device"] != "cpu"
+            overdue = standing.idle_ns >= (standing.patience_ns if small else standing.stall_limit_ns)
+            hung = held and overdue and standing.state != "closed"
+            if not wait.absent and (wait.failed or hung or standing.state == "raised"):
+                by_match[call["match_id"]].append(rank)
+        if not by_match:
+            return []
+        earliest = min(by_match.values(), key=lambda ranks: self._waits[ranks[0]].call["issue_ns"] or 0)
+        return [self._accounts.standstill(earliest)]
+
+
+def _is_overdue(waiter: Standing, other: Standing) -> bool:
+    if other.state == "running" and waiter.aligned and other.aligned and other.end_ns <= waiter.active_ns:
+        return False  # its journal was read before the wait began
+    busy = other.state == "running" and other.idle_ns < other.patience_ns
+    return waiter.idle_ns >= (waiter.stall_limit_ns if busy else waiter.patience_ns)
+
+
+def _precedes(earlier: Wait, wait: Wait) -> bool:
+    """Whether the rank of `earlier` issued it before its own part of `wait`, in another group."""
+    own = next(call for call in wait.present if call["rank"] == earlier.call["rank"])
+    return bool(earlier.call["id"] < own["id"] and earlier.call["group"] != own["group"])
+
+
+def _first_to_end(ranks: list[Standing], wait: Wait | None = None) -> list[Standing]:
+    """Those that may have been first, as far as heartbeats tell. The first was gone when `wait` broke."""
+    if not ranks or not all(standing.aligned for standing in ranks):
+        return ranks
+    # A closed journal has its exact end. An open one lived up to a period beyond its last heartbeat.
+    latest = min(s.end_ns + s.period_ns * (s.state in ("dead", "frozen")) for s in ranks)
+    if wait and wait.broken and wait.call["done_ns"]:
+        latest = min(latest, wait.call["done_ns"])
+    return [standing for standing in ranks if standing.end_ns <= latest]
+
+
+def _knots(edges: dict[int, list[int]]) -> Iterator[list[int]]:
+    """The sets of two or more ranks that can all reach each other."""
+    backward = defaultdict(list)
+    for rank, others in edges.items():
+        for other in others:
+            backward[other].append(rank)
+    left = {rank for rank in edges if rank in backward}
+
+    def reached(start: int, links: dict[int, list[int]]) -> set[int]:
+        seen, frontier = {start}, {start}
+        while frontier:
+            frontier = {other for rank in frontier for other in links.get(rank, ()) if other in left} - seen
+            seen |= frontier
+        return seen
+
+    while left:
+        start = min(left)
+        knot = reached(start, edges) & reached(start, backward)
+        left -= knot
+        if len(knot) > 1:
+            yield sorted(knot)

@@ -1,0 +1,194 @@
+"""Where each rank stands at the end of its journal, and whom it is waiting for."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from commtrace.analysis.calls import IS_DONE, IS_POINT_TO_POINT, batches, by_rank, is_op, on_backend
+from commtrace.analysis.problems import Call, Wording
+from commtrace.tables.schema import Tables
+
+SECOND = 10**9
+_PATIENCE_NS = 5 * SECOND
+_DEFAULT_STALL_NS = 60 * SECOND
+_MOST_CALLS_A_RANK = 16
+
+
+@dataclass
+class Wait:
+    call: Call
+    absent: list[int]  # have not entered it. For a receive from any source, one of them would do
+    unseen: list[int] = field(default_factory=list)  # members whose journals cannot say
+    present: list[Call] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.call["status"] == "failed")
+
+    @property
+    def broken(self) -> bool:
+        """It failed, and not by a timeout."""
+        error = (self.call["error"] or "").lower()
+        return self.failed and not any(words in error for words in ("timed out", "timeout", "failed to pass"))
+
+
+@dataclass
+class Standing:
+    rank: int
+    state: str  # running, dead, frozen, closed, raised, or stopped if its tracing ended before it did
+    host: str | None
+    message: str | None
+    start_ns: int
+    active_ns: int  # when it last began or ended a call, a redistribution or a step
+    end_ns: int  # its last sign of life
+    period_ns: int
+    stall_after_ns: int
+    aligned: bool
+    complete: bool  # no record is dropped or lost
+    last_call: Call | None
+    wait: Wait | None = None
+
+    @property
+    def idle_ns(self) -> int:
+        return self.end_ns - self.active_ns
+
+    @property
+    def patience_ns(self) -> int:
+        return patience_ns(self.stall_after_ns)
+
+    @property
+    def stall_limit_ns(self) -> int:
+        """The longer limit, for waits that a healthy job has too."""
+        return self.stall_after_ns or _DEFAULT_STALL_NS
+
+
+def patience_ns(stall_after_ns: int | None) -> int:
+    """How long ranks that are alive must have stood still to count as hung."""
+    return min(stall_after_ns or _PATIENCE_NS, _PATIENCE_NS)
+
+
+def last_activity(tables: Tables) -> dict[int, int]:
+    """When each rank last began or ended a call, a redistribution or a step."""
+    times = [
+        (tables.ranks, ["start_ns"]),
+        (tables.steps, ["start_ns"]),
+        (tables.redistributions, ["start_ns", "end_ns"]),
+        *((batch, ["issue_ns", "done_ns"]) for batch in batches(tables.collectives)),
+    ]
+    latest = (
+        table.lazy().group_by("rank").agg(time=pl.max_horizontal(names).max()).collect()
+        for table, names in times
+    )
+    return dict(pl.concat(latest).group_by("rank").max().drop_nulls().iter_rows())
+
+
+def standings(
+    tables: Tables, wording: Wording, running: Collection[int], frozen: Collection[int]
+) -> dict[int, Standing]:
+    """Of the ranks whose journals are open, those neither `running` nor `frozen` are dead."""
+    calls, active = by_rank(tables.collectives), last_activity(tables)
+    found = {}
+    for row in tables.ranks.iter_rows(named=True):
+        rank, state = row["rank"], row["state"] or "closed"
+        if state == "open":
+            state = "running" if rank in running else "frozen" if rank in frozen else "dead"
+        found[rank] = Standing(
+            rank,
+            state,
+            row["host"],
+            row["message"],
+            start_ns=row["start_ns"] or 0,
+            active_ns=active.get(rank, 0),
+            end_ns=max(row["end_ns"] or 0, active.get(rank, 0)),
+            period_ns=row["heartbeat_period_ns"] or SECOND,
+            stall_after_ns=row["stall_after_ns"] or 0,
+            aligned=row["clock_uncertainty_ns"] is not None,
+            complete=not (row["dropped_collectives"] or row["lost_collectives"]),
+            last_call=calls[rank].row(-1, named=True) if rank in calls else None,
+        )
+    unfinished = _unfinished(tables)
+    arrivals = _Arrivals(tables, wording, found, unfinished)
+    for rank, own in by_rank(unfinished).items():
+        if rank in found and found[rank].state != "stopped":
+            waits = [arrivals.wait_in(call) for call in own.iter_rows(named=True)]
+            # A call that all have entered may only be queued behind one that some have not.
+            found[rank].wait = min(waits, key=lambda wait: (not wait.absent, not wait.call["_waiting"]))
+    return found
+
+
+def _unfinished(tables: Tables) -> pl.DataFrame:
+    """The calls that can be holding a rank, or that it failed in for good."""
+    status, waiting = pl.col("status"), pl.col("_waiting").fill_null(False)
+    # Gloo shows the end of these only to wait(), so without one they look pending in a healthy job too.
+    silent = on_backend(tables.groups, "gloo") & is_op("send", "recv")
+    pending = status.eq_missing("pending") & (waiting | ~(silent | pl.col("_abandoned").fill_null(False)))
+    recovered = pl.col("issue_ns").filter(IS_DONE).max().over("rank") > pl.col("done_ns")
+    failed = status.eq_missing("failed") & ~recovered.fill_null(False)
+    # A call that was rejected at once has no number, and waited for nobody.
+    counted = pl.col("seq").is_not_null() | (is_op("recv") & pl.col("peer").is_null())
+    wanted = (pending | failed) & counted
+    early = wanted.cum_sum().over("rank") <= _MOST_CALLS_A_RANK
+    parts = [tables.collectives.clear()]
+    for batch in batches(tables.collectives):
+        if not batch.select(IS_DONE.all()).item():
+            parts.append(batch.filter(wanted & (early | waiting)))
+    return pl.concat(parts)
+
+
+class _Arrivals:
+    """Who has entered each of the unfinished calls."""
+
+    def __init__(
+        self, tables: Tables, wording: Wording, ranks: dict[int, Standing], unfinished: pl.DataFrame
+    ) -> None:
+        self._wording, self._ranks = wording, ranks
+        self._present: dict[int, list[Call]] = defaultdict(list)
+        self._reached: dict[tuple[int, str], int | None] = {}
+        self._known: dict[int, tuple[list[int], list[int]]] = {}
+        self._cut_short = set(tables.ranks.filter(pl.col("lost_collectives") > 0)["rank"])
+        if unfinished.is_empty():
+            return
+        ids = unfinished["match_id"].drop_nulls().unique().implode()
+        for batch in batches(tables.collectives):
+            for call in batch.filter(pl.col("match_id").is_in(ids)).iter_rows(named=True):
+                self._present[call["match_id"]].append(call)
+            counted = batch.lazy().filter(~IS_POINT_TO_POINT, ~is_op("custom"), pl.col("seq").is_not_null())
+            reached = counted.group_by("rank", "group").agg(pl.col("match_id").max()).collect()
+            self._reached |= {(rank, group): last for rank, group, last in reached.iter_rows()}
+
+    def wait_in(self, call: Call) -> Wait:
+        match_id, peer = call["match_id"], call["peer"]
+        present = self._present.get(match_id, [call])
+        others = [rank for rank in self._wording.members(call) if rank != call["rank"]]
+        if call["op"] == "recv" and peer is None:
+            return Wait(call, *self._absent(call, others, present), present)
+        if match_id is None:
+            return Wait(call, [], others if peer is None else [peer], present)
+        if call["op"] in ("send", "recv"):
+            return Wait(call, *self._absent(call, [peer], present), present)
+        if match_id not in self._known:
+            self._known[match_id] = self._absent(call, self._wording.members(call), present)
+        absent, unseen = self._known[match_id]
+        return Wait(call, [rank for rank in absent if rank != call["rank"]], unseen, present)
+
+    def _absent(self, call: Call, members: list[int], present: list[Call]) -> tuple[list[int], list[int]]:
+        failures = [other["done_ns"] for other in present if other["status"] == "failed" and other["done_ns"]]
+        aligned = all(self._ranks[other["rank"]].aligned for other in present if other["rank"] in self._ranks)
+        # Whoever came only after the call had failed was not there for it.
+        deadline = min(failures) if failures and aligned else float("inf")
+        entered = {other["rank"]: other["issue_ns"] or 0 for other in present}
+        absent, unseen = [], []
+        for rank in members:
+            if rank in entered:
+                absent += [rank] * (entered[rank] > deadline)
+            elif rank not in self._ranks or self._ranks[rank].state == "stopped" or rank in self._cut_short:
+                unseen.append(rank)
+            elif call["op"] in ("send", "recv", "custom"):
+                absent.append(rank)
+            elif (reached := self._reached.get((rank, call["group"]), -1)) is None:
+                unseen.append(rank)
+            elif reached < call["match_id"]:
+                absent.append(rank)
+        return absent, unseen

@@ -1,0 +1,81 @@
+"""Watch a run's open journals, to tell working from hung and hung from dead.
+
+Only changes count, never the age of a heartbeat: this machine's clock need not agree with the hosts'.
+"""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from commtrace.analysis.calls import IS_DONE
+from commtrace.analysis.waits import SECOND, last_activity, patience_ns
+from commtrace.errors import CommtraceError
+from commtrace.tables.journal.header import Header, read_header
+from commtrace.tables.schema import Tables
+
+_MISSED_BEATS = 5
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Signs:
+    running: set[int]
+    frozen: set[int]  # the process is there, but its heartbeat has stopped
+    outdated: bool  # the tables must be read again to say what happened meanwhile
+
+
+def watch(tables: Tables) -> Signs:
+    """Returns once every rank has moved on, or has been silent or still for long enough to judge it."""
+    ranks = tables.ranks.filter(pl.col("state") == "open", pl.col("path").is_not_null())
+    before = {
+        rank: header for rank, path in ranks.select("rank", "path").iter_rows() if (header := _look(path))
+    }
+    if not before:
+        return Signs(set(), set(), False)
+    period = min(max(header.heartbeat_period_ns for header in before.values()), 2 * SECOND)
+    stillness, active = 0, last_activity(tables)
+    if not tables.collectives.select(IS_DONE.all()).item():
+        rows = ranks.select("rank", "end_ns", "stall_after_ns").iter_rows()
+        # The extra periods let the heartbeat show the time that has passed, and the stacks be saved.
+        stillness = (
+            max(patience_ns(stall) - max(end - active[rank], 0) for rank, end, stall in rows) + 3 * period
+        )
+    running: set[int] = set()
+    moved: set[int] = set()
+    closed = False
+    began = time.monotonic_ns()
+    while len(moved) < len(before):
+        elapsed = time.monotonic_ns() - began
+        silence = 0 if len(running) == len(before) else _MISSED_BEATS * period
+        if elapsed >= max(silence, stillness if running else 0):
+            break
+        time.sleep(_POLL_SECONDS)
+        for rank in before.keys() - moved:
+            now = _look(before[rank].path) or before[rank]
+            if now.written != before[rank].written or now.state != "open":
+                moved.add(rank)
+                closed |= now.state != "open"
+            if rank in moved or now.end_ns != before[rank].end_ns:
+                running.add(rank)
+    present = {rank for rank in before.keys() - running if _is_mapped(before[rank])}
+    if not running and len(present) == len(before):
+        # A copy of a running job's journals, or a job that was suspended as a whole.
+        return Signs(present, set(), False)
+    return Signs(running, present, closed or (bool(running) and len(moved) < len(before)))
+
+
+def _look(path: str | Path) -> Header | None:
+    try:
+        return read_header(Path(path))
+    except CommtraceError:
+        return None
+
+
+def _is_mapped(header: Header) -> bool:
+    """Whether the journal's writer is a process on this machine. Unlike a pid, its name is never reused."""
+    try:
+        return header.path.name in Path(f"/proc/{header.pid}/maps").read_text(errors="replace")
+    except OSError:
+        return False
