@@ -8,6 +8,7 @@ from commtrace.errors import CommtraceError
 
 # Imported on first use, so that a traced job loads no Polars and a report loads no torch.
 _HOMES = {
+    "DebugMode": "commtrace.debug.mode",
     "ParamCommsDebugInfo": "commtrace.capture.custom",
     "Run": "commtrace.api",
     "get_include": "commtrace.api",

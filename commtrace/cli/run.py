@@ -37,6 +37,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="save a rank's Python stacks after so long without progress (default: 60; 0 for never)",
     )
     parser.add_argument(
+        "--log-dispatch",
+        action="store_true",
+        help="print a line on entering and leaving each DTensor operator",
+    )
+    parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments"
     )
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script, with its arguments")
@@ -89,6 +94,10 @@ class _TracedJob:
             self._tracer = Tracer(
                 self._folder, self._arguments.max_size, self._arguments.stall_after
             ).__enter__()
+            if self._arguments.log_dispatch:
+                from commtrace.debug.dispatch_log import print_until_exit
+
+                print_until_exit()
         except CommtraceError as error:
             print(f"commtrace: warning: the job goes on untraced: {error}", file=sys.stderr)
 
