@@ -35,9 +35,11 @@ def add_selection_options(parser: argparse.ArgumentParser) -> None:
 def progress(activity: str) -> Iterator[Callable[[int, int], None]]:
     """Yields `advance(done, total)`. The bar shows only on a terminal, and leaves nothing behind."""
     console = terminal.console(sys.stderr)
+    if not (sys.stderr.isatty() and console.is_interactive):
+        yield lambda done, total: None
+        return
     columns = TextColumn(activity), BarColumn(), TimeElapsedColumn()
-    hidden = not (sys.stderr.isatty() and console.is_interactive)
-    with Progress(*columns, console=console, transient=True, disable=hidden, redirect_stdout=False) as bar:
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(activity, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

@@ -36,7 +36,11 @@ def time_by_step(subject: Subject) -> go.Figure | None:
         .rename(lambda name: name if name.endswith("_ns") else "step")
         .sort("step")
     )
-    parts = {"exposed_ns": "exposed", "overlapped_ns": "overlapped", "unobserved_ns": "either: not observed"}
+    parts = {
+        "exposed_ns": "exposed",
+        "overlapped_ns": "overlapped" if steps["time_exact"].all() else "overlapped, at most",
+        "unobserved_ns": "unobserved: may be either",
+    }
     hover = "%{y:.3s}s"
     chart = _chart(
         barmode="stack",
@@ -51,6 +55,12 @@ def time_by_step(subject: Subject) -> go.Figure | None:
     if bars["duration_ns"].count():
         y = bars["duration_ns"].to_list()
         chart.add_scatter(x=x, y=y, name="whole step", line_color="#222222", hovertemplate=hover)
+    if len(x) > 1:
+        # The first step holds the job's start-up, which would flatten all the rest.
+        top = bars.select(
+            pl.max_horizontal(pl.col("communication_ns").max(), pl.col("duration_ns").slice(1).max())
+        )
+        chart.update_yaxes(range=[0, 1.1 * top.item()])
     return chart
 
 

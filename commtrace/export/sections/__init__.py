@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import polars as pl
+from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -82,9 +83,12 @@ def figure(row: Row, key: str) -> str:
 
 
 def described(first: str, *details: str | None) -> Text:
-    """A row's label: what it is, and on the line below, where it comes from."""
-    below = "  ".join(filter(None, details))
-    return Text("\n").join([terminal.plain(first), *([terminal.plain(below, "dim")] if below else [])])
+    """A row's label: what it is, and below that, on as few lines as hold them, where it comes from."""
+    lines: list[str] = []
+    for detail in map(terminal.printable, filter(None, details)):
+        fits = lines and cell_len(f"{lines[-1]}  {detail}") <= terminal.DETAIL_WIDTH
+        lines.append(f"{lines.pop()}  {detail}" if fits else detail)
+    return Text("\n").join([terminal.plain(first), *(terminal.plain(line, "dim") for line in lines)])
 
 
 def listed(*parts: str | None) -> str:
