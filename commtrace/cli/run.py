@@ -15,6 +15,7 @@ from types import ModuleType
 
 from commtrace.api import Tracer
 from commtrace.capture.build import ensure_built
+from commtrace.capture.fake_world import check_fake_world, enter_fake_world
 from commtrace.capture.imports import ImportWatcher
 from commtrace.capture.limits import check_stall_after, parse_size
 from commtrace.cli._launch import add_process_count, torchrun_command
@@ -27,6 +28,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", default="runs", metavar="DIR", help="the run's folder (default: runs)"
     )
     add_process_count(parser)
+    parser.add_argument(
+        "--fake-world-size",
+        type=int,
+        metavar="N",
+        help="run one process as rank 0 of N on torch's fake backend, which moves no data",
+    )
     parser.add_argument(
         "--max-size", metavar="SIZE", help="drop a rank's oldest records beyond this (default: 1GiB)"
     )
@@ -55,8 +62,12 @@ def execute(arguments: argparse.Namespace) -> int:
     _check_program(words, is_module)
     parse_size(arguments.max_size)
     check_stall_after(arguments.stall_after)
+    if arguments.fake_world_size is not None:
+        check_fake_world(arguments.fake_world_size, arguments.nproc_per_node)
     _check_writable(Path(arguments.output))
     ensure_built()
+    if arguments.fake_world_size is not None:
+        enter_fake_world(arguments.fake_world_size)
     if arguments.nproc_per_node is not None:
         command = torchrun_command(
             arguments.nproc_per_node, ["run", *_options(arguments), *["-m"] * is_module, *words]

@@ -10,7 +10,7 @@ from commtrace.tables.journal.header import Header, NewerFormatError, read_heade
 from commtrace.tables.journal.notes import MOST_FILES_NAMED
 from commtrace.tables.journal.runs import could_be_confused, split_runs
 from commtrace.tables.schema import Tables
-from commtrace.tables.text import clean, counted, name_absent_ranks
+from commtrace.tables.text import clean, counted, name_absent_ranks, name_ranks
 
 
 def read_journals(
@@ -47,9 +47,19 @@ def read_journals(
     if run is None and _began_later(idle, runs[-1]):
         notes.append("A later process was traced too, but it joined no process group and recorded nothing.")
     if files != [path] and (absent := name_absent_ranks(tables.ranks["rank"], tables.world_size or 0)):
-        notes.append(f"The run had {tables.world_size:,} ranks, but there is no journal of {absent}.")
+        if _is_simulated(runs[index], tables):
+            notes.append(
+                f"This is {name_ranks(tables.ranks['rank'])} of a fake world of {tables.world_size:,}."
+            )
+        else:
+            notes.append(f"The run had {tables.world_size:,} ranks, but there is no journal of {absent}.")
     notes += _about_skipped_files(errors + more_errors)
     return replace(tables, notes=(*map(clean, notes), *tables.notes))
+
+
+def _is_simulated(run: list[Header], tables: Tables) -> bool:
+    """A job that never communicated has no groups, but `run --fake-world-size` gives it this name."""
+    return set(tables.groups["backend"]) == {"fake"} or run[0].job.endswith(":fake-world")
 
 
 def _about_other_runs(path: Path, runs: list[list[Header]], index: int) -> Iterator[str]:
