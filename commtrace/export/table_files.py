@@ -10,7 +10,7 @@ import polars as pl
 
 from commtrace.tables.schema import public
 
-_BATCH_ROWS = 32_768
+_BATCH_ROWS = 8192
 
 # What makes a spreadsheet evaluate a cell. The apostrophe is there so that the guard can be undone.
 _NEEDS_GUARD = r"^(\s*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]|['\t\r\n])"
