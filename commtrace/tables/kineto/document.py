@@ -29,8 +29,9 @@ _NO_ARGUMENTS = msgspec.Raw(b"{}")
 class NotATraceError(CommtraceError):
     """A stray file, if it lies in a folder."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(f"{path} is neither a commtrace journal nor a torch.profiler trace")
+    def __init__(self, path: Path, *, is_empty: bool = False) -> None:
+        cause = "empty" if is_empty else "neither a commtrace journal nor a torch.profiler trace"
+        super().__init__(f"{path} is {cause}")
 
 
 class Event(msgspec.Struct, gc=False):
@@ -51,7 +52,7 @@ class Part(msgspec.Struct, rename="camel"):
     schema_version: Any = None
     device_properties: Any = None
     distributed_info: Any = None
-    base_time_nanoseconds: int | None = None
+    base_time_nanoseconds: int | float | None = None
     host_name: Any = msgspec.field(default=None, name="host_name")
 
 
@@ -90,7 +91,7 @@ def _parts(path: Path, blocks: Iterator[bytes]) -> Iterator[Part]:
     if _TRACE_ARRAY.match(text):  # the oldest traces are bare arrays
         text, ending = _OPEN[:-1] + text, b"}"
     elif not _TRACE_OBJECT.match(text):
-        raise NotATraceError(path)
+        raise NotATraceError(path, is_empty=not text)
     least = 0
     for block in blocks:
         cut = _last_cut(text) if len(text) >= least else None

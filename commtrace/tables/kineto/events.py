@@ -1,6 +1,7 @@
 """Keeps, from one trace's events, the few that say something about communication."""
 
 import re
+import sys
 from array import array
 from collections import defaultdict
 from enum import Enum, auto
@@ -26,6 +27,7 @@ _BACKEND_SPAN = re.compile(r"(nccl|ncclx|gloo|xccl|mpi|ucc|hccl):(?!:)")
 _COMMUNICATION_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl).*[Kk]ernel")
 _NOT_COMPUTATION = re.compile(r"Memset|dma|.*(Memcpy|Sync)")
 MAX_MICROSECONDS = 4e15
+MOST_REMEMBERED = 4096  # kinds of call; a job whose sizes always change must not fill the memory
 
 
 class Kind(Enum):
@@ -136,6 +138,7 @@ class Trace:
         self._launches = array("d")
         self._kernels = array("d")
         self._shared: dict[Any, Any] = {}
+        self._arguments: dict[bytes, Arguments] = {}
         self._decode_ids = msgspec.json.Decoder(_Ids, strict=False).decode
         self._decode_arguments = msgspec.json.Decoder(Arguments).decode
 
@@ -175,9 +178,9 @@ class Trace:
 
     def _add_metadata(self, part: document.Part) -> None:
         if part.base_time_nanoseconds is not None:
-            self.base_ns = part.base_time_nanoseconds
-            if not 0 <= self.base_ns < 1000 * MAX_MICROSECONDS:
+            if not 0 <= part.base_time_nanoseconds < 1000 * MAX_MICROSECONDS:
                 raise CommtraceError(f"{self.path} is not a valid trace: its base time is out of range")
+            self.base_ns = int(part.base_time_nanoseconds)
         if isinstance(part.host_name, str):
             self.host = part.host_name
         if isinstance(part.distributed_info, dict):
@@ -222,8 +225,18 @@ class Trace:
                 arguments = self._decode_arguments(event.args)
             except (msgspec.DecodeError, UnicodeDecodeError):
                 return span
-            span.arguments = share(msgspec.json.encode(arguments), arguments)
+            span.arguments = self._shared_arguments(arguments)
         return span
+
+    def _shared_arguments(self, arguments: Arguments) -> Arguments:
+        """One object for calls that are alike, and one copy of each text for those that are not."""
+        key = msgspec.json.encode(arguments)
+        if key not in self._arguments:
+            if len(self._arguments) == MOST_REMEMBERED:
+                self._arguments.clear()
+            values = msgspec.structs.astuple(arguments)
+            self._arguments[key] = Arguments(*(sys.intern(v) if isinstance(v, str) else v for v in values))
+        return self._arguments[key]
 
     def _ids(self, event: Event) -> _Ids:
         try:

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from commtrace.tables.kineto.calls import Call
-from commtrace.tables.kineto.events import NO_ARGUMENTS, Arguments
+from commtrace.tables.kineto.events import MOST_REMEMBERED, NO_ARGUMENTS, Arguments
 from commtrace.tables.kineto.groups import Groups
 from commtrace.tables.kineto.names import dtype_of
 from commtrace.tables.kineto.values import count_of, counts_of, item_of
@@ -53,6 +53,8 @@ class Messages:
         name = call.operator.name if call.operator else None
         key = (call.op, name, *map(id, arguments))
         if key not in self._known:
+            if len(self._known) == MOST_REMEMBERED:
+                self._known.clear()
             self._known[key] = self._describe(call.op, name, *arguments)
         return self._known[key]
 
