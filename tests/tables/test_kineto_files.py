@@ -122,6 +122,14 @@ def test_traces_with_no_rank_take_one_from_their_names_and_say_so(tmp_path, stem
     assert note in tables.notes[0]
 
 
+def test_a_profile_begun_before_its_process_group_gets_its_rank_from_the_records(tmp_path):
+    trace, world = Trace(None), {"group": ("0", [0, 1, 2, 3]), "Process_Group_Description": "default_pg"}
+    trace.nccl("broadcast_", 0, metadata("broadcast", 1, Rank=0, **world))
+    trace.nccl("allreduce_", 20, metadata("allreduce", 1, group=("1", [1, 3]), Rank=1))
+    tables = read(trace.write(tmp_path / "a.json"))
+    assert (tables.ranks["rank"].item(), tables.world_size) == (3, 4)
+
+
 def test_values_of_any_type_give_tables_or_an_error(tmp_path):
     draw, trace = random.Random(0), sample(calls=2)
     group = {"pg_name": "0", "pg_size": 2, "ranks": [0, 1], "backend_config": "cuda:nccl"}

@@ -12,7 +12,7 @@ from commtrace.tables import schema
 from commtrace.tables.group_labels import group_labels
 from commtrace.tables.kineto.document import NotATraceError
 from commtrace.tables.kineto.events import Trace
-from commtrace.tables.kineto.groups import MAX_RANKS, GroupKey
+from commtrace.tables.kineto.groups import MAX_RANKS, GroupKey, distributed_info
 from commtrace.tables.kineto.rank import RankTables
 from commtrace.tables.kineto.values import count_of
 from commtrace.tables.text import clean, counted, name_absent_ranks, name_ranks
@@ -84,7 +84,7 @@ def read_each_rank(
             if file == path:
                 raise
             continue
-        rank = count_of(trace.distributed.get("rank"), MAX_RANKS)
+        rank = count_of(distributed_info(trace).get("rank"), MAX_RANKS)
         if rank is None and (in_name := _RANK_IN_NAME.search(file.name)):
             rank = int(in_name[1])
             named.append(rank)

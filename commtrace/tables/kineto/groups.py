@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from commtrace.tables.kineto.events import Arguments
-from commtrace.tables.kineto.values import count_of, counts_of
+from commtrace.tables.kineto.events import Arguments, Kind, Trace
+from commtrace.tables.kineto.names import op_of
+from commtrace.tables.kineto.values import count_of, counts_of, item_of
 
 MAX_RANKS = 1 << 20
+_SYMMETRIC = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
 
 
 class GroupKey(NamedTuple):
@@ -38,7 +40,7 @@ class Groups:
     def of(self, record: Arguments) -> tuple[GroupKey | None, tuple[int, ...] | None, int | None]:
         """A call's group, its members and its size, as far as each is known."""
         name, size = _text(record.group_name), count_of(record.group_size, MAX_RANKS) or None
-        members = counts_of(record.group_ranks, MAX_RANKS) or _strided(record, size)
+        members = _members(record)
         if name is not None:
             key = self._by_name.get(name)
             if key is None or (members and key.members != tuple(members)):
@@ -67,6 +69,26 @@ class Groups:
         row = {"name": name, "description": description, "backend": backend, "size": size}
         self.rows.setdefault(key, {**row, "ranks": members or None})
         return key
+
+
+def distributed_info(trace: Trace) -> dict[str, Any]:
+    """A profiler that starts before the first group exists writes none, but the records can make up for it."""
+    found: dict[str, Any] = {}
+    for span in () if "rank" in trace.distributed else trace.spans[Kind.RECORD]:
+        record = span.arguments
+        if record.group_description == "default_pg":
+            found["world_size"] = record.group_size
+        # For the other operations, `Rank` is the root or the other end.
+        if "rank" not in found and op_of(str(record.collective)) in _SYMMETRIC:
+            if (rank := item_of(_members(record), count_of(record.rank))) is not None:
+                found["rank"] = rank
+    return found | trace.distributed
+
+
+def _members(record: Arguments) -> list[int] | None:
+    return counts_of(record.group_ranks, MAX_RANKS) or _strided(
+        record, count_of(record.group_size, MAX_RANKS)
+    )
 
 
 def _strided(record: Arguments, size: int | None) -> list[int] | None:

@@ -13,7 +13,7 @@ from commtrace.tables import schema
 from commtrace.tables.kineto import scopes
 from commtrace.tables.kineto.calls import Call, find_calls
 from commtrace.tables.kineto.events import Kind, Span, Thread, Trace
-from commtrace.tables.kineto.groups import GroupKey, Groups
+from commtrace.tables.kineto.groups import GroupKey, Groups, distributed_info
 from commtrace.tables.kineto.messages import Messages
 from commtrace.tables.kineto.values import count_of
 from commtrace.tables.text import clean
@@ -26,7 +26,7 @@ class RankTables:
 
     def __init__(self, trace: Trace, rank: int) -> None:
         self.rank = rank
-        self.groups = Groups(trace.distributed)
+        self.groups = Groups(distributed_info(trace))
         self.group_keys: dict[GroupKey, int] = {}
         self.first_seqs: dict[GroupKey, int | None] = {}
 
