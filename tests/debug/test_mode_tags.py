@@ -67,9 +67,9 @@ def test_a_process_group_made_inside_the_with_is_traced():
 
 
 def test_a_custom_collective_gets_a_line(fake_world):
-    with DebugMode() as mode:
-        with commtrace.record_param_comms(0, dist.group.WORLD, 0, "ring", 4, 4, torch.float32, [], []):
-            pass
+    arguments = 0, dist.group.WORLD, 0, "ring", 4, 4, torch.float32, [], []
+    with DebugMode() as mode, commtrace.record_param_comms(*arguments):
+        pass
     (note,) = notes(mode)
     assert note.startswith("custom ") and "bytes=16->16" in note
 
