@@ -16,6 +16,7 @@ _COMMANDS = {
     "export": "write a run for Perfetto or Chrome, or as tables",
     "view": "open a run in Perfetto",
     "diagnose": "say why a job hangs or died, and which rank is at fault",
+    "bench": "measure what each DTensor redistribution costs",
     "build": "compile the native tracer for the installed torch",
 }
 

@@ -1,0 +1,1 @@
+"""The redistribution benchmark. `measure.measure` runs a sweep's cases and returns a table."""

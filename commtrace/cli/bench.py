@@ -1,0 +1,228 @@
+"""`commtrace bench`: what each redistribution costs on this backend and device."""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import polars as pl
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from commtrace.bench import sweep
+from commtrace.capture.build import ensure_built
+from commtrace.cli._launch import add_process_count, torchrun_command
+from commtrace.cli._runs import tell
+from commtrace.errors import CommtraceError
+from commtrace.export import bench_table, terminal
+from commtrace.export.output import replacing
+from commtrace.export.sections import Report
+
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_process_count(parser)
+    parser.add_argument("--backend", choices=("gloo", "nccl"), help="default: nccl on cuda, gloo on cpu")
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
+    cases = parser.add_argument_group("cases", "A LIST has commas or spaces between its items.")
+    for name, summary in {
+        "--src": "placements to start from, such as S0,P or '[S0,R]' (default: all)",
+        "--dst": "placements to end in (default: all)",
+        "--mesh": "mesh shapes, such as 8,2x4 (default: a line, and the squarest grid)",
+        "--sizes": "such as 1MiB, or a shape: 1024x4096 (default: 4KiB,128KiB,2MiB; on a grid, 128KiB)",
+        "--dtypes": "default: float32,bfloat16; on a grid, float32",
+    }.items():
+        cases.add_argument(name, nargs="+", action="extend", metavar="LIST", help=summary)
+    cases.add_argument("--shards", choices=("even", "uneven"), help="default: both")
+    cases.add_argument(
+        "--rounds", type=int, metavar="N", help="timed rounds a case (default: 5 to 201, as fit 10 s in all)"
+    )
+    output = parser.add_argument_group("output")
+    output.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    output.add_argument("-o", "--output", metavar="FILE", help="also write the table, as .csv or .parquet")
+    output.add_argument("--plot", metavar="FILE", help="also draw the results, as .png, .svg or .pdf")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    chosen = _sweep(arguments)
+    if arguments.rounds is not None and arguments.rounds < 1:
+        raise CommtraceError(f"--rounds must be at least 1, not {arguments.rounds}")
+    is_rank = all(name in os.environ for name in _LAUNCHER_VARIABLES)
+    # Other hosts need not have the outputs' folders.
+    if not is_rank or os.environ["RANK"] == "0":
+        _check_outputs(arguments)
+    if is_rank and arguments.nproc_per_node is not None:
+        raise CommtraceError("this is already a rank of a job; under torchrun, leave out --nproc-per-node")
+    if not is_rank and arguments.nproc_per_node is None:
+        raise CommtraceError(
+            "no ranks; add --nproc-per-node 2, or run: torchrun --nproc-per-node 2 -m commtrace bench"
+        )
+    try:
+        return _run_rank(arguments, chosen) if is_rank else _start_ranks(arguments, chosen)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _sweep(arguments: argparse.Namespace) -> sweep.Sweep:
+    def items(option: str, parse: Callable[[str], Any]) -> list[Any]:
+        try:
+            return [
+                parse(item) for word in getattr(arguments, option) or () for item in sweep.split_list(word)
+            ]
+        except CommtraceError as error:
+            raise CommtraceError(f"--{option}: {error}") from None
+
+    return sweep.Sweep(
+        meshes=items("mesh", sweep.parse_mesh),
+        src=items("src", sweep.parse_layout),
+        dst=items("dst", sweep.parse_layout),
+        sizes=items("sizes", sweep.parse_size),
+        dtypes=items("dtypes", sweep.parse_dtype),
+        even=None if arguments.shards is None else arguments.shards == "even",
+    )
+
+
+class _Rehearsed(Exception):
+    pass
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Go as far with each file as can be undone."""
+    outputs = (arguments.output, bench_table.TABLE_FORMATS), (arguments.plot, bench_table.PLOT_FORMATS)
+    for path, formats in outputs:
+        if path is None:
+            continue
+        bench_table.format_among(formats, path)
+        # Opening and closing a pipe would end its reader.
+        if not (os.path.exists(path) and Path(path).is_fifo()):
+            with suppress(_Rehearsed), replacing(path):
+                raise _Rehearsed
+
+
+def _start_ranks(arguments: argparse.Namespace, chosen: sweep.Sweep) -> int:
+    """Runs torchrun in this process, since its command turns every status into 1 and a long traceback."""
+    if arguments.nproc_per_node.isdecimal():
+        chosen.cases(int(arguments.nproc_per_node))
+    ensure_built()
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    from commtrace.bench.ranks import choose
+
+    try:
+        world_size = torchrun.determine_local_world_size(arguments.nproc_per_node)
+    except ValueError as error:
+        raise CommtraceError(f"--nproc-per-node {arguments.nproc_per_node}: {error}") from None
+    chosen.cases(world_size)
+    choose(arguments.backend, arguments.device, world_size)
+    command = torchrun_command(str(world_size), ["bench", *_options(arguments)])
+    logging.disable(logging.ERROR)
+    try:
+        torchrun.main(command[command.index(torchrun.__name__) + 1 :])
+    except SignalException as error:
+        return 128 + error.sigval
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode < 0:
+            raise CommtraceError(f"rank {rank} was ended by {failure.signal_name()}") from None
+        return failure.exitcode
+    finally:
+        logging.disable(logging.NOTSET)
+    return 0
+
+
+def _options(arguments: argparse.Namespace) -> Iterator[str]:
+    for name, value in vars(arguments).items():
+        if name not in ("command", "nproc_per_node") and value:
+            for item in value if isinstance(value, list) else [value]:
+                yield f"--{name}" if item is True else f"--{name}={item}"
+
+
+def _run_rank(arguments: argparse.Namespace, chosen: sweep.Sweep) -> int:
+    """Rank 0 alone prints, writes and sets the status: torchrun would end it early if another failed."""
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    cases = chosen.cases(world_size)
+    ensure_built()
+    stdout = _take_stdout()
+    import torch
+    import torch.distributed as dist
+
+    from commtrace.bench.measure import measure
+    from commtrace.bench.ranks import choose, connect
+
+    backend, device = choose(arguments.backend, arguments.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    ranks = connect(backend, device)
+    with _progress(shown=rank == 0) as advance:
+        results, notes = measure(cases, ranks, arguments.rounds, advance)
+    ranks.barrier()
+    dist.destroy_process_group()
+    if rank != 0:
+        return 0
+    if results.is_empty():
+        raise CommtraceError(f"no case could be measured. {' '.join(notes)}")
+    report = {
+        "world_size": world_size,
+        "backend": backend,
+        "device": device,
+        "torch_version": str(torch.__version__),
+        "notes": notes + chosen.notes(world_size),
+        "cases": results.to_dicts(),
+    }
+    return _deliver(arguments, report, results, stdout)
+
+
+def _take_stdout() -> IO[str]:
+    """The real stdout. From here on, what anything else prints to it, as NCCL and Gloo do, goes to stderr."""
+    sys.stdout.flush()
+    real = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+    os.dup2(2, 1)
+    return real
+
+
+@contextmanager
+def _progress(shown: bool) -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on a terminal, or else a line a quarter. No thread draws it: one would disturb the times."""
+    console = terminal.console(sys.stderr)
+    has_bar = shown and sys.stderr.isatty() and console.is_interactive
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
+    with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not has_bar) as bar:
+        task = bar.add_task("Finding the legal pairs", total=None)
+
+        def advance(activity: str, done: int, total: int) -> None:
+            parts = 100 if has_bar else 4
+            if not shown or done * parts // total == (done - 1) * parts // total:
+                return
+            if has_bar:
+                bar.update(task, description=activity, completed=done, total=total, refresh=True)
+            else:
+                tell(f"{activity}: {done:,} of {total:,} cases")
+
+        yield advance
+
+
+def _deliver(arguments: argparse.Namespace, report: Report, results: pl.DataFrame, stdout: IO[str]) -> int:
+    # Neither a reader that has left nor a file that fails may cost the other its results.
+    with suppress(BrokenPipeError), stdout:
+        if arguments.json:
+            print(json.dumps(report, indent=2), file=stdout)
+        else:
+            bench_table.render(report, terminal.console(stdout))
+    if arguments.output is not None:
+        bench_table.write_table(results, arguments.output)
+        tell(f"Wrote {arguments.output}")
+    if arguments.plot is not None:
+        from commtrace.export.bench_plot import write_plot
+
+        write_plot(report, arguments.plot)
+        tell(f"Wrote {arguments.plot}")
+    wrong = results.filter(~results["correct"])
+    if wrong.height:
+        tell(f"commtrace: wrong results: {wrong.height:,}, first {wrong['src'][0]} -> {wrong['dst'][0]}")
+    return 1 if wrong.height else 0
