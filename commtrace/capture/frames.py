@@ -29,6 +29,10 @@ class Frame:
     def runs(self, torch_file: str, *functions: str) -> bool:
         return self.torch_file == torch_file and self.code.co_name in functions
 
+    def has(self, variable: str) -> bool:
+        code = self.code
+        return variable in code.co_varnames or variable in code.co_cellvars or variable in code.co_freevars
+
     def probe(self, variable: str) -> Any:
         """Lets the native tracer read that local variable at each call. It reads nothing if there is none."""
         names = [*self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars]

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from commtrace.capture import torch_internals
+from commtrace.capture.causes import pipeline
 from commtrace.capture.imports import ImportWatcher
 from commtrace.capture.native import load_native
 from commtrace.capture.torch_internals import REDISTRIBUTE_FUNCTION, require
@@ -27,6 +28,8 @@ class Patches:
         self._follow_optimizers()
         self._follow_batches()
         self.when_imported(torch_internals.REDISTRIBUTE_MODULE, self._follow_redistributions)
+        self.when_imported(pipeline.STAGE_MODULE, self._label_microbatches)
+        self.when_imported("torch.distributed.nn.functional", self._follow_differentiable_collectives)
         for module, path, kind in (
             (torch_internals.REDISTRIBUTE_MODULE, "Redistribute.forward", hook.NODE_FORWARD),
             (torch_internals.REDISTRIBUTE_MODULE, "NestedRedistribute.forward", hook.NODE_FORWARD),
@@ -85,6 +88,17 @@ class Patches:
         group = dist.ProcessGroup
         for name in ("_start_coalescing", "_end_coalescing"):
             self.replace(group, name, getattr(self._native, f"wrap{name}")(require(group, name), group))
+
+    def _label_microbatches(self, module: Any) -> None:
+        stage = require(module, "_PipelineStageBase")
+        for name, phase in pipeline.STAGE_METHODS.items():
+            self.replace(stage, name, pipeline.labelling(require(stage, name), phase))
+
+    def _follow_differentiable_collectives(self, module: Any) -> None:
+        """A loss calls these outside any module, which leaves their backward no other line to point to."""
+        for function in torch.autograd.Function.__subclasses__():
+            if function.__module__ == module.__name__:
+                self._hook(function.forward, self._native.Hook.NODE_FORWARD)
 
     def _follow_redistributions(self, module: Any) -> None:
         original = require(module, REDISTRIBUTE_FUNCTION)

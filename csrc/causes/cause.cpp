@@ -134,6 +134,12 @@ Cause findCause(const Lock& lock, Session& session, const CallStack& stack, cons
 void explainNativeCaller(const Lock& lock, Session& session, Cause& cause, bool reducesGradients) {
   const auto node = torch::autograd::get_current_node();
   const AccumulateGrad* accumulator = asAccumulator(node.get());
+  // In a static graph's first step, DDP reduces every bucket from a callback, after the last node.
+  if (!node && torch::autograd::get_current_graph_task_id() >= 0) {
+    cause.cause = session.definitions.string(lock, "ddp");
+    cause.detail = session.definitions.string(lock, "static graph");
+    return;
+  }
   // DDP's reducer is the one piece of C++ that communicates from a gradient's accumulator.
   cause.cause = session.definitions.string(lock, accumulator ? "ddp" : "user");
   if (accumulator == nullptr) {

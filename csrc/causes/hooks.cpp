@@ -142,8 +142,9 @@ struct NodeForward {
   // Function.apply has just made the node.
   void started(PyObject*) {
     const CallStack stack(session);
+    const auto refinement = refine(session, stack);
     const Lock lock;
-    session.timelines.claimLastNode(lock, findCause(lock, session, stack).origin);
+    session.timelines.claimLastNode(lock, findCause(lock, session, stack, refinement.get()).origin);
   }
   void finished() {}
 

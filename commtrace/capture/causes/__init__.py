@@ -1,35 +1,43 @@
-"""Says which part of torch caused a collective: the `cause` and `cause_detail` columns."""
+"""Says which part of torch caused a collective: the `cause` and `cause_detail` columns.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+The rules know torch's frames by file and function. Where a release has renamed one, a later and plainer rule
+answers.
+"""
 
+from collections.abc import Sequence
+
+from commtrace.capture.causes.ddp import judge_ddp
+from commtrace.capture.causes.dtensor import judge_dtensor, judge_redistribution
+from commtrace.capture.causes.fsdp import judge_fsdp1, judge_fsdp2
+from commtrace.capture.causes.libraries import judge_library, judge_the_rest
+from commtrace.capture.causes.pipeline import judge_pipeline
+from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
 from commtrace.capture.frames import Frame
 from commtrace.capture.modules import ModulePaths
 from commtrace.capture.names import Names
 
-
-@dataclass(frozen=True)
-class Verdict:
-    """What a stack alone says. With no `cause`, the native tracer decides between `ddp` and `user`."""
-
-    cause: str | None = None
-    detail: str | None = None
-    # Called at each call from this stack, with the values of `probes`. Returns a native Refinement, or None.
-    refine: Callable[..., Any] | None = None
-    probes: Sequence[Any] = ()
+# The first to answer wins, so a part of torch comes before those that call it.
+_RULES = (
+    judge_redistribution,
+    judge_fsdp2,
+    judge_library,
+    judge_dtensor,
+    judge_fsdp1,
+    judge_ddp,
+    judge_pipeline,
+)
 
 
 class Causes:
     def __init__(self, names: Names, modules: ModulePaths) -> None:
-        self._names = names
-        self._modules = modules
+        self._refinements = Refinements(names, modules)
 
     def judge(self, frames: Sequence[Frame]) -> Verdict:
         """Called once for each stack, which may be a collective's, a redistribution's or a module's."""
-        if any(
-            frame.torch_file in ("distributed/tensor/_redistribute.py", "distributed/tensor/_dispatch.py")
-            for frame in frames
-        ):
-            return Verdict("redistribution")
-        return Verdict("user" if any(frame.is_user for frame in frames) else None)
+        if not frames or frames[0].runs("nn/modules/module.py", "_wrapped_call_impl"):
+            return Verdict()
+        stack = Stack(frames)
+        for rule in _RULES:
+            if verdict := rule(stack, self._refinements):
+                return verdict
+        return judge_the_rest(stack)

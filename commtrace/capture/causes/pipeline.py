@@ -1,0 +1,61 @@
+"""The sends and receives of torch.distributed.pipelining.
+
+A schedule batches those of several stages and microbatches, so each is labelled when its stage makes it.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
+
+STAGE_MODULE = "torch.distributed.pipelining.stage"
+# The methods of a stage that make a microbatch's operations, and the pass that those serve.
+STAGE_METHODS = {
+    "get_fwd_send_ops": "forward",
+    "get_fwd_recv_ops": "forward",
+    "get_bwd_send_ops": "backward",
+    "get_bwd_recv_ops": "backward",
+}
+_PIPELINING = "distributed/pipelining/"
+
+_labels: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
+
+
+def labelling(method: Callable[..., Any], phase: str) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def make_and_label(stage: Any, *arguments: Any, **keywords: Any) -> Any:
+        operations = method(stage, *arguments, **keywords)
+        microbatch = next(iter((*arguments, *keywords.values())), None)
+        label = (f"stage {stage.stage_index}, microbatch {microbatch}, {phase}", phase)
+        _labels.update((operation, label) for operation in operations)
+        return operations
+
+    return make_and_label
+
+
+def judge_pipeline(stack: Stack, refinements: Refinements) -> Verdict | None:
+    frames = stack.in_library
+    if frames.find(_PIPELINING) is None:
+        return None
+    if stage_frame := frames.find(_PIPELINING + "stage.py"):
+        # By itself, a stage exchanges only the shapes of what it will send.
+        def refine_set_up(stage: Any) -> Any:
+            index = getattr(stage, "stage_index", None)
+            return None if index is None else refinements.get(detail=f"stage {index}, set-up")
+
+        return Verdict("pipeline", "set-up", refine_set_up, [stage_frame.probe("self")])
+    if frames.find(_PIPELINING, "_initialize_stage", "_initialize_stages"):
+        return Verdict("pipeline", "set-up")
+
+    def refine(*candidates: Any) -> Any:
+        for operation in candidates:
+            if isinstance(operation, dist.P2POp) and (label := _labels.get(operation)):
+                return refinements.get(detail=label[0], phase=label[1])
+        return None
+
+    probes = [frame.probe(name) for frame in frames for name in ("p2p_op", "p") if frame.has(name)]
+    return Verdict("pipeline", None, refine, probes)

@@ -1,0 +1,111 @@
+"""What a rule is given, and what it answers."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from commtrace.capture.frames import Frame
+from commtrace.capture.modules import ModulePaths
+from commtrace.capture.names import Names
+from commtrace.capture.native import load_native
+
+_MOST_CACHED = 8192
+# These only pass on a call that somebody else made.
+_INTERCEPTORS = ("__torch_dispatch__", "__torch_function__")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a stack alone says. With no `cause`, the native tracer decides between `ddp` and `user`."""
+
+    cause: str | None = None
+    detail: str | None = None
+    # Called at each call from this stack, with the values of `probes`. Returns a native Refinement, or None.
+    refine: Callable[..., Any] | None = None
+    probes: Sequence[Any] = ()
+
+
+class Frames(tuple[Frame, ...]):
+    """Innermost first."""
+
+    def under(self, *paths: str) -> Iterator[Frame]:
+        """Those whose file, below torch's folder, begins with one of the paths."""
+        return (frame for frame in self if frame.torch_file.startswith(paths))
+
+    def find(self, path: str, *functions: str) -> Frame | None:
+        """The innermost under `path` that runs one of the functions, or any if none is named."""
+        found = (frame for frame in self.under(path) if not functions or frame.code.co_name in functions)
+        return next(found, None)
+
+
+class Stack:
+    def __init__(self, frames: Sequence[Frame]) -> None:
+        self.all = Frames(frames)
+        # Whatever calls a module, as a pipeline does, is not the cause of what the module does.
+        self.in_module = Frames(takewhile(lambda f: not f.runs("nn/modules/module.py", "_call_impl"), frames))
+        # Nor is a library the cause of what a function of the user's does when it calls that back.
+        self.in_library = Frames(takewhile(lambda frame: not is_users_call(frame), self.in_module))
+
+
+def is_users_call(frame: Frame) -> bool:
+    return frame.is_user and frame.code.co_name not in _INTERCEPTORS
+
+
+class Refinements:
+    """Makes native Refinements, each once. It keeps neither modules nor meshes alive."""
+
+    def __init__(self, names: Names, modules: ModulePaths) -> None:
+        self.names = names
+        self.modules = modules
+        self._made: dict[tuple[Any, ...], Any] = {}
+        # By id, because meshes hash by value, and slowly.
+        self._meshes: dict[int, tuple[weakref.ref[Any], Any]] = {}
+
+    def get(
+        self,
+        *,
+        cause: str | None = None,
+        detail: str | None = None,
+        phase: str | None = None,
+        path: str | None = None,
+        module: Any = None,
+        mesh: Any = None,
+    ) -> Any:
+        address = 0 if module is None else id(module)
+        dimensions = None if mesh is None else self._dimensions_of(mesh)
+        key = (cause, detail, phase, path, address, dimensions)
+        made = self._made.get(key)
+        if made is None:
+            if len(self._made) >= _MOST_CACHED:
+                self._made.clear()
+            text = self.names.text
+            made = self._made[key] = load_native().Refinement(
+                cause=text(cause),
+                detail=text(detail),
+                phase=text(phase),
+                module=text(path),
+                module_object=address,
+                mesh=dimensions,
+            )
+        return made
+
+    def _dimensions_of(self, mesh: Any) -> Any:
+        known = self._meshes.get(id(mesh))
+        if known is None or known[0]() is not mesh:
+            if not hasattr(mesh, "mesh_dim_names"):
+                return None
+            if len(self._meshes) >= _MOST_CACHED:
+                self._meshes.clear()
+            known = self._meshes[id(mesh)] = (weakref.ref(mesh), self.names.mesh(mesh))
+        return known[1]
+
+
+def on_own_mesh(cause: str, detail: str | None, frames: Frames, refinements: Refinements) -> Verdict:
+    """Takes `mesh_dim` from the mesh that the frames work on, as several meshes can share one group."""
+    for frame in frames.under("distributed/tensor/"):
+        for name in ("mesh", "device_mesh", "compute_mesh"):
+            if frame.has(name):
+                return Verdict(cause, detail, lambda mesh: refinements.get(mesh=mesh), [frame.probe(name)])
+    return Verdict(cause, detail)
