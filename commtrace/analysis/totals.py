@@ -18,6 +18,7 @@ CALL_START = pl.coalesce("start_ns", "issue_ns")
 
 _CALL_TIME = pl.col("done_ns") - CALL_START
 _IS_BOUND = ~pl.col("done_exact") & pl.col("done_ns").is_not_null()
+_MODULES = pl.col("module").drop_nulls().unique().alias("modules")
 
 _CALL_KEYS = ("op", "group", "mesh_dim", "cause", "cause_detail", "phase", "module", "source")
 _REDISTRIBUTION_KEYS = ("src", "dst", "kind", "aten_op", "arg_index", "mesh", "dtype", "phase", "source")
@@ -145,9 +146,6 @@ def _own_costs(redistributions: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFra
         (pl.when(is_over).then(time).alias(name) for name, time in times.items()),
         is_bound=each(calls["is_bound"]) > 0,
     )
-
-
-_MODULES = pl.col("module").drop_nulls().unique().alias("modules")
 
 
 def _for_one_rank(rows: pl.DataFrame, keys: Sequence[str], details: Sequence[pl.Expr] = ()) -> pl.DataFrame:
