@@ -1,0 +1,57 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Empty means: the torch that $(PYTHON) already has, or else 2.13.0.
+TORCH ?=
+MATRIX = 2.11.0 2.13.0 2.14.1
+
+RUN = $(VENV)/bin/python
+PIP = $(RUN) -m pip install --quiet --disable-pip-version-check
+TORCH_HOME = import importlib.util, pathlib; print(pathlib.Path(importlib.util.find_spec("torch").origin).parents[1])
+
+.PHONY: demo test test-matrix lint bench
+
+demo: $(VENV)/has-commtrace
+	$(RUN) -m commtrace demo
+
+test: $(VENV)/has-test
+	$(RUN) -m commtrace build
+	$(RUN) -m pytest
+
+test-matrix:
+	for version in $(MATRIX); do $(MAKE) test TORCH=$$version VENV=.venv-$$version || exit; done
+
+lint: $(VENV)/has-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	find csrc tests -name '*.h' -o -name '*.c' -o -name '*.cpp' | xargs $(VENV)/bin/clang-format --dry-run -Werror
+
+# TRACES is a folder of torch.profiler traces with NCCL kernels; see benchmarks/kineto.py.
+bench: $(VENV)/has-commtrace
+	$(RUN) benchmarks/overhead.py
+	$(RUN) benchmarks/debug_mode.py
+	$(RUN) benchmarks/export.py
+	$(RUN) benchmarks/scale.py
+ifdef TRACES
+	$(PYTHON) -m venv .venv-hta
+	.venv-hta/bin/pip install --quiet HolisticTraceAnalysis==0.5.0 --editable .
+	.venv-hta/bin/python benchmarks/kineto.py speed $(TRACES)
+	$(RUN) benchmarks/kineto.py memory $(TRACES)
+endif
+
+$(VENV)/has-torch:
+	$(PYTHON) -m venv $(VENV)
+	if [ -z "$(TORCH)" ] && home=$$($(PYTHON) -c '$(TORCH_HOME)' 2>/dev/null); then \
+	  echo "$$home" > "$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/installed-torch.pth"; \
+	else \
+	  $(PIP) torch==$(or $(TORCH),2.13.0); \
+	fi
+	touch $@
+
+$(VENV)/has-commtrace: $(VENV)/has-torch pyproject.toml
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: $(VENV)/has-torch pyproject.toml
+	$(PIP) --editable '.[$*]'
+	touch $@
