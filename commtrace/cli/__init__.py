@@ -17,6 +17,7 @@ _COMMANDS = {
     "view": "open a run in Perfetto",
     "diagnose": "say why a job hangs or died, and which rank is at fault",
     "bench": "measure what each DTensor redistribution costs",
+    "demo": "trace a small tensor-parallel transformer on CPU",
     "build": "compile the native tracer for the installed torch",
 }
 

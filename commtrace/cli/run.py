@@ -6,6 +6,7 @@ import errno
 import importlib.machinery
 import importlib.util
 import os
+import pkgutil
 import runpy
 import shlex
 import sys
@@ -88,7 +89,7 @@ class _TracedJob:
         atexit.register(self._finish)
         ImportWatcher("torch", self._start)
         try:
-            _run_module(words) if is_module else _run_script(words)
+            _run_program(words, is_module)
         except BaseException as error:
             if not isinstance(error, SystemExit) or error.code:
                 self._finish(error)
@@ -173,24 +174,24 @@ def _set_import_root(folder: str) -> None:
         sys.path[0] = folder
 
 
-def _run_module(words: list[str]) -> None:
-    sys.argv = list(words)
-    runpy.run_module(words[0], run_name="__main__", alter_sys=True)
-
-
-def _run_script(words: list[str]) -> None:
+def _run_program(words: list[str], is_module: bool) -> None:
+    # runpy's public functions would take __main__ away again before the job's threads and exit handlers end.
+    # This one is what the interpreter itself calls.
+    run_as_main = vars(runpy)["_run_module_as_main"]
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=sys.modules["builtins"], __annotations__={})
     sys.argv = list(words)
     path = os.path.abspath(words[0])
-    if os.path.isdir(path) or path.endswith((".pyc", ".pyz", ".zip")):
-        runpy.run_path(path, run_name="__main__")
-        return
-    _set_import_root(os.path.dirname(os.path.realpath(path)))
-    # Not through runpy, which would take __main__ away again before the job's threads and exit handlers end.
-    main = ModuleType("__main__")
-    loader = importlib.machinery.SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __loader__=loader, __cached__=None, __builtins__=sys.modules["builtins"])
-    sys.modules["__main__"] = main
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+    if is_module:
+        run_as_main(words[0])
+    elif pkgutil.get_importer(path) is not None:  # a folder or an archive
+        _set_import_root(path)
+        run_as_main("__main__", alter_argv=False)
+    else:
+        _set_import_root(os.path.dirname(os.path.realpath(path)))
+        loader = importlib.machinery.SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
 def _report_as_python_would(error: Exception) -> None:

@@ -1,0 +1,1 @@
+"""The job that `commtrace demo` copies out and traces."""
