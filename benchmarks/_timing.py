@@ -19,7 +19,7 @@ Variant = Callable[[], AbstractContextManager[object]]
 
 
 def _nanoseconds_a_call(call: Callable[[], object], repeats: int) -> float:
-    for _ in range(_WARM_UP_CALLS):
+    for _ in range(min(_WARM_UP_CALLS, repeats)):
         call()
     start = time.thread_time_ns()
     for _ in range(repeats):
@@ -27,12 +27,13 @@ def _nanoseconds_a_call(call: Callable[[], object], repeats: int) -> float:
     return (time.thread_time_ns() - start) / repeats
 
 
-def median_microseconds(
-    call: Callable[[], object], variants: Mapping[str, Variant], rounds: int = ROUNDS
-) -> dict[str, float]:
-    """What `call` takes inside each variant's context. Entering and leaving the context is not timed."""
-    fitting = int(_ROUND_NS / max(_nanoseconds_a_call(call, _CALLS_A_ROUND[0]), 1))
-    repeats = min(max(fitting, _CALLS_A_ROUND[0]), _CALLS_A_ROUND[-1])
+def sample_microseconds(
+    call: Callable[[], object], variants: Mapping[str, Variant], rounds: int, repeats: int | None = None
+) -> dict[str, list[float]]:
+    """What `call` takes in each round, inside each variant's context. Entering and leaving is not timed."""
+    if repeats is None:
+        fitting = int(_ROUND_NS / max(_nanoseconds_a_call(call, _CALLS_A_ROUND[0]), 1))
+        repeats = min(max(fitting, _CALLS_A_ROUND[0]), _CALLS_A_ROUND[-1])
     names = list(variants)
     samples: dict[str, list[float]] = {name: [] for name in names}
     # A full collection of torch's own objects would land on whichever variant happened to be running.
@@ -43,7 +44,14 @@ def median_microseconds(
             first = number % len(names)
             for name in names[first:] + names[:first]:
                 with variants[name]():
-                    samples[name].append(_nanoseconds_a_call(call, repeats))
+                    samples[name].append(_nanoseconds_a_call(call, repeats) / 1000)
     finally:
         gc.unfreeze()
-    return {name: statistics.median(times) / 1000 for name, times in samples.items()}
+    return samples
+
+
+def median_microseconds(
+    call: Callable[[], object], variants: Mapping[str, Variant], rounds: int = ROUNDS
+) -> dict[str, float]:
+    samples = sample_microseconds(call, variants, rounds)
+    return {name: statistics.median(times) for name, times in samples.items()}
