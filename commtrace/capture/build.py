@@ -1,7 +1,7 @@
 """Compiles the native tracer against the installed torch.
 
-torch's own extension builder is not used: its cache ignores torch's version, its lock outlives a killed build,
-and it needs ninja on the PATH. Nothing here imports torch, so `run` can build before the job has done so.
+torch's own extension builder is not used: its cache ignores torch's version, its lock outlives a killed
+build, and it needs ninja on the PATH. Nothing here imports torch, so `run` can build before the job does.
 """
 
 import hashlib
@@ -116,7 +116,7 @@ def _run(command: list[str], target: Path) -> None:
     log.write_text(f"{shlex.join(command)}\n{result.stdout}{result.stderr}")
     if result.returncode != 0:
         raise CommtraceError(
-            f"{command[0]} could not compile the native tracer, which needs C++20 (GCC 11 or Clang 16); see {log}"
+            f"{command[0]} could not compile the native tracer (it needs GCC 11 or Clang 16); see {log}"
         )
     _say(f"the compiler gave warnings; see {log}")
 

@@ -46,7 +46,7 @@ class ParamCommsDebugInfo(_NativeInfo):
             group = dist.group.WORLD
         if isinstance(group, dist.ProcessGroup):
             members = torch_internals.members_of(torch_internals.address_of(group))
-            labels = (group.group_name, group.group_desc, group.size(), members)
+            labels = (str(group.group_name), group.group_desc, group.size(), members)
             rank = group.rank() if rank is None else rank
         else:
             group_name, description = group if isinstance(group, tuple) else (group, "")

@@ -1,7 +1,7 @@
 """Runs code when the job imports a module, so that the tracer never imports it first.
 
-An early import would change the job: torch reads environment variables as it loads, and scripts set them above
-their imports. It would also cost a job that never uses DTensor a second to load it.
+An early import would change the job: torch reads environment variables as it loads, and scripts set them
+above their imports. It would also cost a job that never uses DTensor a second to load it.
 """
 
 import contextlib

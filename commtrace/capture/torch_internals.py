@@ -22,7 +22,7 @@ def require(owner: Any, path: str) -> Any:
         value = getattr(value, name, None)
         if value is None:
             raise CommtraceError(
-                f"torch {torch.__version__} has no {owner.__name__}.{path}; commtrace supports torch 2.11 to 2.14"
+                f"torch {torch.__version__} has no {owner.__name__}.{path}; use torch 2.11 to 2.14"
             )
     return value
 

@@ -215,9 +215,7 @@ WorkPointer followLaunch(const std::shared_ptr<Device>& device, Calls calls, std
   }
   const auto span = std::make_shared<DeviceSpan>(*device, calls, std::move(entered), std::move(left), lane);
   if (work) {
-    static const bool backendKeepsDurations =
-        c10d::getCvarBool({"TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"}, false);
-    if (backendKeepsDurations) {
+    if (c10d::getCvarBool({"TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"}, false)) {
       span->takeDurationFrom(work);
     }
     followOutcome(*work, span);

@@ -1,0 +1,162 @@
+"""The timing of calls that run on a device, against a simulated one that knows the truth."""
+
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import commtrace
+from tests.capture.helpers import import_extension, named, profiler_events, rows
+from tests.support.ranks import Pool
+
+MS = 1_000_000
+SUCCESS, TIMEOUT = 0, 1
+
+
+@pytest.fixture(scope="module")
+def simulate(extension_path):
+    # A device cannot be unregistered, so it gets a process of its own.
+    pool = Pool(1)
+    yield lambda scenario: pool.run(run_scenario, extension_path, scenario)[0]
+    pool.close()
+
+
+class Rig:
+    def __init__(self, device):
+        self.device = device
+        self.group = device.simulated_group()
+        self.tensor = device.simulated_tensor(8)
+        device.set_collective_duration(20 * MS)
+
+    def all_reduce(self, is_async=True):
+        options = dist.AllreduceOptions()
+        options.asyncOp = is_async
+        return self.group.allreduce([self.tensor], options)
+
+
+def run_scenario(extension_path, scenario):
+    """Returns the rows, with each true start and end beside them."""
+    rig = Rig(import_extension(extension_path))
+    with commtrace.trace() as tracer:
+        # Meets the group and the stack, so that the host is quick from here on, then puts it far ahead.
+        rig.all_reduce(is_async=False)
+        rig.device.compute(500 * MS)
+        scenario(rig)
+        rig.device.drain()
+        time.sleep(0.05)
+        rig.device.run_watchdog(SUCCESS)
+    assert rig.device.misuses() == 0
+    to_unix = time.time_ns() - time.monotonic_ns()
+    truth = [(start + to_unix, end + to_unix) for start, end in rig.device.truth()]
+    return rows(tracer)[1:], truth[1:]
+
+
+def assert_exact(row, truth):
+    assert (row["status"], row["done_exact"]) == ("done", True)
+    assert row["device_ns"] == pytest.approx(truth[1] - truth[0], abs=10_000)
+    assert (row["start_ns"], row["done_ns"]) == pytest.approx(truth, abs=10 * MS)
+
+
+def synchronous(rig):
+    assert rig.all_reduce(is_async=False) is None
+
+
+def waited_at_once(rig):
+    rig.all_reduce().wait()
+
+
+@pytest.mark.parametrize("scenario", [synchronous, waited_at_once])
+def test_times_are_the_devices_and_not_the_enqueue(simulate, scenario):
+    (row,), (truth,) = simulate(scenario)
+    assert_exact(row, truth)
+    assert row["issue_ns"] + row["blocked_ns"] < row["start_ns"]
+
+
+def queued_behind_each_other(rig):
+    for work in [rig.all_reduce(), rig.all_reduce()]:
+        work.wait()
+
+
+def test_a_call_starts_when_the_one_before_it_ends(simulate):
+    for row, truth in zip(*simulate(queued_behind_each_other), strict=True):
+        assert_exact(row, truth)
+
+
+def hidden_behind_compute(rig):
+    work = rig.all_reduce()
+    rig.device.compute(60 * MS)
+    work.wait()
+
+
+def only_its_future_is_used(rig):
+    rig.all_reduce().get_future().wait()
+
+
+@pytest.mark.parametrize("scenario", [hidden_behind_compute, only_its_future_is_used])
+def test_an_end_that_no_stream_waited_for_is_an_upper_bound(simulate, scenario):
+    (row,), (truth,) = simulate(scenario)
+    assert (row["status"], row["done_exact"], row["device_ns"]) == ("done", False, None)
+    assert row["done_ns"] > truth[1]
+
+
+def with_backend_timing(rig):
+    os.environ["TORCH_NCCL_ENABLE_TIMING"] = "1"
+    try:
+        rig.all_reduce()
+        hidden_behind_compute(rig)
+    finally:
+        del os.environ["TORCH_NCCL_ENABLE_TIMING"]
+
+
+def test_the_backends_own_timing_makes_every_end_exact(simulate):
+    for row, truth in zip(*simulate(with_backend_timing), strict=True):
+        assert_exact(row, truth)
+
+
+def batched(rig):
+    rig.group._start_coalescing(rig.tensor.device)
+    assert rig.group.send([rig.tensor], 1, 0) is None
+    assert rig.group.recv([rig.tensor], 1, 0) is None
+    rig.group._end_coalescing(rig.tensor.device).wait()
+
+
+def test_batched_sends_and_receives_end_with_their_batch(simulate):
+    (send, recv), (truth,) = simulate(batched)
+    for row in (send, recv):
+        assert_exact(row, truth)
+        assert row["wait_ns"] is not None
+
+
+def timed_out(rig):
+    rig.all_reduce()
+    rig.device.run_watchdog(TIMEOUT)
+
+
+def test_the_watchdogs_timeout_fails_the_call(simulate):
+    (row,), _ = simulate(timed_out)
+    assert (row["status"], row["error"]) == ("failed", "the backend's watchdog timed out")
+
+
+def captured(rig):
+    rig.device.set_capturing(True)
+    synchronous(rig)
+    waited_at_once(rig)
+    rig.device.set_capturing(False)
+
+
+@pytest.mark.skipif(not hasattr(torch.Stream, "is_capturing"), reason="this torch cannot tell")
+def test_nothing_is_recorded_into_a_graph_and_captured_calls_do_not_look_hung(simulate):
+    calls, _ = simulate(captured)
+    assert [(row["status"], row["start_ns"], row["done_ns"]) for row in calls] == [("done", None, None)] * 2
+
+
+def profiled(rig):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        synchronous(rig)
+    assert len(named(profiler_events(profile), "record_param_comms")) == 1
+
+
+def test_nccls_own_profiler_tag_is_not_doubled(simulate):
+    assert len(simulate(profiled)[0]) == 1

@@ -1,0 +1,207 @@
+"""The journal under hard conditions: kills, forks, full disks, size limits and reused folders."""
+
+import ctypes
+import gc
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import commtrace
+from commtrace.tables.reader import read
+from tests.capture.helpers import line_with, next_line, rows
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+def communicate(calls):
+    tensor = torch.ones(1)
+    for _ in range(calls):
+        dist.all_reduce(tensor)
+
+
+def in_forked_child(action):
+    """Returns its exit status."""
+    pid = os.fork()
+    if pid == 0:
+        status = 1
+        try:
+            action()
+            status = 0
+        finally:
+            os._exit(status)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+@pytest.mark.parametrize("mapped", ["1", "0"])
+def test_a_killed_rank_leaves_its_last_call(fake_world, tmp_path, monkeypatch, mapped):
+    monkeypatch.setenv("COMMTRACE_MMAP", mapped)
+
+    def die_in_a_call():
+        with commtrace.trace(tmp_path):
+            communicate(1000)
+            assert (str(tmp_path) in Path("/proc/self/maps").read_text()) == (mapped == "1")
+            with commtrace.record_param_comms(name="last"):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    assert in_forked_child(die_in_a_call) == -signal.SIGKILL
+    tables = read(tmp_path)
+    assert tables.collectives["status"].to_list() == ["done"] * 1000 + ["pending"]
+    assert tables.ranks["state"].to_list() == ["open"]
+
+
+def test_a_forked_worker_writes_nothing_to_its_parents_journal(fake_world):
+    def work():
+        communicate(500)
+        tracer.__exit__(None, None, None)
+
+    with commtrace.trace() as tracer:
+        communicate(1)
+        assert in_forked_child(work) == 0
+        communicate(1)
+    assert rows(tracer, "seq") == [(0,), (1,)]
+
+
+@pytest.mark.parametrize(("room", "traces_some"), [(200_000, True), (1000, False)])
+def test_a_full_disk_stops_the_tracing_with_one_warning(fake_world, tmp_path, capfd, room, traces_some):
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+        with commtrace.trace(tmp_path):
+            communicate(5000)
+        sys.stderr.flush()
+
+    assert in_forked_child(fill_the_disk) == 0
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert str(tmp_path) in warning and "File too large" in warning and "the job goes on" in warning
+    if traces_some:
+        run = commtrace.load(tmp_path)
+        assert 1000 < run.collectives.height < 5000
+        assert any("File too large" in note for note in run.notes)
+
+
+def test_a_fault_in_the_tracer_does_not_reach_the_job(fake_world, monkeypatch, capfd):
+    monkeypatch.setattr("commtrace.capture.describer.read_stack", lambda *_: 1 / 0)
+    with commtrace.trace() as tracer:
+        communicate(1)
+        dist.barrier()
+    assert rows(tracer, "status", "source") == [("done", None)] * 2
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert "ZeroDivisionError" in warning
+
+
+def test_an_interrupt_inside_the_tracer_still_reaches_the_job(fake_world, monkeypatch):
+    monkeypatch.setattr(
+        "commtrace.capture.describer.read_stack", lambda *_: signal.raise_signal(signal.SIGINT)
+    )
+    with commtrace.trace():
+        for action in (dist.barrier, lambda: torch.nn.Identity()(1)):
+            with pytest.raises(KeyboardInterrupt):
+                action()
+
+
+def test_a_size_limit_drops_the_oldest_and_says_so(fake_world, tmp_path):
+    with commtrace.trace(tmp_path, max_size="100KB") as tracer, commtrace.record_param_comms(name="long"):
+        for _ in range(3000):
+            line = next_line()
+            dist.all_to_all_single(torch.ones(8), torch.ones(8))
+    (journal,) = tmp_path.iterdir()
+    assert journal.stat().st_size <= 100_000
+    kept = rows(tracer)
+    assert [row["seq"] for row in kept] == list(range(3000 - len(kept), 3000))
+    assert len(kept) > 100 and kept[-1]["in_splits"] == [1] * 8
+    assert {row["source"] for row in kept} == {line}
+    assert any(f"{3001 - len(kept):,}" in note for note in tracer.run.notes)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def test_memory_is_flat_and_a_collective_takes_under_128_bytes(fake_world, tmp_path):
+    calls = 100_000
+    with commtrace.trace(tmp_path):
+        communicate(1000)
+        before = resident_bytes()
+        communicate(calls)
+        grown = resident_bytes() - before
+    (journal,) = tmp_path.iterdir()
+    assert journal.stat().st_size < 128 * calls
+    assert grown < journal.stat().st_size / 10
+
+
+def test_reusing_a_folder_keeps_each_run_whole_and_apart(fake_world, tmp_path):
+    with commtrace.trace(tmp_path):
+        communicate(3)
+    (first,) = tmp_path.iterdir()
+    content = first.read_bytes()
+    with commtrace.trace(tmp_path):
+        communicate(2)
+    assert first.read_bytes() == content
+    assert [commtrace.load(tmp_path, run=run).collectives.height for run in (None, 0)] == [2, 3]
+
+
+def test_a_temporary_journal_goes_with_its_tracer(fake_world):
+    with commtrace.trace() as tracer:
+        communicate(1)
+    folder = tracer._recording.path.parent
+    run = tracer.run
+    del tracer
+    gc.collect()
+    assert not folder.exists()
+    assert run.collectives.height == 1
+
+
+def test_the_jobs_exception_is_noted(fake_world):
+    with pytest.raises(ValueError), commtrace.trace() as tracer:
+        raise ValueError("planted é")
+    assert tracer.run._tables.ranks.select("state", "message").rows() == [("raised", "ValueError: planted é")]
+
+
+def test_stacks_are_saved_while_another_thread_holds_the_gil(fake_world):
+    release = threading.Event()
+
+    def hält_still():
+        release.wait()
+
+    def hold_the_gil():
+        ctypes.PyDLL(None).usleep(1_500_000)
+
+    thread = threading.Thread(target=hält_still)
+    thread.start()
+    with commtrace.trace(stall_after=0.3) as tracer:
+        communicate(1)
+        held_since = time.time_ns()
+        hold_the_gil()
+    release.set()
+    thread.join()
+    frames = tracer.run._tables.stall_frames.filter(is_user=True)
+    found = set(frames.select("function", "source").rows())
+    assert {
+        ("hold_the_gil", line_with("usleep", hold_the_gil)),
+        ("hält_still", line_with("wait", hält_still)),
+    } <= found
+    assert frames["time_ns"].min() > held_since
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"max_size": "lots"}, "'lots'"), ({"max_size": 10}, "smallest"), ({"stall_after": -1}, "seconds")],
+)
+def test_bad_options_are_refused(options, cause):
+    with pytest.raises(commtrace.CommtraceError, match=cause):
+        commtrace.trace(**options)
+
+
+def test_an_unwritable_folder_is_refused_and_nothing_stays_patched(tmp_path):
+    (tmp_path / "file").touch()
+    before = dict(vars(torch.optim.Optimizer))
+    with pytest.raises(commtrace.CommtraceError, match=f"{tmp_path}/file: it is not a folder"):
+        commtrace.trace(tmp_path / "file").__enter__()
+    assert dict(vars(torch.optim.Optimizer)) == before

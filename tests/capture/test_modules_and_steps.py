@@ -1,0 +1,275 @@
+import gc
+import sys
+import threading
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils.checkpoint import checkpoint
+
+import commtrace
+from tests.capture.helpers import line_with, next_line, rows
+
+pytestmark = pytest.mark.usefixtures("fake_world")
+
+
+class _Exchange(torch.autograd.Function):
+    """Communicates both ways, outside any redistribution."""
+
+    @staticmethod
+    def forward(ctx, x):
+        dist.all_reduce(x.detach().clone())
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        dist.broadcast(gradient.clone(), src=0)
+        return gradient
+
+
+class Leaf(nn.Module):
+    def forward(self, x):
+        return _Exchange.apply(x).sin()
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.ModuleDict({'a "b"\né': Leaf(), "shared": Leaf()})
+
+    def forward(self, x):
+        x = self.parts["shared"](x)  # first
+        x = self.parts['a "b"\né'](x)
+        x = _Exchange.apply(x)
+        return self.parts["shared"](x)  # second
+
+
+def train(model):
+    model(torch.ones(2, requires_grad=True)).sum().backward()
+
+
+def test_backward_finds_the_module_and_call_site_of_each_call():
+    with commtrace.trace() as tracer:
+        train(Twice())
+        dist.barrier()
+    paths = ["parts.shared", 'parts.a "b"\né', "", "parts.shared"]
+    assert rows(tracer, "module", "source", phase="forward") == [
+        (path, line_with("all_reduce", _Exchange)) for path in paths
+    ]
+    sites = [line_with("first", Twice), line_with("self.parts['a", Twice), line_with("model(t", train)]
+    sites.append(line_with("second", Twice))
+    assert rows(tracer, "module", "source", phase="backward") == list(zip(paths, sites, strict=True))[::-1]
+    assert set(rows(tracer, "autograd_node", phase="backward")) == {("_ExchangeBackward",)}
+    assert rows(tracer, "module", "phase", "autograd_node", op="barrier") == [(None, "other", None)]
+
+
+def test_the_stack_holds_up_to_eight_user_frames_innermost_first():
+    def descend(depth):
+        return descend(depth - 1) if depth else Leaf()(torch.ones(1))
+
+    with commtrace.trace() as tracer:
+        descend(300)
+    ((stack,),) = rows(tracer, "stack")
+    assert stack == [
+        line_with("all_reduce", _Exchange),
+        line_with("apply", Leaf),
+        *[line_with("Leaf", descend)] * 6,
+    ]
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.inner, self.whole = Leaf(), Leaf()
+        self.reentrant = reentrant
+
+    def region(self, x):
+        return self.inner(_Exchange.apply(x))
+
+    def forward(self, x):
+        x = checkpoint(self.region, x, use_reentrant=self.reentrant)
+        return checkpoint(self.whole, x, use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_is_its_own_phase_with_the_same_modules(reentrant):
+    with commtrace.trace() as tracer:
+        train(nn.Sequential(Checkpointed(reentrant)))
+    assert rows(tracer, "phase", "module") == [
+        ("forward", "0"),
+        ("forward", "0.inner"),
+        ("forward", "0.whole"),
+        ("recompute", "0.whole"),
+        ("backward", "0.whole"),
+        ("recompute", "0"),
+        ("recompute", "0.inner"),
+        ("backward", "0.inner"),
+        ("backward", "0"),
+    ]
+    assert rows(tracer, "source", phase="backward")[:2] == [
+        (line_with("checkpoint(self.whole", Checkpointed),),
+        (line_with("self.inner(", Checkpointed),),
+    ]
+
+
+def test_a_redistribution_in_a_module_keeps_its_own_line_in_backward(mesh):
+    class Reshard(nn.Module):
+        def forward(self, x):
+            return x.redistribute(placements=[Shard(0)]).to_local()
+
+    with commtrace.trace() as tracer:
+        x = DTensor.from_local(torch.ones(8, requires_grad=True), mesh, [Replicate()])
+        nn.Sequential(Reshard())(x).sum().backward()
+    assert rows(tracer, "module", "source") == [("0", line_with("redistribute", Reshard))]
+
+
+def test_graphs_are_told_apart_across_models_and_threads():
+    first, second = nn.ModuleDict({"x": Leaf()}), nn.Sequential(nn.Identity(), Leaf())
+    first.forward = lambda x: first["x"](x)
+    outputs = []
+    with commtrace.trace() as tracer:
+        thread = threading.Thread(target=lambda: outputs.append(first(torch.ones(1, requires_grad=True))))
+        thread.start()
+        thread.join()
+        outputs.append(second(torch.ones(1, requires_grad=True)))
+        for output in outputs:
+            output.backward()
+    assert rows(tracer, "module", phase="backward") == [("x",), ("1",)]
+
+
+def test_modules_that_are_added_later_or_not_registered():
+    class Host(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList()
+
+        def forward(self, x):
+            for block in [*self.blocks, Leaf()]:
+                block(x)
+
+    model = nn.Sequential(Host())
+    with commtrace.trace() as tracer:
+        model(torch.ones(1))
+        model[0].blocks.append(Leaf())
+        model(torch.ones(1))
+    assert rows(tracer, "module") == [("0",), ("0.blocks.0",), ("0",)]
+
+
+def test_an_exception_leaves_no_module_behind_and_modules_are_not_held():
+    model = nn.Sequential(nn.Linear(2, 2))
+    with commtrace.trace() as tracer:
+        with pytest.raises(RuntimeError):
+            model(torch.ones(3))
+        dist.barrier()
+        model = weakref.ref(model)
+        gc.collect()
+        assert model() is None
+    assert rows(tracer, "module", "phase") == [(None, "other")]
+
+
+def make_optimizer():
+    class Talkative(torch.optim.SGD):
+        def step(self, closure=None):
+            dist.barrier()
+            return super().step(closure)
+
+    return Talkative([nn.Parameter(torch.ones(1))], lr=0.1)
+
+
+@pytest.mark.parametrize("made_before", [False, True])
+def test_steps_are_counted_by_the_first_optimizer_alone(made_before):
+    optimizers = [make_optimizer(), torch.optim.SGD([nn.Parameter(torch.ones(1))])] if made_before else []
+    with commtrace.trace() as tracer:
+        optimizers = optimizers or [make_optimizer(), make_optimizer()]
+        for _ in range(3):
+            Leaf()(torch.ones(1))
+            for optimizer in optimizers:
+                optimizer.step()
+    assert rows(tracer, "step", phase="forward") == [(0,), (1,), (2,)]
+    assert set(rows(tracer, "phase", op="barrier")) == {("optimizer",)}
+
+
+def test_hooks_and_closures_belong_to_the_step():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    optimizer.register_step_pre_hook(lambda *_: dist.broadcast(torch.ones(1), 0))
+    optimizer.register_step_post_hook(lambda *_: dist.reduce(torch.ones(1), 0))
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    with commtrace.trace() as tracer:
+        for _ in range(2):
+            optimizer.step(lambda: train(Leaf()))
+            schedule.step()
+    phases = ["optimizer", "forward", "backward", "optimizer"]
+    assert rows(tracer, "step", "phase") == [(step, phase) for step in range(2) for phase in phases]
+
+
+def test_a_new_optimizer_counts_once_the_first_is_gone():
+    with commtrace.trace() as tracer:
+        for _ in range(3):
+            make_optimizer().step()
+            gc.collect()
+    assert rows(tracer, "step") == [(0,), (1,), (2,)]
+
+
+def test_one_call_of_step_overrides_the_optimizer_from_the_start():
+    optimizer = make_optimizer()
+    commtrace.step()
+    with commtrace.trace() as tracer:
+        for _ in range(2):
+            optimizer.step()
+            optimizer.step()
+            commtrace.step()
+    assert rows(tracer, "step") == [(0,), (0,), (1,), (1,)]
+
+
+def test_nested_traces_each_count_from_their_own_start():
+    optimizer = make_optimizer()
+    with commtrace.trace() as outer:
+        optimizer.step()
+        with commtrace.trace() as inner:
+            line = next_line()
+            dist.all_reduce(torch.ones(1))
+            optimizer.step()
+        optimizer.step()
+    assert rows(outer, "seq", "step") == [(0, 0), (1, 1), (2, 1), (3, 2)]
+    assert rows(inner, "seq", "step") == [(0, 0), (1, 0)]
+    assert rows(inner, "source")[0] == (line,)
+
+
+def test_a_module_costs_no_python_call():
+    model = nn.Sequential(nn.Identity(), Leaf())
+
+    def python_calls():
+        calls = []
+        for profile in (None, lambda frame, event, _: event == "call" and calls.append(frame.f_code)):
+            sys.setprofile(profile)
+            model(torch.ones(1))
+        sys.setprofile(None)
+        return calls
+
+    untraced = python_calls()
+    with commtrace.trace():
+        assert python_calls() == untraced
+
+
+def test_nothing_is_left_in_torch_afterwards(mesh):
+    from torch.distributed.tensor import _api, _dispatch, _redistribute
+
+    owners = [nn.Module, torch.optim.Optimizer, dist.ProcessGroup, _api, _dispatch, _redistribute]
+
+    def snapshot():
+        return [dict(vars(owner)) for owner in owners], list(sys.meta_path), threading.active_count()
+
+    with commtrace.trace():
+        before_nested = snapshot()
+        with commtrace.trace():
+            pass
+        assert snapshot() == before_nested
+    before = snapshot()
+    assert before != before_nested
+    with commtrace.trace():
+        train(Twice())
+    assert snapshot() == before
+    assert _dispatch.redistribute_local_tensor.__module__ == _redistribute.__name__
