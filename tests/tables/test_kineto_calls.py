@@ -188,6 +188,7 @@ def test_causes_come_from_the_spans_around_a_call_on_its_own_thread(load):
         ("ddp", "backward", None, None),
         ("unknown", "backward", None, None),
     ]
+    assert tables.collectives["cause_detail"].drop_nulls().to_list() == ["unshard"]
     assert tables.redistributions.select("id", "src", "dst", "autograd_node", "start_ns").rows() == [
         (0, "[S(0), P(max)]", "[R, R]", "MmBackward0", BASE_NS + 1000),
         (1, "[R]", "[S(1)]", None, BASE_NS + 500_000),

@@ -21,7 +21,7 @@ BLOCK_SIZE = 1 << 20
 _OPEN, _CLOSE = b'{"traceEvents":[', b"]}"
 _BETWEEN_EVENTS = re.compile(rb'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|args|ts|dur|pid|tid|id|bp)")')
 _TRACE_OBJECT = re.compile(rb'\s*\{.*?"(?:traceEvents|schemaVersion|deviceProperties)"', re.DOTALL)
-_TRACE_ARRAY = re.compile(rb'\s*\[\s*\{.*?"ph"', re.DOTALL)
+_TRACE_ARRAY = re.compile(rb'\s*\[\s*\{.*?"ph"\s*:\s*"', re.DOTALL)
 _BARELY_BEGUN = re.compile(rb'\s*(\{\s*("\w*)?)?')
 _NO_ARGUMENTS = msgspec.Raw(b"{}")
 

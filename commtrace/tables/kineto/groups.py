@@ -72,16 +72,16 @@ class Groups:
 
 
 def distributed_info(trace: Trace) -> dict[str, Any]:
-    """A profiler that starts before the first group exists writes none, but the records can make up for it."""
+    """A profiler that starts before the first group writes none, but the records can make up for it."""
     found: dict[str, Any] = {}
     for span in () if "rank" in trace.distributed else trace.spans[Kind.RECORD]:
         record = span.arguments
         if record.group_description == "default_pg":
             found["world_size"] = record.group_size
         # For the other operations, `Rank` is the root or the other end.
-        if "rank" not in found and op_of(str(record.collective)) in _SYMMETRIC:
-            if (rank := item_of(_members(record), count_of(record.rank))) is not None:
-                found["rank"] = rank
+        is_own = "rank" not in found and op_of(str(record.collective)) in _SYMMETRIC
+        if is_own and (rank := item_of(_members(record), count_of(record.rank))) is not None:
+            found["rank"] = rank
     return found | trace.distributed
 
 

@@ -48,5 +48,16 @@ def explain(names: Sequence[str]) -> dict[str, Any]:
         elif name.startswith(_COMPILED):
             found.update(cause="compiled", cause_detail=None)
         elif name != _FSDP_WRAPPER and (fsdp := _FSDP.fullmatch(name)):
-            found.update(cause="fsdp", cause_detail=fsdp[1].strip("_"), module=fsdp[2])
+            detail = _fsdp_detail(fsdp[1], found.get("cause_detail"))
+            root = "" if name.startswith("FSDP::") else None  # FSDP2 names every module but the root
+            found.update(cause="fsdp", cause_detail=detail, module=fsdp[2] or root)
     return found
+
+
+def _fsdp_detail(stage: str, outer: str | None) -> str | None:
+    """In the words that a journal uses."""
+    if "prefetch" in stage or outer == "prefetch":
+        return "prefetch"
+    if "post_backward" in stage:
+        return "gradient reduction"
+    return "unshard" if "all_gather" in stage or "pre_" in stage else outer
