@@ -19,11 +19,11 @@ Variant = Callable[[], AbstractContextManager[object]]
 
 
 def _nanoseconds_a_call(call: Callable[[], object], repeats: int) -> float:
-    for _ in range(min(_WARM_UP_CALLS, repeats)):
-        call()
-    start = time.thread_time_ns()
-    for _ in range(repeats):
-        call()
+    # The first pass warms up, from the same line.
+    for count in (min(_WARM_UP_CALLS, repeats - 1), repeats):
+        start = time.thread_time_ns()
+        for _ in range(count):
+            call()
     return (time.thread_time_ns() - start) / repeats
 
 

@@ -53,7 +53,12 @@ def show(title: str, headings: list[str], rows: list[list[str]]) -> None:
     Console(width=120).print(table)
 
 
-def compare(calls: Mapping[str, Callable[[], object]], rounds: int, repeats: int | None = None) -> None:
+def compare(
+    calls: Mapping[str, Callable[[], object]],
+    rounds: int,
+    repeats: int | None = None,
+    peer_repeats: int | None = None,
+) -> None:
     rows = []
     for name, call in calls.items():
         # Untraced twice: the second shows how far from 1 the method's own noise is.
@@ -62,7 +67,7 @@ def compare(calls: Mapping[str, Callable[[], object]], rounds: int, repeats: int
         pairs = {key: list(zip(fine[key], fine["plain"], strict=True)) for key in ("ours", "again")}
         ratio = {key: statistics.median(time / plain for time, plain in pair) for key, pair in pairs.items()}
         added = statistics.median(time - plain for time, plain in pairs["ours"])
-        coarse = sample_microseconds(call, {"plain": nullcontext, **PEERS}, rounds, repeats)
+        coarse = sample_microseconds(call, {"plain": nullcontext, **PEERS}, rounds, peer_repeats)
         peers = [statistics.median(coarse[peer]) - statistics.median(coarse["plain"]) for peer in PEERS]
         cells = [f"{statistics.median(fine['plain']):,.1f}", f"{ratio['ours']:.3f}", f"{ratio['again']:.3f}"]
         rows.append([name, *cells, f"{added:,.2f}", *(f"{peer:,.1f}" for peer in peers)])
@@ -76,7 +81,8 @@ def calls(rounds: int) -> None:
 
 def step(rounds: int) -> None:
     with training_step() as train:
-        compare({"tp_sp.py step": train}, rounds, repeats=2)
+        # CommDebugMode raises in a second step, so the peers get one a round.
+        compare({"tp_sp.py step": train}, rounds, repeats=2, peer_repeats=1)
 
 
 def in_fresh_process(part: str, rounds: int, **environment: str) -> subprocess.Popen[str]:

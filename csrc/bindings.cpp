@@ -22,7 +22,6 @@ void bindCauses(py::module_& module) {
   py::class_<Probe>(module, "Probe").def(py::init<int, int>());
   py::class_<StackInfo>(module, "StackInfo")
       .def(py::init<>())
-      .def_readwrite("stack", &StackInfo::stack)
       .def_readwrite("cause", &StackInfo::cause)
       .def_readwrite("detail", &StackInfo::detail)
       .def_readwrite("in_checkpoint", &StackInfo::inCheckpoint)
@@ -58,6 +57,11 @@ void bindCauses(py::module_& module) {
            "module_object"_a = 0, "mesh"_a = py::none(), "layout"_a = py::none(), "shape"_a = py::none(),
            "key"_a = 0, "begins"_a = true);
 
+  py::enum_<Role>(module, "Role")
+      .value("USER", Role::User)
+      .value("TORCH", Role::Torch)
+      .value("STANDARD", Role::Standard)
+      .value("BOUNDARY", Role::Boundary);
   py::enum_<Hook>(module, "Hook")
       .value("MODULE_CALL", Hook::ModuleCall)
       .value("OPTIMIZER_STEP", Hook::OptimizerStep)
@@ -118,7 +122,6 @@ void bindSession(py::module_& module) {
            [](Session& session, const std::string& text) { return session.definitions.string(Lock(), text); })
       .def("stack", row(Definition::Stack))
       .def("layout", row(Definition::Layout))
-      .def("forget_stacks", [](Session& session) { Lock(), session.stacks.clear(); })
       .def("name_module", nameModule)
       .def("name_group",
            [](Session& session, uintptr_t address, Id dimension) {

@@ -1,22 +1,42 @@
 #pragma once
 
-#include <mutex>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
 
 namespace commtrace {
 
 // One mutex guards all of the tracer's shared state. The GIL comes before it: never take the GIL, run Python
 // or call a backend while holding it. Functions that need it held take a `const Lock&` as proof.
+//
+// It is a bare futex because a collective takes it several times, and std::mutex costs twice as much. Having
+// no destructor, it also serves a backend's thread that finishes a call while the process exits.
 class Lock {
  public:
-  Lock() { mutex().lock(); }
+  Lock() { acquire(); }
   Lock(const Lock&) = delete;
-  ~Lock() { mutex().unlock(); }
+  ~Lock() { release(); }
 
-  static std::mutex& mutex() {
-    // Never destroyed: a backend's threads may finish a call after static destructors have run.
-    static auto* const instance = new std::mutex;
-    return *instance;
+  static void acquire() {
+    int expected = kFree;
+    if (!state_.compare_exchange_strong(expected, kHeld, std::memory_order_acquire)) {
+      while (state_.exchange(kAwaited, std::memory_order_acquire) != kFree) {
+        syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, kAwaited, nullptr);
+      }
+    }
   }
+
+  static void release() {
+    if (state_.exchange(kFree, std::memory_order_release) == kAwaited) {
+      syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, 1);
+    }
+  }
+
+ private:
+  enum { kFree, kHeld, kAwaited };
+  static inline std::atomic<int> state_{kFree};
 };
 
 }  // namespace commtrace

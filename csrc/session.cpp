@@ -39,10 +39,9 @@ void Session::handleForks() {
       }
     }
     currentSession = new std::shared_ptr<Session>;
-    Lock::mutex().unlock();
+    Lock::release();
   };
-  [[maybe_unused]] static const int once =
-      pthread_atfork([] { Lock::mutex().lock(); }, [] { Lock::mutex().unlock(); }, inChild);
+  [[maybe_unused]] static const int once = pthread_atfork(Lock::acquire, Lock::release, inChild);
 }
 
 std::shared_ptr<Recording> Session::open(int descriptor, JournalOptions options, bool isObserved) {

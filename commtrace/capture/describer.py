@@ -1,5 +1,6 @@
 """Answers the native tracer's questions. It asks about each thing once, with Dynamo switched off."""
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -12,14 +13,11 @@ from commtrace.capture.causes import Causes
 from commtrace.capture.frames import Frame
 from commtrace.capture.meshes import MeshNames
 from commtrace.capture.modules import ModulePaths
-from commtrace.capture.names import LayoutText, Names
+from commtrace.capture.names import LayoutText, Names, SourceLine
 from commtrace.capture.native import load_native
 from commtrace.capture.observer import CollectiveTag, Observer
 from commtrace.capture.placements import TEXT_ATTRIBUTES, format_placements
-from commtrace.capture.stacks import read_stack, relevant_frames
-
-# A job that generates code as it goes has ever new stacks. At this many, they are all forgotten.
-_MOST_STACKS = 50_000
+from commtrace.capture.stacks import read_stack, relevant_frames, role_of
 
 
 def layout_text(src: Any, dst: Any, dtype: Any, op: Any, arg_index: int | None) -> LayoutText:
@@ -46,28 +44,32 @@ class Describer:
         self._modules = ModulePaths(self.session, self._names)
         self._meshes = MeshNames(self._name_group, self.session.expect_meshes)
         self._causes = Causes(self._names, self._modules)
-        self._stacks_seen = 0
+        self._refiner_numbers = itertools.count()
         self._refiners: dict[int, Callable[..., Any]] = {}
         # The native caches are keyed on the addresses of these.
-        self._code: dict[int, CodeType] = {}
+        self._code: list[CodeType] = []
         self._types_and_operators: set[Any] = set()
 
+    def role(self, code: CodeType) -> Any:
+        self._code.append(code)
+        return role_of(code)
+
+    def line(self, code: CodeType, line: int) -> tuple[int, int, int]:
+        return self._names.line(SourceLine(code.co_filename, line, code.co_name))
+
+    def forget_stacks(self) -> None:
+        self._code.clear()
+        self._refiners.clear()
+
     def stack(self, lines: Sequence[tuple[CodeType, int]]) -> Any:
-        self._stacks_seen += 1
-        if self._stacks_seen % _MOST_STACKS == 0:
-            self.session.forget_stacks()
-            self._code.clear()
-            self._refiners.clear()
-        number = self._stacks_seen
-        self._code.update((id(code), code) for code, _ in lines)
         frames = relevant_frames([Frame(depth, code, line) for depth, (code, line) in enumerate(lines)])
-        info = read_stack(frames, self._names)
+        info = read_stack(frames)
         verdict = self._causes.judge(frames)
         info.cause = self._names.text(verdict.cause)
         info.detail = self._names.text(verdict.detail)
         if verdict.refine is not None:
-            self._refiners[number] = verdict.refine
-            info.refiner = number
+            info.refiner = next(self._refiner_numbers)
+            self._refiners[info.refiner] = verdict.refine
             info.refiner_probes = verdict.probes
         return info
 

@@ -38,15 +38,17 @@ class Names:
         # A path need not be valid Unicode.
         return 0 if value is None else int(self._session.string(value.encode(errors="backslashreplace")))
 
+    def line(self, line: SourceLine) -> tuple[int, int, int]:
+        """Its function, its code and its `file:line`."""
+        code = linecache.getline(line.file, line.line).strip()[:_LONGEST_CODE]
+        return self.text(line.function), self.text(code or None), self.text(f"{line.file}:{line.line}")
+
     def stack(self, lines: Sequence[SourceLine]) -> int:
         """`lines` are the user's frames, innermost first."""
         if not lines:
             return 0
-        code = linecache.getline(lines[0].file, lines[0].line).strip()[:_LONGEST_CODE]
-        places = [f"{line.file}:{line.line}" for line in lines[:_MOST_FRAMES]]
-        return int(
-            self._session.stack([self.text(text) for text in (lines[0].function, code or None, *places)])
-        )
+        callers = [self.line(line)[-1] for line in lines[1:_MOST_FRAMES]]
+        return int(self._session.stack([*self.line(lines[0]), *callers]))
 
     def mesh(self, mesh: Any) -> Any:
         return self._dimensions(dimensions_by_group(mesh))

@@ -1,12 +1,12 @@
 """Reads a stack that the native tracer has met for the first time."""
 
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 from commtrace.capture.frames import Frame
-from commtrace.capture.names import Names, SourceLine
 from commtrace.capture.native import load_native
-from commtrace.capture.user_code import COMMTRACE_ROOT
+from commtrace.capture.user_code import COMMTRACE_ROOT, is_standard_file
 
 _CHECKPOINT = "utils/checkpoint.py"
 _DISPATCH = "distributed/tensor/_dispatch.py"
@@ -22,16 +22,18 @@ def relevant_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
     return frames
 
 
-def read_stack(frames: Sequence[Frame], names: Names) -> Any:
+def role_of(code: CodeType) -> Any:
+    frame, role = Frame(0, code, 0), load_native().Role
+    if not relevant_frames([frame]):
+        return role.BOUNDARY
+    if frame.is_user:
+        return role.USER
+    return role.STANDARD if is_standard_file(code.co_filename) else role.TORCH
+
+
+def read_stack(frames: Sequence[Frame]) -> Any:
     """A native StackInfo, without its cause. `frames` are the relevant ones, innermost first."""
     info = load_native().StackInfo()
-    info.stack = names.stack(
-        [
-            SourceLine(frame.code.co_filename, frame.line, frame.code.co_name)
-            for frame in frames
-            if frame.is_user
-        ]
-    )
     # Inside the forward of a checkpointed function, and inside its second run.
     info.in_checkpoint = any(frame.runs(_CHECKPOINT, "checkpoint", "_checkpoint_impl") for frame in frames)
     info.recomputing = any(frame.runs(_CHECKPOINT, "recompute_fn") for frame in frames)

@@ -38,3 +38,8 @@ def is_user_file(filename: str) -> bool:
         return max((len(root) for root in roots if filename.startswith(root)), default=-1)
 
     return not filename.startswith(_GENERATED) and longest(library_roots()) <= longest(package_roots())
+
+
+def is_standard_file(filename: str) -> bool:
+    in_library = filename.startswith((os.path.dirname(os.__file__) + os.sep, "<frozen"))
+    return in_library and not filename.startswith(tuple(package_roots()))

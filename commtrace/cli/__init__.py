@@ -40,7 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except CommtraceError as error:
-        print("commtrace:", *str(error).splitlines(), file=sys.stderr)
+        # A path can hold a newline, or a terminal's escape code.
+        message = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(error))
+        print("commtrace:", message, file=sys.stderr)
         return 2
     except BrokenPipeError:
         if words[0] == "run":

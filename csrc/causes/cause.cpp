@@ -113,7 +113,10 @@ std::shared_ptr<Refinement> refine(Session& session, const CallStack& stack) {
 
 Id Cause::context(const Lock& lock, Session& session) const {
   const std::array<int64_t, 6> row{origin.module, origin.stack, phase, node, cause, detail};
-  return session.definitions.intern(lock, format::Definition::Context, bytesOf(row));
+  if (lastContext->key != row) {
+    *lastContext = {row, session.definitions.intern(lock, format::Definition::Context, bytesOf(row))};
+  }
+  return lastContext->value;
 }
 
 Cause findCause(const Lock& lock, Session& session, const CallStack& stack, const Refinement* refinement) {
@@ -122,6 +125,7 @@ Cause findCause(const Lock& lock, Session& session, const CallStack& stack, cons
   Cause cause = torch::autograd::get_current_graph_task_id() < 0
                     ? causeOutsideBackward(session, info, scope)
                     : causeInBackward(lock, session, info, scope);
+  cause.lastContext = &info.lastContext;
   cause.cause = info.cause;
   cause.detail = info.detail;
   cause.afterOptimizer = stack.local(info.optimizerResult) != nullptr;

@@ -57,6 +57,7 @@ struct Cause {
   Id cause = 0;
   Id detail = 0;
   bool afterOptimizer = false;
+  LastAnswer<6, Id>* lastContext = nullptr;  // of the stack that it came from
 
   Id context(const Lock& lock, Session& session) const;
 };

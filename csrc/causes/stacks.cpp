@@ -1,45 +1,116 @@
 #include "causes/stacks.h"
 
+#include <pybind11/stl.h>
+
 #include "session.h"
 
 namespace commtrace {
+namespace {
+
+// A job that generates code as it goes has ever new stacks. At this many, they are all forgotten.
+constexpr size_t kMostStacks = 50'000;
+constexpr size_t kMostUserFrames = 8;
+
+uint64_t keyOf(const CommtraceFrame& frame, bool withOffset = true) {
+  return reinterpret_cast<uintptr_t>(frame.code) +
+         (withOffset ? static_cast<uint64_t>(frame.offset) << 47 : 0);
+}
+
+py::tuple codeAndLine(const CommtraceFrame& frame) {
+  return py::make_tuple(py::handle(reinterpret_cast<PyObject*>(frame.code)),
+                        PyCode_Addr2Line(frame.code, frame.offset));
+}
+
+// Python may let another thread in, so no iterator is held across the question.
+template <class Value, class Question>
+Value remembered(std::unordered_map<uint64_t, Value>& answers, uint64_t key, Question&& question) {
+  if (const auto found = answers.find(key); found != answers.end()) {
+    return found->second;
+  }
+  Value answer = question();
+  return answers[key] = std::move(answer);
+}
+
+}  // namespace
 
 CallStack::CallStack(Session& session) : count_(commtraceOwnFrames(frames_.data(), frames_.size())) {
-  const uint64_t key = hash();
+  uint64_t key = count_;
+  for (size_t depth = 0; depth < count_; ++depth) {
+    key = mixHash(key, keyOf(frames_[depth]));
+  }
+  bool full = false;
   {
     const Lock lock;
-    if (const auto found = session.stacks.find(key); found != session.stacks.end()) {
+    if (const auto found = session.stacks.known.find(key); found != session.stacks.known.end()) {
       info_ = found->second;
       return;
     }
+    full = runsPython() && session.stacks.known.size() >= kMostStacks;
   }
-  info_ = std::make_shared<StackInfo>(runsPython() ? describe(session) : StackInfo());
-  const Lock lock;
-  session.stacks[key] = info_;
-}
-
-uint64_t CallStack::hash() const {
-  uint64_t value = count_;
-  for (size_t depth = 0; depth < count_; ++depth) {
-    const auto address = reinterpret_cast<uintptr_t>(frames_[depth].code);
-    const uint64_t frame = address ^ (static_cast<uint64_t>(frames_[depth].offset) << 44);
-    const auto product = static_cast<unsigned __int128>(value ^ frame) * 0x9e3779b97f4a7c15;
-    value = static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
-  }
-  return value;
-}
-
-StackInfo CallStack::describe(Session& session) const {
   const auto question = [&](py::handle describer) {
+    if (full) {
+      Lock(), session.stacks = Stacks();
+      describer.attr("forget_stacks")();
+    }
+    return describe(session, describer);
+  };
+  info_ = std::make_shared<StackInfo>(runsPython() ? session.describer.ask(question).value_or(StackInfo())
+                                                   : StackInfo());
+  const Lock lock;
+  session.stacks.known[key] = info_;
+}
+
+StackInfo CallStack::describe(Session& session, py::handle describer) const {
+  Stacks& stacks = session.stacks;
+  std::vector<const CommtraceFrame*> userFrames;
+  // The shape leaves out the user's lines, and every frame beyond the user's outermost call into torch.
+  uint64_t running = 0;
+  uint64_t shape = 0;
+  bool inTorch = true;
+  for (size_t depth = 0; depth < count_; ++depth) {
+    const CommtraceFrame& frame = frames_[depth];
+    const Role role = remembered(stacks.roles, keyOf(frame, false), [&] {
+      return describer.attr("role")(py::handle(reinterpret_cast<PyObject*>(frame.code))).cast<Role>();
+    });
+    running = mixHash(running + 1, keyOf(frame, role != Role::User));
+    inTorch |= role == Role::Torch || role == Role::Boundary;
+    shape = inTorch ? running : shape;
+    inTorch &= role != Role::User;
+    if (role == Role::Boundary) {
+      break;
+    }
+    if (role == Role::User && userFrames.size() < kMostUserFrames) {
+      userFrames.push_back(&frame);
+    }
+  }
+
+  StackInfo info;
+  if (const auto found = stacks.shapes.find(shape); found != stacks.shapes.end()) {
+    info = found->second;
+  } else {
     py::list frames;
     for (size_t depth = 0; depth < count_; ++depth) {
-      PyCodeObject* code = frames_[depth].code;
-      frames.append(py::make_tuple(py::handle(reinterpret_cast<PyObject*>(code)),
-                                   PyCode_Addr2Line(code, frames_[depth].offset)));
+      frames.append(codeAndLine(frames_[depth]));
     }
-    return describer.attr("stack")(frames).cast<StackInfo>();
-  };
-  return session.describer.ask(question).value_or(StackInfo());
+    info = describer.attr("stack")(frames).cast<StackInfo>();
+    // A refiner may use what the shape leaves out.
+    if (info.refiner < 0) {
+      stacks.shapes[shape] = info;
+    }
+  }
+
+  std::vector<int64_t> row;
+  for (const CommtraceFrame* frame : userFrames) {
+    const auto [function, code, place] = remembered(stacks.lines, keyOf(*frame), [&] {
+      return describer.attr("line")(*codeAndLine(*frame)).cast<std::array<Id, 3>>();
+    });
+    if (row.empty()) {
+      row = {function, code};
+    }
+    row.push_back(place);
+  }
+  info.stack = row.empty() ? 0 : session.definitions.intern(Lock(), format::Definition::Stack, bytesOf(row));
+  return info;
 }
 
 }  // namespace commtrace

@@ -6,7 +6,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "collectives/sites.h"
 #include "journal/definitions.h"
+#include "python/describer.h"
 #include "python/frames.h"
 
 namespace commtrace {
@@ -19,7 +21,7 @@ struct Probe {
   int slot = 0;
 };
 
-// Filled in by commtrace.capture.stacks, where each field is explained.
+// Filled in by commtrace.capture.stacks, which explains the fields.
 struct StackInfo {
   Id stack = 0;
   Id cause = 0;
@@ -35,6 +37,10 @@ struct StackInfo {
   Probe arguments;
   int refiner = -1;
   std::vector<Probe> refinerProbes;
+
+  // Guarded by the tracer's lock.
+  mutable LastAnswer<6, Id> lastContext;
+  mutable LastAnswer<8, Site> lastSite;
 };
 
 // The calling thread's stack. It is valid until the caller returns to Python.
@@ -50,15 +56,25 @@ class CallStack {
   }
 
  private:
-  uint64_t hash() const;
-  StackInfo describe(Session& session) const;
+  StackInfo describe(Session& session, py::handle describer) const;
 
   std::array<CommtraceFrame, 256> frames_;
   size_t count_;
   std::shared_ptr<const StackInfo> info_;
 };
 
-// By a hash of code addresses and offsets. Python keeps those code objects alive until it clears this.
-using Stacks = std::unordered_map<uint64_t, std::shared_ptr<const StackInfo>>;
+// Whose code a frame runs. Frames beyond a boundary, such as the caller of backward(), are left out.
+enum class Role { User, Torch, Standard, Boundary };
+
+// All are keyed on code addresses and offsets. Python keeps that code alive until it is told to forget it.
+struct Stacks {
+  std::unordered_map<uint64_t, std::shared_ptr<const StackInfo>> known;  // guarded by the tracer's lock
+
+  // The parts of stacks, guarded by the GIL. With them, most new stacks need no Python, which takes hundreds
+  // of microseconds to read one.
+  std::unordered_map<uint64_t, Role> roles;
+  std::unordered_map<uint64_t, StackInfo> shapes;
+  std::unordered_map<uint64_t, std::array<Id, 3>> lines;
+};
 
 }  // namespace commtrace

@@ -2,13 +2,10 @@
 
 #include <cstring>
 
+#include "bytes_map.h"
+
 namespace commtrace {
 namespace {
-
-uint64_t mixWord(uint64_t hash, uint64_t word) {
-  hash = (hash ^ word) * 0x9e3779b97f4a7c15;
-  return hash ^ (hash >> 29);
-}
 
 bool hasPlainStorage(const at::Tensor& tensor) {
   return tensor.defined() && tensor.has_storage() && !tensor.is_nested() && tensor.layout() == c10::kStrided;
@@ -22,10 +19,10 @@ int64_t TensorIds::of(const Lock&, const at::Tensor& tensor) {
   }
   // Past any override of a subclass, which would run Python.
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  uint64_t view = mixWord(static_cast<uint64_t>(tensor.scalar_type()), impl.storage_offset_default());
+  uint64_t view = mixHash(static_cast<uint64_t>(tensor.scalar_type()) << 56, impl.storage_offset_default());
   for (const c10::IntArrayRef extents : {impl.sizes_default(), impl.strides_default()}) {
     for (const int64_t extent : extents) {
-      view = mixWord(view, extent);
+      view = mixHash(view + 1, extent);
     }
   }
   const Key key{impl.unsafe_storage().unsafeGetStorageImpl(), view};
@@ -68,7 +65,7 @@ uint32_t digestOf(const at::Tensor& tensor) {
     uint64_t words[kPieceSize / sizeof(uint64_t)] = {};
     std::memcpy(words, bytes + start + piece * gap, std::min(kPieceSize, size - piece * gap));
     for (const uint64_t word : words) {
-      hash = mixWord(hash, word);
+      hash = mixHash(hash + 1, word);
     }
   }
   return static_cast<uint32_t>(hash >> 32) | 1;

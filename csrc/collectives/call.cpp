@@ -43,7 +43,7 @@ void startGroup(Session& session, const Group& group, c10d::ProcessGroup* proces
 Call::Call(Session& session, const CallStack& stack, const Message& message,
            std::shared_ptr<const Group> group, c10d::ProcessGroup* processGroup,
            std::optional<int64_t> ownSeq)
-    : group_(std::move(group)), op_(ownSeq ? Op::Custom : message.op), peer_(message.peer) {
+    : group_(std::move(group)), op_(message.op), peer_(message.peer) {
   const auto refinement = refine(session, stack);
   Redistribution* redistribution = Redistribution::running();
   const bool isCompiled = redistribution == nullptr && refinement && refinement->layout;
@@ -51,8 +51,8 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
                      : isCompiled   ? refinement->layout->mesh.get()
                      : refinement   ? refinement->mesh.get()
                                     : nullptr;
-  site_ = session.sites.find(session, message, *group_, ownSeq ? nullptr : processGroup, processGroup,
-                             mesh ? mesh->dimensionOf(group_->nameId) : 0);
+  site_ = session.sites.find(session, message, *group_, processGroup,
+                             mesh ? mesh->dimensionOf(group_->nameId) : 0, stack.info().lastSite);
   startGroup(session, *group_, processGroup, message);
 
   format::Collective record{};

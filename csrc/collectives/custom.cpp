@@ -25,6 +25,7 @@ void* beginCustom(const detail::Tag* tag) {
   Call* call = nullptr;
   session->guard([&] {
     Message message;
+    message.isCustom = true;
     message.operatorName = tag->name;
     if (tag->dtype >= 0 && tag->dtype < static_cast<int64_t>(c10::ScalarType::Undefined)) {
       message.dtype = static_cast<c10::ScalarType>(tag->dtype);

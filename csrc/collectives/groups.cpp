@@ -96,8 +96,17 @@ std::shared_ptr<const Group> Groups::find(Session& session, c10d::ProcessGroup& 
   }
   const std::string backend = backendNamesOf(group);
   const Lock lock;
-  auto& known = entryOf(group).group;
-  return known ? known : known = defineGroup(lock, session, std::move(found), backend);
+  Entry& entry = entryOf(group);
+  found.dimension = entry.dimension;
+  return entry.group ? entry.group : entry.group = defineGroup(lock, session, std::move(found), backend);
+}
+
+void Groups::setDimension(const Lock&, c10d::ProcessGroup& group, Id dimension) {
+  Entry& entry = entryOf(group);
+  entry.dimension = dimension;
+  if (entry.group) {
+    entry.group->dimension = dimension;
+  }
 }
 
 std::shared_ptr<const Group> Groups::foreign(Session& session, const std::string& name,

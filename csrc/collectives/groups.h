@@ -26,6 +26,8 @@ struct Group {
   int rank = -1;
   int size = -1;
   std::vector<int64_t> ranks;  // empty if unknown
+  // The mesh dimension that it stands for when a call's own mesh is not known. Guarded by the tracer's lock.
+  mutable Id dimension = 0;
 };
 
 class Groups {
@@ -36,14 +38,7 @@ class Groups {
   std::shared_ptr<const Group> foreign(Session& session, const std::string& name,
                                        const std::string& description);
 
-  // The mesh dimension that a group stands for when a call's own mesh is not known.
-  void setDimension(const Lock&, c10d::ProcessGroup& group, Id dimension) {
-    entryOf(group).dimension = dimension;
-  }
-  Id dimensionOf(const Lock&, const c10d::ProcessGroup* group) const {
-    const auto found = entries_.find(group);
-    return found == entries_.end() ? 0 : found->second.dimension;
-  }
+  void setDimension(const Lock&, c10d::ProcessGroup& group, Id dimension);
 
   // Set while a mesh has been made whose groups are not filled in yet.
   std::atomic<bool> meshesPending{false};
@@ -53,7 +48,7 @@ class Groups {
     // Keeps the address from being reused, and none of the group's resources.
     c10::weak_intrusive_ptr<c10d::ProcessGroup> weak;
     std::shared_ptr<const Group> group;
-    Id dimension;
+    Id dimension;  // kept here until the group is first used
   };
 
   Entry& entryOf(c10d::ProcessGroup& group);

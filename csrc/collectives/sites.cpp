@@ -19,7 +19,7 @@ const char* reduceOpName(int reduceOp) {
 std::string dtypeName(c10::ScalarType dtype) { return torch::getTHPDtype(dtype)->name; }
 
 Site Sites::find(Session& session, const Message& message, const Group& group,
-                 c10d::ProcessGroup* backendOwner, const c10d::ProcessGroup* meshMember, Id meshDimension) {
+                 c10d::ProcessGroup* processGroup, Id meshDimension, LastAnswer<8, Site>& last) {
   std::array<int64_t, 8> key{
       0,
       0,
@@ -31,14 +31,20 @@ Site Sites::find(Session& session, const Message& message, const Group& group,
       message.device ? static_cast<int64_t>(std::hash<c10::Device>{}(*message.device)) : -1};
   {
     const Lock lock;
-    key[0] = session.definitions.string(lock, message.operatorName);
-    key[1] = meshDimension != 0 ? meshDimension : session.groups.dimensionOf(lock, meshMember);
+    // An operator's name has one address for good, and a custom collective's has not.
+    key[0] = message.isCustom ? session.definitions.string(lock, message.operatorName)
+                              : reinterpret_cast<intptr_t>(message.operatorName.data());
+    key[1] = meshDimension != 0 ? meshDimension : group.dimension;
+    if (last.key == key) {
+      return last.value;
+    }
     if (const auto found = sites_.find(bytesOf(key)); found != sites_.end()) {
+      last = {key, found->second};
       return found->second;
     }
   }
   const std::string backend =
-      backendOwner && message.device ? backendNameOf(*backendOwner, message.device->type()) : "";
+      processGroup && message.device ? backendNameOf(*processGroup, message.device->type()) : "";
   Site site;
   site.tagsProfilerItself = backend == "nccl" || backend == "xccl";
   site.runsOnDevice = !backend.empty() && !message.device->is_cpu() && backend != "gloo" &&
@@ -47,7 +53,7 @@ Site Sites::find(Session& session, const Message& message, const Group& group,
   const Lock lock;
   const auto text = [&](const std::string& value) { return session.definitions.string(lock, value); };
   const char* reduceOp = reduceOpName(message.reduceOp);
-  const std::array<int64_t, 9> row{key[0],
+  const std::array<int64_t, 9> row{session.definitions.string(lock, message.operatorName),
                                    text(nameOf(message.op)),
                                    group.id,
                                    key[1],

@@ -15,9 +15,9 @@ struct Site {
 
 class Sites {
  public:
-  // `backendOwner` is null for a custom collective. Takes the tracer's lock itself.
-  Site find(Session& session, const Message& message, const Group& group, c10d::ProcessGroup* backendOwner,
-            const c10d::ProcessGroup* meshMember, Id meshDimension);
+  // `processGroup` may be null for a custom collective. Takes the tracer's lock itself.
+  Site find(Session& session, const Message& message, const Group& group, c10d::ProcessGroup* processGroup,
+            Id meshDimension, LastAnswer<8, Site>& last);
 
  private:
   BytesMap<Site> sites_;
