@@ -104,6 +104,10 @@ def batches(table: pl.DataFrame) -> Iterator[pl.DataFrame]:
     yield table.slice(first, end - first)
 
 
+def match_count(collectives: pl.DataFrame) -> int:
+    return int(collectives.select(pl.col("match_id").max().fill_null(-1) + 1).item())
+
+
 def integers(column: pl.Series, missing: int) -> Ints:
     return column.cast(pl.Int64).fill_null(missing).to_numpy()
 

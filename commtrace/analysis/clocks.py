@@ -15,6 +15,7 @@ from commtrace.analysis.calls import (
     by_rank,
     clock_numbers,
     dependencies,
+    match_count,
 )
 from commtrace.analysis.clock_fit import Evidence, Offset, fit_offset
 from commtrace.tables.schema import Tables
@@ -119,7 +120,7 @@ class _Anchors:
     """What the hosts that are aligned so far know about each call, on the common clock."""
 
     def __init__(self, calls: pl.DataFrame) -> None:
-        matches = calls.select(pl.col("match_id").max().fill_null(-1) + 1).item()
+        matches = match_count(calls)
         self._supplied, self._satisfied, self._ended, self._uncertainty = np.full((4, matches), np.nan)
         # The member that came last waited for nobody, so the shortest duration is the transfer, on any clock.
         self._transfer = np.full(matches, np.inf)

@@ -14,6 +14,7 @@ from commtrace.analysis.calls import (
     group_size,
     integers,
     is_op,
+    match_count,
     on_backend,
 )
 from commtrace.analysis.clocks import ClockErrors
@@ -57,7 +58,7 @@ def costs(tables: Tables) -> pl.DataFrame:
 def _last_arrivals(tables: Tables, errors: ClockErrors) -> pl.DataFrame:
     """For each match: who entered last and when, whether that is beyond doubt, and how many were seen."""
     calls = tables.collectives.select("rank", "match_id", "start_ns")
-    count = calls.select(pl.col("match_id").max().fill_null(0) + 1).item()
+    count = max(match_count(calls), 1)
     last, last_rank, seen = np.full(count, ALWAYS), np.zeros(count, np.int64), np.zeros(count, np.int64)
     doubtful, adrift = np.zeros(count, bool), np.zeros(count, bool)
 

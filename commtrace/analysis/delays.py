@@ -4,10 +4,11 @@ Only a rank's own time counts, never the time it was held in calls. A rank that 
 for another has no more own time than its peers, so the blame stays with the one that began the chain.
 """
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from commtrace.analysis.activity import Activity, activities, new_time
 from commtrace.analysis.calls import (
@@ -20,6 +21,7 @@ from commtrace.analysis.calls import (
     Ints,
     dependencies,
     integers,
+    match_count,
 )
 from commtrace.tables.schema import Tables
 
@@ -46,11 +48,36 @@ _SPREAD_OF_RARE_WORK, _SPREAD_IN_FIRST_STEP = 1, 2
 _STAGE_MEASURES = {"own": 2, "unusual": 2, "longest": 4}
 
 
+@dataclass(frozen=True)
+class _Track:
+    """What is kept of a rank's `Activity`, which is too large to keep for all ranks."""
+
+    rank: int
+    complete: bool  # no record is dropped or lost
+    start: Ints
+    own: Ints  # its own time so far, at each start
+    match: NDArray[np.int32]  # -1 for none, here and below
+    partner: NDArray[np.int32] | None  # None if the rank never sends or receives
+    step: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, activity: Activity, complete: bool) -> "_Track":
+        match, partner, step = (
+            integers(activity.calls[name], missing).astype(np.int32)
+            for name, missing in (("match_id", -1), ("partner", -1), ("step", 0))
+        )
+        own, partners = np.cumsum(activity.own_gaps()), partner if partner.max() >= 0 else None
+        return cls(activity.rank, complete, activity.start.copy(), own, match, partners, step)
+
+
 class _Waits:
-    """For each match, from when to when some member was held for want of another."""
+    """For each match, from when to when some member was held for want of another.
+
+    The same pass over the ranks gathers their `tracks`.
+    """
 
     def __init__(self, tables: Tables) -> None:
-        count = tables.collectives.select(pl.col("match_id").max().fill_null(0) + 2).item()
+        count = match_count(tables.collectives) + 1
         # The last entry stands for the calls that have no match.
         self.begin, self.end = np.full(count, NEVER), np.full(count, ALWAYS)
         self.stream, self.site = np.full(count, MESSAGES), np.zeros(count, np.int64)
@@ -68,11 +95,16 @@ class _Waits:
         columns = {
             "match_id": pl.col("match_id"),
             "gate": gate,
+            "partner": pl.when(IS_POINT_TO_POINT).then("peer"),
             "mutual": supplies & depends,
             "stream": pl.when(~IS_POINT_TO_POINT).then(pl.col("group").to_physical()),
             "site": site.hash().reinterpret(signed=True),
         }
+        gaps = pl.col("dropped_collectives").fill_null(0) + pl.col("lost_collectives").fill_null(0)
+        incomplete = set(tables.ranks.filter(gaps > 0)["rank"])
+        self.tracks = []
         for activity in activities(tables.collectives, **columns):
+            self.tracks.append(_Track.of(activity, activity.rank not in incomplete))
             ids, gates = integers(activity.calls["match_id"], -1), integers(activity.calls["gate"], ALWAYS)
             waited = (activity.held < gates) & (ids >= 0)
             np.minimum.at(self.begin, ids[waited], activity.held[waited])
@@ -88,7 +120,7 @@ class _Waits:
         same_group = np.diff(self.stream[meetings]) == 0
         self.previous[meetings[1:][same_group]] = meetings[:-1][same_group]
 
-    def caused(self, ids: Ints, starts: Ints) -> Ints:
+    def caused(self, ids: NDArray[np.int32], starts: Ints) -> Ints:
         """How long others were held before each of these entries."""
         return np.where(starts <= self.end[ids], np.maximum(starts - self.begin[ids], 0), 0)
 
@@ -98,51 +130,41 @@ def find_delays(tables: Tables) -> pl.DataFrame:
     waits = _Waits(tables)
     if not (waits.begin < waits.end).any():
         return DELAYS.to_frame()
-    gaps = pl.col("dropped_collectives").fill_null(0) + pl.col("lost_collectives").fill_null(0)
-    incomplete = set(tables.ranks.filter(gaps > 0)["rank"])
-    columns = {"match_id": pl.col("match_id"), "partner": pl.when(IS_POINT_TO_POINT).then("peer")}
-
-    def everyone() -> Iterator[tuple[Activity, Ints]]:
-        for activity in activities(tables.collectives, **columns):
-            yield activity, integers(activity.calls["match_id"], -1)
-
-    spent, stages = [], []
-    for activity, ids in everyone():
-        _, last, own = _between_meetings(activity, ids, waits, activity.rank in incomplete)
-        spent.append(pl.DataFrame({"id": ids[last].astype(np.uint32), "own": own.astype(np.float32)}))
-        if activity.calls["partner"].count():
-            stages.append(_steps_of_stage(activity, ids, waits, activity.rank in incomplete))
-    typical, rare = _typical_work(pl.concat(spent), waits)
-    del spent
+    stages = [_steps_of_stage(track, waits) for track in waits.tracks if track.partner is not None]
     parts = [DELAYS.to_frame(), *([_stage_delays(pl.concat(stages))] if stages else [])]
-    for activity, ids in everyone():
-        first, last, own = _between_meetings(activity, ids, waits, activity.rank in incomplete)
-        ids, steps = ids[last], integers(activity.calls["step"], 0)[last]
-        excess = np.minimum(own - typical[ids], waits.caused(ids, activity.start[last]))
+    typical, rare = _typical_work(waits)
+    for track in waits.tracks:
+        first, last, own = _between_meetings(track, waits)
+        ids, steps = track.match[last], track.step[last]
+        excess = np.minimum(own - typical[ids], waits.caused(ids, track.start[last]))
         allowance = rare[ids] * np.where(steps == 0, _SPREAD_IN_FIRST_STEP, _SPREAD_OF_RARE_WORK)
-        values = np.full(len(ids), activity.rank), waits.stream[ids], steps, first, last, excess, allowance
+        values = np.full(len(ids), track.rank), waits.stream[ids], steps, first, last, excess, allowance
         real = (excess > allowance) & (excess > _SMALLEST_NS)
         parts.append(pl.DataFrame([column[real] for column in values], schema=DELAYS, orient="col"))
     return pl.concat(parts)
 
 
-def _between_meetings(
-    activity: Activity, ids: Ints, waits: _Waits, incomplete: bool
-) -> tuple[Ints, Ints, Ints]:
+def _between_meetings(track: _Track, waits: _Waits) -> tuple[Ints, Ints, Ints]:
     """The rank's own time from each call at which its group met to the next, and the positions of both."""
-    last = np.flatnonzero(waits.is_meeting[ids])
-    last = last[np.argsort(ids[last], kind="stable")]
-    follows = waits.previous[ids[last]] == np.roll(ids[last], 1)
+    last = np.flatnonzero(waits.is_meeting[track.match])
+    last = last[np.argsort(track.match[last], kind="stable")]
+    ids = track.match[last]
+    follows = waits.previous[ids] == np.roll(ids, 1)
     # What comes before a rank's first call is start-up, and nobody's fault.
-    opens = (waits.previous[ids[last]] < 0) & (last > 0) & (not incomplete)
+    opens = (waits.previous[ids] < 0) & track.complete
     first = np.where(follows, np.roll(last, 1), 0)
     usable = (follows | opens) & (first < last)
-    first, last, own = first[usable], last[usable], np.cumsum(activity.own_gaps())
-    return first, last, own[last] - own[first]
+    first, last = first[usable], last[usable]
+    return first, last, track.own[last] - track.own[first]
 
 
-def _typical_work(spent: pl.DataFrame, waits: _Waits) -> tuple[Floats, Floats]:
+def _typical_work(waits: _Waits) -> tuple[Floats, Floats]:
     """By match: the own time of a typical member, and how much more that is than usual at that call."""
+    parts = []
+    for track in waits.tracks:
+        _, last, own = _between_meetings(track, waits)
+        parts.append(pl.DataFrame({"id": track.match[last], "own": own.astype(np.float32)}))
+    spent = pl.concat(parts, rechunk=True)
     # Just under the median, so that up to half of the members can be slow together.
     matches = (
         spent.group_by("id").agg(pl.col("own").quantile(0.49, "lower"), pl.len()).filter(pl.col("len") > 1)
@@ -158,19 +180,24 @@ def _typical_work(spent: pl.DataFrame, waits: _Waits) -> tuple[Floats, Floats]:
     return typical, rare
 
 
-def _steps_of_stage(activity: Activity, ids: Ints, waits: _Waits, incomplete: bool) -> pl.DataFrame:
+def _steps_of_stage(track: _Track, waits: _Waits) -> pl.DataFrame:
     """For each step in which a rank sent or received: its own time, and how long partners waited for it."""
-    is_message = activity.calls["partner"].is_not_null().to_numpy()
-    begins = activity.start - waits.caused(ids, activity.start) * is_message
-    order, caused = np.argsort(begins, kind="stable"), np.zeros(len(ids), np.int64)
-    caused[order] = new_time(begins[order], activity.start[order])
+    begins = track.start - waits.caused(track.match, track.start) * (waits.stream[track.match] == MESSAGES)
+    order, caused = np.argsort(begins, kind="stable"), np.zeros(len(begins), np.int64)
+    caused[order] = new_time(begins[order], track.start[order])
+    columns = {
+        "step": track.step,
+        "partner": track.partner,
+        "own": np.diff(track.own, prepend=0),
+        "caused": caused,
+    }
     steps = (
-        activity.calls.select("rank", pl.col("step").fill_null(0), "partner")
-        .with_columns(own=activity.own_gaps(), caused=caused, position=pl.int_range(pl.len()))
+        pl.DataFrame(columns)
+        .with_columns(rank=pl.lit(track.rank, pl.Int32), position=pl.int_range(pl.len()))
         .group_by("rank", "step", maintain_order=True)
         .agg(
             pl.col("own", "caused").sum(),
-            pl.col("partner").drop_nulls().unique(),
+            pl.col("partner").filter(pl.col("partner") >= 0).unique(),
             longest=pl.col("own").max(),
             first=(pl.col("position").min() - 1).clip(lower_bound=0),
             last=pl.col("position").max(),
@@ -178,9 +205,8 @@ def _steps_of_stage(activity: Activity, ids: Ints, waits: _Waits, incomplete: bo
         .filter(pl.col("partner").list.len() > 0)
     )
     # Stages warm up one after another, so each in turn keeps the rest waiting in the first step.
-    return steps.filter(
-        (pl.len() == 1) | ((pl.col("step") > pl.col("step").min()) if incomplete else pl.col("step") > 0)
-    )
+    first_step = 0 if track.complete else pl.col("step").min()
+    return steps.filter((pl.len() == 1) | (pl.col("step") > first_step))
 
 
 def _stage_delays(steps: pl.DataFrame) -> pl.DataFrame:

@@ -7,62 +7,72 @@ import numpy as np
 import polars as pl
 
 from commtrace.analysis.alignment import Sequence, comparable, find_shift
-from commtrace.analysis.calls import (
-    IS_POINT_TO_POINT,
-    NEVER,
-    batches,
-    by_rank,
-    clock_numbers,
-    is_op,
-    on_backend,
-)
-from commtrace.analysis.clocks import ClockErrors, on_one_clock
+from commtrace.analysis.calls import NEVER, Ints, batches, by_rank, clock_numbers, integers, is_op
+from commtrace.analysis.channels import Channels
+from commtrace.analysis.clocks import on_one_clock
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import name_ranks
 
 _COUNTED = pl.col("group").is_not_null() & pl.col("seq").is_not_null()
 _IS_COLLECTIVE = _COUNTED & ~is_op("send", "recv", "custom")
-_CHANNEL = ["group", "sender", "receiver", "tag"]
 _SHIFT = {"rank": pl.Int32, "group": pl.Categorical, "shift": pl.Int64}
+# A key packs a stream of calls, such as a group's, and a position in it, which a shift can make negative.
+_POSITIONS = 2**36
+_UNKNOWN = -1
+# Equal counts are wrong only by a coincidence, so it takes this many calls to overrule them.
+_FEWEST_TO_OVERRULE = 4
 
 
 def match(tables: Tables) -> tuple[pl.Series, list[str]]:
     """The `match_id` of each row, and notes. Ids are dense, and rise with position in a group."""
-    unaligned: dict[str, set[int]] = defaultdict(set)
-    ids = _collective_ids(tables, unaligned)
-    tables = replace(tables, collectives=tables.collectives.with_columns(match_id=ids))
-    for keys in (_channel_positions(tables, unaligned), _custom_positions(tables.collectives)):
-        if keys.height:
-            first = ids.to_frame().select(pl.first().max().fill_null(-1) + 1).item()
-            numbers = keys.select(pl.struct("stream", "position").rank("dense").cast(pl.Int64) - 1)
-            ids = ids.rechunk().scatter(keys["row"], numbers.to_series() + first)
+    shifts = pl.DataFrame(_collective_shifts(tables), schema=_SHIFT, orient="row")
+    unaligned = defaultdict(set)
+    for rank, group, _ in shifts.filter(pl.col("shift").is_null()).iter_rows():
+        unaligned[group].add(rank)
+    keys = np.concatenate([_keys(_collective_places(batch, shifts)) for batch in batches(tables.collectives)])
+
+    channels, moves = Channels.of(tables), {}
+    if channels.table["doubtful"].any():
+        so_far = replace(tables, collectives=tables.collectives.with_columns(_numbered(keys)))
+        moves = channels.shifts(on_one_clock(so_far))
+        del so_far
+    lost = channels.table.filter(pl.col("channel").is_in([c for c, shift in moves.items() if shift is None]))
+    for group, *ranks in lost.select("group", "sender", "receiver").iter_rows():
+        unaligned[group].update(ranks)
+    first = int(keys.max(initial=0)) // _POSITIONS + 1
+    move = pl.Series([moves.get(channel, 0) for channel in range(channels.table.height)], dtype=pl.Int64)
+    for calls in channels.positions(tables) if channels.table.height else ():
+        position = pl.col("position") + move.gather(calls["channel"]) * (~calls["sends"]).cast(pl.Int64)
+        keys[calls["row"].to_numpy()] = _keys(calls.select(position, stream="channel"), first)
+
+    custom = _custom_places(tables.collectives)
+    keys[custom["row"].to_numpy()] = _keys(custom, first + channels.table.height)
     notes = [
         f"In group {group}, the calls of {name_ranks(ranks)} cannot be aligned with their peers': "
         "their records begin at different calls, and nothing shows which. They are left unmatched."
         for group, ranks in unaligned.items()
     ]
-    return ids.alias("match_id"), notes
+    return _numbered(keys), notes
 
 
-def _collective_ids(tables: Tables, unaligned: dict[str, set[int]]) -> pl.Series:
-    shifts = pl.DataFrame(_collective_shifts(tables), schema=_SHIFT, orient="row")
-    for rank, group, _ in shifts.filter(pl.col("shift").is_null()).iter_rows():
-        unaligned[group].add(rank)
+def _keys(places: pl.DataFrame, first_stream: int = 0) -> Ints:
+    position = integers(places["position"], -_POSITIONS) + _POSITIONS // 2
+    keys = (integers(places["stream"], 0) + first_stream) * _POSITIONS + position
+    return np.where((position >= 0) & (position < _POSITIONS), keys, _UNKNOWN)
 
-    def positions(batch: pl.DataFrame) -> pl.DataFrame:
-        calls = batch.select("rank", "group", position=pl.when(_IS_COLLECTIVE).then("seq"))
-        if shifts.height:
-            calls = calls.join(
-                shifts.with_columns(moved=True), ["rank", "group"], "left", maintain_order="left"
-            ).with_columns(pl.col("position") + pl.when("moved").then("shift").otherwise(0))
-        return calls.select("group", "position")
 
-    parts = [positions(batch) for batch in batches(tables.collectives)]
-    matches = pl.concat(part.drop_nulls().unique() for part in parts).unique().sort("group", "position")
-    matches = matches.with_columns(match_id=pl.int_range(pl.len(), dtype=pl.Int64))
-    return pl.concat(
-        part.join(matches, ["group", "position"], "left", maintain_order="left")["match_id"] for part in parts
-    )
+def _numbered(keys: Ints) -> pl.Series:
+    distinct = pl.Series(keys).unique().sort().to_numpy()
+    ids = pl.Series("match_id", np.searchsorted(distinct[distinct != _UNKNOWN], keys), pl.Int64)
+    return ids.scatter(np.flatnonzero(keys == _UNKNOWN), None)
+
+
+def _collective_places(batch: pl.DataFrame, shifts: pl.DataFrame) -> pl.DataFrame:
+    calls = batch.select("rank", "group", position=pl.when(_IS_COLLECTIVE).then("seq"))
+    if shifts.height:
+        calls = calls.join(shifts.with_columns(moved=True), ["rank", "group"], "left", maintain_order="left")
+        calls = calls.with_columns(pl.col("position") + pl.when("moved").then("shift").otherwise(0))
+    return calls.select("position", stream=pl.col("group").to_physical())
 
 
 def _collective_shifts(tables: Tables) -> list[tuple[int, str, int | None]]:
@@ -71,11 +81,8 @@ def _collective_shifts(tables: Tables) -> list[tuple[int, str, int | None]]:
         pl.col("backend_seq").ne_missing(0).any().over("group") & (pl.len().over("group") > 1)
     )
     fake = tables.groups.filter(pl.col("backend").eq_missing("fake"))["group"].to_list()
-    calls, clocks, columns = (
-        by_rank(tables.collectives),
-        clock_numbers(tables.ranks),
-        comparable(tables.groups),
-    )
+    calls, clocks = by_rank(tables.collectives), clock_numbers(tables.ranks)
+    columns = comparable(tables.groups)
     shifts: list[tuple[int, str, int | None]] = []
     for (group,), members in starts.group_by("group", maintain_order=True):
         if group in fake:
@@ -92,10 +99,13 @@ def _collective_shifts(tables: Tables) -> list[tuple[int, str, int | None]]:
             shift = None if placed else 0
             for peer, reference, base in placed:
                 hint = None if None in (counts[rank], counts[peer]) else counts[rank] - counts[peer]
-                found = find_shift(reference, sequence, hint, NEVER * (clocks.get(rank) != clocks.get(peer)))
+                error = 0 if clocks.get(rank) == clocks.get(peer) else NEVER
+                found = find_shift(reference, sequence, hint, error, trusted=hint == 0)
                 # Equal counts that no other shift explains are a real disagreement, for `diagnose` to report.
-                if found is not None or hint == 0:
-                    shift = base + (found or 0)
+                if hint == 0 and (found is None or rows.height < _FEWEST_TO_OVERRULE):
+                    found = 0
+                if found is not None:
+                    shift = base + found
                     break
             shifts.append((rank, group, shift))
             if shift is not None:
@@ -103,90 +113,15 @@ def _collective_shifts(tables: Tables) -> list[tuple[int, str, int | None]]:
     return shifts
 
 
-def _channel_positions(tables: Tables, unaligned: dict[str, set[int]]) -> pl.DataFrame:
-    """Each send's and receive's place in its channel: the messages from one rank to another under one tag."""
-    sends = is_op("send")
-    calls = (
-        tables.collectives.lazy()
-        .with_row_index("row")
-        .filter(IS_POINT_TO_POINT & _COUNTED & pl.col("peer").is_not_null())
-        .select(
-            "row",
-            "group",
-            "seq",
-            sends=sends,
-            sender=pl.when(sends).then("rank").otherwise("peer"),
-            receiver=pl.when(sends).then("peer").otherwise("rank"),
-            tag=pl.when(~on_backend(tables.groups, "nccl")).then("tag").fill_null(0),
-            gloo=on_backend(tables.groups, "gloo"),
-        )
-        .collect()
-    )
-    pair = ["group", "sender", "receiver"]
-    end = [*pair, "sends"]
-    # A receive from any source is counted when it returns, but messages arrive in the order of posting.
-    calls = calls.with_columns(pl.col("seq").sort().over(end), tagged=pl.col("tag").n_unique().over(pair) > 1)
-    # Missing records hide how many messages each tag has had, so only those after the last gap are counted.
-    missing = pl.col("seq") - pl.int_range(pl.len()).over(end)
-    calls = calls.with_columns(missing=missing)
-    calls = calls.filter(~pl.col("tagged") | (pl.col("missing") == pl.col("missing").max().over(end)))
-    calls = calls.with_columns(cut=pl.col("missing").max().over(pair))
-    before_cut = (pl.col("seq") < pl.col("cut")).sum()
-    within_tag = (pl.int_range(pl.len()) - before_cut).over(*_CHANNEL, "sends")
-    calls = calls.with_columns(
-        position=pl.when("tagged").then(within_tag).otherwise("seq"),
-        stream=pl.struct(pl.col("group").to_physical(), *_CHANNEL[1:]).rank("dense"),
-    )
-    doubtful = pl.col("tagged") & (pl.col("cut") > 0)
-    for rank in ("sender", "receiver"):
-        starts = tables.group_starts.select("group", pl.col("rank").alias(rank), "backend_seq")
-        # Only Gloo's count includes sends and receives, so only its zero proves that there had been none.
-        flag = pl.col("backend_seq").eq_missing(0).alias(f"fresh_{rank}")
-        calls = calls.join(starts.select("group", rank, flag), ["group", rank], "left", maintain_order="left")
-        doubtful |= (~pl.col(f"fresh_{rank}") | ~pl.col("gloo")) & pl.col(f"fresh_{rank}").is_not_null()
-    shifts = _channel_shifts(tables, calls.filter(doubtful), unaligned)
-    shift = pl.col("stream").replace_strict(shifts, default=0, return_dtype=pl.Int64) if shifts else pl.lit(0)
-    position = pl.col("position") + shift * (~pl.col("sends")).cast(pl.Int64)
-    return calls.select("row", "stream", position).drop_nulls()
-
-
-def _channel_shifts(
-    tables: Tables, calls: pl.DataFrame, unaligned: dict[str, set[int]]
-) -> dict[int, int | None]:
-    """What to add to the positions of each channel's receives."""
-    if calls.is_empty():
-        return {}
-    # A few messages fit almost any offset, so let the collectives settle the clocks first.
-    tables = on_one_clock(tables)
-    columns, errors = comparable(tables.groups), ClockErrors(tables.ranks)
-    began_late = set(tables.group_starts.filter(pl.col("backend_seq").ne_missing(0))["rank"])
-    details = (
-        tables.collectives.lazy().with_row_index("row").filter(IS_POINT_TO_POINT).select("row", *columns)
-    )
-    calls = calls.join(details.collect(), "row")
-    shifts = {}
-    for (stream, group, sender, receiver), channel in calls.group_by("stream", "group", "sender", "receiver"):
-        ends = channel.partition_by("sends", as_dict=True)
-        if len(ends) == 2:
-            sent, received = Sequence.of(ends[True,]), Sequence.of(ends[False,])
-            error = int(errors.between(np.array([sender]), np.array([receiver]))[0])
-            trusted = not (began_late & {sender, receiver} or channel["cut"][0])
-            shifts[stream] = find_shift(sent, received, 0, error, trusted)
-            if shifts[stream] is None:
-                unaligned[group] |= {sender, receiver}
-    return shifts
-
-
-def _custom_positions(collectives: pl.DataFrame) -> pl.DataFrame:
+def _custom_places(collectives: pl.DataFrame) -> pl.DataFrame:
     """The user numbers custom collectives. A number that comes again is the next call of that number."""
-    name = pl.col("group", "operator").to_physical()
     return (
         collectives.lazy()
         .with_row_index("row")
         .filter(is_op("custom") & _COUNTED)
         .select(
             "row",
-            stream=pl.struct(name, "seq").rank("dense"),
+            stream=pl.struct(pl.col("group", "operator").to_physical(), "seq").rank("dense"),
             position=pl.int_range(pl.len()).over("rank", "group", "operator", "seq"),
         )
         .collect()

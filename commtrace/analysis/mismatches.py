@@ -17,6 +17,7 @@ from commtrace.analysis.calls import (
     by_rank,
     integers,
     is_op,
+    match_count,
 )
 from commtrace.analysis.problems import Call, Problem, Wording, abridged
 from commtrace.tables.schema import Tables
@@ -66,12 +67,8 @@ def find_mismatches(tables: Tables, wording: Wording) -> tuple[list[Problem], se
     return list(problems.values()), set(ids.tolist())
 
 
-def _match_count(tables: Tables) -> int:
-    return int(tables.collectives.select(pl.col("match_id").max().fill_null(-1) + 1).item())
-
-
 def _disagreeing(tables: Tables) -> Ints:
-    count = _match_count(tables)
+    count = match_count(tables.collectives)
     lowest, highest = np.full((len(_VALUES), count), NEVER), np.full((len(_VALUES), count), ALWAYS)
     for batch in batches(tables.collectives):
         values = batch.lazy().filter(_COMPARED).select("match_id", **_VALUES).collect()
@@ -117,7 +114,7 @@ def _unpaired_splits(tables: Tables, wording: Wording) -> Ints:
     Comparing every pair would take the square of the group's size in memory. Instead, the count for each
     pair is weighted at random, and added by its sender and subtracted by its receiver.
     """
-    count = _match_count(tables)
+    count = match_count(tables.collectives)
     balance, absent, unfinished = np.zeros(count, np.int64), np.zeros(count, np.int64), np.zeros(count, bool)
     for place, size, calls in _all_to_alls(tables, wording):
         sending, receiving = np.random.default_rng(0).integers(1, NEVER, (2, size))

@@ -7,15 +7,25 @@ import numpy as np
 import polars as pl
 
 from commtrace.analysis.activity import Activity, activities
-from commtrace.analysis.calls import IS_POINT_TO_POINT, Floats, batches, by_rank, integers
+from commtrace.analysis.calls import (
+    IS_POINT_TO_POINT,
+    Floats,
+    batches,
+    by_rank,
+    dependencies,
+    integers,
+    match_count,
+)
 from commtrace.analysis.delays import MESSAGES, find_delays
 from commtrace.tables.schema import Tables
 
-# A busy scheduler or a garbage collection stays under this.
-_NOTABLE_NS = 120e6
-# Smaller delays add up if there are this many, the rank has this many times a typical peer's, and the
-# difference is this share of the run.
-_FEWEST_REPEATS, _TIMES_A_PEER, _SHARE_OF_RUN = 3, 3, 0.02
+# One delay counts from the first figure, which a garbage collection stays under. Noise raises that.
+_NOTABLE_NS, _ALWAYS_NOTABLE_NS = 120e6, 200e6
+_TIMES_THE_NOISE = 4
+# Smaller delays add up if their sum is this many times the largest, this many times a typical peer's, and
+# beyond that by this share of the run.
+_TIMES_THE_LARGEST, _TIMES_A_PEER, _SHARE_OF_RUN = 2, 3, 0.02
+_NOISE_SAMPLES = 2000
 
 _PLACE = ("op", "group", "module", "phase", "source")
 
@@ -29,10 +39,10 @@ def find_stragglers(tables: Tables, steps: Collection[int] | None = None) -> lis
     delays = find_delays(tables)
     if delays.is_empty():
         return []
-    habitual = _habitual(delays, tables).with_columns(habitual=True)
-    delays = delays.join(habitual, ["rank", "stream"], "left").filter(
-        pl.col("habitual").fill_null(False) | (pl.col("excess") - pl.col("allowance") >= _NOTABLE_NS)
-    )
+    noise = _TIMES_THE_NOISE * _scheduling_noise(tables)
+    habitual = _habitual(delays, tables, noise).with_columns(habitual=True)
+    notable = pl.col("excess") - pl.col("allowance") >= min(_NOTABLE_NS + noise, _ALWAYS_NOTABLE_NS)
+    delays = delays.join(habitual, ["rank", "stream"], "left").filter(pl.col("habitual") | notable)
     if steps is not None:
         delays = delays.filter(pl.col("step").is_in(list(steps)))
     calls, hosts = by_rank(tables.collectives), dict(tables.ranks.select("rank", "host").iter_rows())
@@ -43,7 +53,27 @@ def find_stragglers(tables: Tables, steps: Collection[int] | None = None) -> lis
     return sorted(found, key=lambda straggler: (-straggler["lost_ns"], straggler["rank"]))
 
 
-def _habitual(delays: pl.DataFrame, tables: Tables) -> pl.DataFrame:
+def _scheduling_noise(tables: Tables) -> float:
+    """How far apart members end a call that ends for all at once. A late start does not change that."""
+    supplies, depends = dependencies(tables.groups)
+    stride = match_count(tables.collectives) // _NOISE_SAMPLES + 1
+    sample = tables.collectives.lazy().filter(pl.col("match_id") % stride == 0)
+    ends = sample.select(
+        "match_id",
+        "done_ns",
+        usable=supplies & depends & pl.col("done_exact") & pl.col("transfer_ns").is_not_null(),
+    )
+    spreads = (
+        ends.filter("usable")
+        .group_by("match_id")
+        .agg(spread=(pl.col("done_ns") - pl.min("done_ns")).quantile(0.5, "higher"), seen=pl.len())
+    )
+    return float(
+        spreads.filter(pl.col("seen") > 1).select(pl.col("spread").quantile(0.75)).collect().item() or 0
+    )
+
+
+def _habitual(delays: pl.DataFrame, tables: Tables, noise: float) -> pl.DataFrame:
     """The ranks and streams whose delays add up to far more than their peers'. Noise hits all alike."""
     stream = pl.when(IS_POINT_TO_POINT).then(MESSAGES).otherwise(pl.col("group").to_physical().cast(pl.Int32))
     spans = pl.concat(
@@ -54,14 +84,15 @@ def _habitual(delays: pl.DataFrame, tables: Tables) -> pl.DataFrame:
         for batch in batches(tables.collectives)
     )
     excess = pl.col("excess").cast(pl.Float64)
-    totals = delays.group_by("rank", "stream").agg(total=excess.sum(), repeats=excess.sum() / excess.max())
+    totals = delays.group_by("rank", "stream").agg(total=excess.sum(), largest=excess.max(), repeats=pl.len())
     total = pl.col("total").fill_null(0)
     beyond_peers = total - _TIMES_A_PEER * total.quantile(0.49, "lower").over("stream")
     return (
         spans.join(totals, ["rank", "stream"], "left")
         .filter(
-            pl.col("repeats") > _FEWEST_REPEATS - 1,
-            beyond_peers >= (pl.col("span") * _SHARE_OF_RUN).clip(lower_bound=_NOTABLE_NS),
+            total > _TIMES_THE_LARGEST * pl.col("largest"),
+            beyond_peers >= _NOTABLE_NS + noise * pl.col("repeats").sqrt(),
+            beyond_peers >= pl.col("span") * _SHARE_OF_RUN,
         )
         .select("rank", "stream")
     )

@@ -12,6 +12,7 @@ from commtrace.analysis.problems import Problem
 from commtrace.cli import _runs
 from commtrace.cli._watch import watch
 from commtrace.export import terminal
+from commtrace.tables.schema import Tables
 from commtrace.tables.text import counted, name_ranks
 
 _SHOWN_PROBLEMS = 10
@@ -22,7 +23,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the problems as JSON")
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def examine(arguments: argparse.Namespace) -> tuple[Tables, set[int], list[Problem]]:
+    """The run, the ranks that are alive, and the problems."""
     tables = _runs.read_joined(arguments)
     with _runs.progress("Watching the heartbeats"):
         signs = watch(tables)
@@ -33,7 +35,11 @@ def execute(arguments: argparse.Namespace) -> int:
         tables = _runs.read_joined(arguments)
         running = running | (set(tables.ranks["rank"]) - watched)
     with _runs.progress("Comparing the ranks"):
-        problems = diagnose(tables, running, signs.frozen)
+        return tables, running, diagnose(tables, running, signs.frozen)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    tables, running, problems = examine(arguments)
     if arguments.json:
         print(json.dumps({"problems": list(map(asdict, problems)), "notes": tables.notes}, indent=2))
         return int(bool(problems))

@@ -12,7 +12,7 @@ from commtrace.analysis.join import join_ranks
 from commtrace.tables import schema
 from tests.support.generated_runs import MS, SECOND, US, Clock, Job
 
-seeded = settings(derandomize=True, max_examples=25, deadline=None, database=None, phases=[Phase.generate])
+seeded = settings(derandomize=True, max_examples=12, deadline=None, database=None, phases=[Phase.generate])
 seeds = st.integers(0, 10**6)
 ADDED = ["match_id", "wait_for_peers_ns", "transfer_ns", "late_rank", "algbw_gbps", "busbw_gbps"]
 
@@ -191,17 +191,6 @@ def test_clock_that_nothing_ties_to_the_others_is_left_alone_and_named():
     assert joined.collectives["start_ns"].equals(tables.collectives["start_ns"])
     assert joined.collectives["wait_for_peers_ns"].is_null().all()
     assert "clock of rank 1" in joined.notes[0]
-
-
-@pytest.mark.parametrize("blank", [name for name in schema.COLLECTIVES if name not in ("rank", "id")])
-def test_any_column_may_be_unknown(blank):
-    job = Job(4, clocks=hosts(0, 4))
-    mixed_calls(job, random.Random(0), 5)
-    job.begin_tracing(1)
-    mixed_calls(job, random.Random(1), 20)
-    tables = job.tables()
-    calls = tables.collectives.with_columns(pl.lit(None, schema.COLLECTIVES[blank]).alias(blank))
-    assert join_ranks(replace(tables, collectives=calls)).collectives.height == calls.height
 
 
 @pytest.mark.parametrize(

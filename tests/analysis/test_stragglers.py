@@ -104,6 +104,15 @@ def test_start_up_compilation_and_noise_name_nobody(seed):
     assert blamed(job) == []
 
 
+@pytest.mark.parametrize(("jitter", "expected"), [(MS // 10, [1]), (40 * MS, [])])
+def test_busy_machine_needs_a_longer_delay_to_name_a_rank(jitter, expected):
+    job = Job(2, jitter=jitter)
+    for step in range(20):
+        job.compute(150 * MS * (step == 9), [1])
+        job.collective()
+    assert [rank for rank, _ in blamed(job)] == expected
+
+
 def pipeline(delays, steps=5, stages=(100 * MS, 100 * MS, 140 * MS)):
     job = Job(3)
     for step in range(steps):

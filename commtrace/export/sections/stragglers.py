@@ -41,7 +41,7 @@ def _label(row: Row) -> Text:
         listed(who, _steps(row["steps"])),
         f"late to {row['op'] or 'a call'}" + (f" at {source}" if source else ""),
         listed(row["phase"], terminal.modules([] if row["module"] is None else [row["module"]])),
-        previous and f"its call before that was at {previous}",
+        previous and f"after a call at {previous}",
     )
 
 
