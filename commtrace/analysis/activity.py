@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from commtrace.analysis.calls import NEVER, Ints, batches, by_rank, integers, is_op
 
 _ON_DEVICE = pl.col("device_ns").is_not_null()
-_IS_ASYNC = pl.col("is_async").fill_null(False)
+_IS_ASYNC = pl.col("is_async").fill_null(True)  # or not known to block
 _IS_BUCKET = _IS_ASYNC & pl.col("cause").eq_missing("ddp") & pl.col("wait_ns").is_null()
 _COLUMNS = {
     "rank": pl.col("rank"),

@@ -74,10 +74,10 @@ def dependencies(groups: pl.DataFrame) -> tuple[pl.Expr, pl.Expr]:
 
 def group_size(groups: pl.DataFrame) -> pl.Expr:
     """How many ranks take part in a call."""
-    sizes = groups.select("group", pl.coalesce("size", pl.col("ranks").list.len())).drop_nulls("group")
+    sizes = groups.select("group", pl.coalesce("size", pl.col("ranks").list.len()))
+    sizes = sizes.filter(pl.col("group").is_not_null(), pl.col("size") > 0).unique("group")
     size = pl.lit(None, pl.Int32)
     if sizes.height:
-        sizes = sizes.unique("group")
         size = pl.col("group").replace_strict(
             sizes["group"], sizes["size"], default=None, return_dtype=pl.Int32
         )

@@ -77,7 +77,7 @@ def _collective_places(batch: pl.DataFrame, shifts: pl.DataFrame) -> pl.DataFram
 
 def _collective_shifts(tables: Tables) -> list[tuple[int, str, int | None]]:
     """What to add to a member's `seq`, in each group that was in use before one of them began tracing."""
-    starts = tables.group_starts.filter(
+    starts = tables.group_starts.drop_nulls("group").filter(
         pl.col("backend_seq").ne_missing(0).any().over("group") & (pl.len().over("group") > 1)
     )
     fake = tables.groups.filter(pl.col("backend").eq_missing("fake"))["group"].to_list()

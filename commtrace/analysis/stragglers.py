@@ -41,7 +41,8 @@ def find_stragglers(tables: Tables, steps: Collection[int] | None = None) -> lis
         return []
     noise = _TIMES_THE_NOISE * _scheduling_noise(tables)
     habitual = _habitual(delays, tables, noise).with_columns(habitual=True)
-    notable = pl.col("excess") - pl.col("allowance") >= min(_NOTABLE_NS + noise, _ALWAYS_NOTABLE_NS)
+    warm_up = pl.when(pl.col("step") == 0).then("allowance").otherwise(0)
+    notable = pl.col("excess") - warm_up >= min(_NOTABLE_NS + noise, _ALWAYS_NOTABLE_NS)
     delays = delays.join(habitual, ["rank", "stream"], "left").filter(pl.col("habitual") | notable)
     if steps is not None:
         delays = delays.filter(pl.col("step").is_in(list(steps)))

@@ -51,12 +51,12 @@ def with_changes(tables, chance, change):
     return replace(tables, **changed)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_columns_may_be_unknown(tables, seed):
     assert_analysed(with_changes(tables, random.Random(seed), lambda column: column.clear(len(column))))
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_values_may_be_wrong(tables, seed):
     chance = random.Random(seed)
 

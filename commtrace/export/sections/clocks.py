@@ -23,7 +23,9 @@ def render(report: Report) -> Iterator[RenderableType]:
     rows = report["clocks"]
     if sum(row.get("offset_ns") is not None for row in rows) < 2:
         return
-    remark = "ahead of the common clock by" + ("; the least certain" if len(rows) > SHOWN_ROWS else "")
+    remark = "offset: ahead of the common clock" + (
+        "; the least certain hosts" if len(rows) > SHOWN_ROWS else ""
+    )
     aligned = [row for row in rows if row["offset_ns"] is not None]
     shown = sorted(aligned, key=lambda row: -row["uncertainty_ns"])[:SHOWN_ROWS]
     yield terminal.heading("Clocks", remark)
