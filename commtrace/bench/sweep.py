@@ -12,7 +12,7 @@ from commtrace.errors import CommtraceError
 # By the mesh's dimensions. Two of them have thirteen times the pairs of one, so they get fewer tensors.
 _DEFAULT_SIZES = {1: (4 << 10, 128 << 10, 2 << 20), 2: (128 << 10,)}
 _DEFAULT_DTYPES = {1: ("float32", "bfloat16"), 2: ("float32",)}
-_HELD_ON_ONE_RANK = ("R", "S(0)")
+_HELD_ON_ONE_RANK = "S(0)"
 _MOST_TENSOR_DIMS = 6
 
 
@@ -37,7 +37,7 @@ class Sweep:
                 )
         cases = list(dict.fromkeys(case for mesh in meshes for case in self._cases_on(mesh)))
         if self._samples(meshes[-1]):
-            cases = [c for c in cases if len(c.src) == 1 or c.src[0] == c.dst[0] in _HELD_ON_ONE_RANK]
+            cases = [c for c in cases if len(c.src) == 1 or c.src[0] == c.dst[0] == _HELD_ON_ONE_RANK]
         for side in ("src", "dst"):
             for layout in getattr(self, side):
                 if not any(getattr(case, side) == layout for case in cases):
@@ -54,7 +54,7 @@ class Sweep:
 
     def notes(self, world_size: int) -> list[str]:
         grid = default_meshes(world_size)[-1]
-        name, held = shape_text(grid), " or ".join(_HELD_ON_ONE_RANK)
+        name, held = shape_text(grid), _HELD_ON_ONE_RANK
         note = f"On mesh {name}, the dimension of one rank stays {held}; --mesh {name} runs every pair."
         return [note] if self._samples(grid) else []
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from commtrace.bench.ranks import Ranks
 
 _WARM_UP_ROUNDS = 2
-_FEWEST_ROUNDS = 5
+_FEWEST_ROUNDS = 3
 _MOST_ROUNDS = 201
 
 

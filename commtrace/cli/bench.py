@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         cases.add_argument(name, nargs="+", action="extend", metavar="LIST", help=summary)
     cases.add_argument("--shards", choices=("even", "uneven"), help="default: both")
     cases.add_argument(
-        "--rounds", type=int, metavar="N", help="timed rounds a case (default: 5 to 201, as fit 10 s in all)"
+        "--rounds", type=int, metavar="N", help="timed rounds a case (default: 3 to 201, as fit 10 s in all)"
     )
     output = parser.add_argument_group("output")
     output.add_argument("--json", action="store_true", help="print JSON in place of the table")

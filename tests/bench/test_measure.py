@@ -203,7 +203,7 @@ def test_rounds_alternate_after_a_warm_up_and_each_counts_its_slowest_rank(two_r
     assert two_ranks.run(rounds_on_a_scripted_clock, 3, 0) == [expected, expected]
 
 
-@pytest.mark.parametrize(("budget", "rounds"), [(-1, 5), (77, 7)])
+@pytest.mark.parametrize(("budget", "rounds"), [(-1, 3), (77, 7)])
 def test_all_ranks_take_the_rounds_that_fit_the_slowest(two_ranks, budget, rounds):
     assert [len(times[0]) for times, _ in two_ranks.run(rounds_on_a_scripted_clock, None, budget)] == [
         rounds

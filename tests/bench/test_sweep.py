@@ -28,7 +28,7 @@ def test_a_grid_of_one_row_is_sampled_until_it_is_asked_for():
     def pairs(chosen, world_size):
         return {case.pair for case in chosen.cases(world_size) if len(case.mesh_shape) == 2}
 
-    assert len(pairs(Sweep(), 2)) == 2 * 16
+    assert len(pairs(Sweep(), 2)) == 16
     assert "--mesh 1x2 runs every pair" in Sweep().notes(2)[0]
     for chosen, world_size in (Sweep(meshes=[(1, 2)]), 2), (Sweep(), 4):
         assert len(pairs(chosen, world_size)) == 16 * 16
