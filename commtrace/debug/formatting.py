@@ -6,14 +6,16 @@ Callers switch torch functions off, so that reading a shape is not itself a call
 
 import enum
 import functools
+import inspect
 import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
 from torch.distributed import ReduceOp
-from torch.distributed.tensor import DeviceMesh, DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement
 
 from commtrace.capture.observer import CollectiveTag
 from commtrace.capture.placements import format_placement, format_placements
@@ -31,6 +33,7 @@ _SAFE_TO_PRINT: tuple[Any, ...] = (
 )
 # Also ends the recursion into a list that holds itself.
 _DEEPEST_NESTING = 8
+_MOST_ITEMS = 100
 
 
 @functools.cache
@@ -79,9 +82,12 @@ def format_object(value: Any, show: Callable[[Any], str] = repr) -> str:
         return show(value)
     if isinstance(value, Placement):
         return format_placement(value)
-    if isinstance(value, DeviceMesh):
-        return f"DeviceMesh({list(value.shape)})"
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+    return f"<{value.__name__ if inspect.isroutine(value) else type(value).__name__}>"
+
+
+def _join(items: Iterable[str], count: int) -> str:
+    text = ", ".join(islice(items, _MOST_ITEMS))
+    return text if count <= _MOST_ITEMS else f"{text}, ... {count - _MOST_ITEMS} more"
 
 
 def _format_nested(value: Any, depth: int) -> str:
@@ -92,13 +98,13 @@ def _format_nested(value: Any, depth: int) -> str:
     if depth > _DEEPEST_NESTING:
         return "..."
     if isinstance(value, (list, tuple)) and type(value) is not torch.Size:
-        items = ", ".join([_format_nested(item, depth + 1) for item in value])
+        items = _join((_format_nested(item, depth + 1) for item in value), len(value))
         if isinstance(value, list):
             return f"[{items}]"
         return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, dict):
         pairs = (": ".join(_format_nested(part, depth + 1) for part in pair) for pair in value.items())
-        return f"{{{', '.join(pairs)}}}"
+        return f"{{{_join(pairs, len(value))}}}"
     if isinstance(value, slice):
         return "slice" + _format_nested((value.start, value.stop, value.step), depth)
     return format_object(value, repr if depth else str)
@@ -115,7 +121,10 @@ def format_value(value: Any) -> str:
         return str(value)
     if kind is torch.ScriptObject:
         return format_object(value)
-    return format_tensor(value) if issubclass(kind, torch.Tensor) else _format_nested(value, 0)
+    try:
+        return format_tensor(value) if issubclass(kind, torch.Tensor) else _format_nested(value, 0)
+    except Exception:  # a half-built object, as in deepcopy's memo, must not fail the job
+        return f"<{kind.__name__}>"
 
 
 def format_arguments(

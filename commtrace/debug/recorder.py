@@ -101,8 +101,10 @@ class Recorder:
 
     def function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         thread = self._threads.current
-        if thread.below_functions or (
-            getattr(function, "__name__", None) in _BOOKKEEPING_FUNCTIONS and not self._bookkeeping
+        if (
+            thread.below_functions
+            or (getattr(function, "__name__", None) in _BOOKKEEPING_FUNCTIONS and not self._bookkeeping)
+            or internals.in_compiler()
         ):
             return function(*args, **kwargs)
         self.trace.start_if_distributed()
@@ -130,7 +132,7 @@ class Recorder:
         fake = family == "fake" or internals.in_fake_mode()
         if family != "dtensor" and not (self._fake if fake else self._real):
             return False
-        if fake and internals.in_compiler():
+        if internals.in_compiler():
             return False
         may_be_propagation = fake or (thread.open_calls and thread.open_calls[-1].kind == "dtensor")
         return self._bookkeeping or not (may_be_propagation and internals.in_sharding_propagation())

@@ -1,3 +1,4 @@
+import copy
 import gc
 import threading
 import weakref
@@ -267,6 +268,12 @@ def test_no_tensor_outlives_its_last_use(mesh, x):
     finally:
         gc.enable()
     assert mode.operators
+
+
+def test_a_dtensor_can_be_copied_deeply(x):
+    with DebugMode() as mode:
+        twin = copy.deepcopy(x)
+    assert twin.placements == x.placements and "__deepcopy__" in mode.debug_string()
 
 
 def test_another_thread_does_not_disturb_the_tree(mesh, y):

@@ -128,7 +128,7 @@ def _train(tool):
             model(torch.randn(4, 8)).square().mean().backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
-        distribute_tensor(torch.randn(4, 4), mesh, [Shard(1)]).argmax()
+        distribute_tensor(torch.randn(4, 4), mesh, [Shard(1)]).argmax(dim=1)
     causes = tracer.run.collectives.select(
         "op", "in_bytes", "phase", "module", "source", "autograd_node"
     ).rows()
