@@ -1,5 +1,6 @@
 """Gives each module that the native tracer meets its path from the root."""
 
+import inspect
 import itertools
 import weakref
 from collections.abc import Iterator
@@ -75,5 +76,5 @@ def _callees(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Its children, and those of children that are only containers, such as a ModuleList."""
     for name, child in module.named_children():
         yield name, child
-        if type(child).forward is nn.Module.forward:
+        if inspect.getattr_static(child, "forward") is nn.Module.forward:
             yield from ((f"{name}.{inner}", callee) for inner, callee in _callees(child))

@@ -32,7 +32,6 @@ class Patches:
         self.when_imported("torch.distributed.nn.functional", self._follow_differentiable_collectives)
         for module, path, kind in (
             (torch_internals.REDISTRIBUTE_MODULE, "Redistribute.forward", hook.NODE_FORWARD),
-            (torch_internals.REDISTRIBUTE_MODULE, "NestedRedistribute.forward", hook.NODE_FORWARD),
             (torch_internals.DTENSOR_MODULE, "_FromTorchTensor.forward", hook.NODE_FORWARD),
             ("torch.utils.checkpoint", "CheckpointFunction.backward", hook.RECOMPUTE),
             ("torch.distributed.device_mesh", "DeviceMesh.__init__", hook.MESH_INIT),
@@ -105,6 +104,9 @@ class Patches:
         wrapper = self._native.wrap_redistribute(original)
         _rebind(original, wrapper)
         self._undo.callback(_rebind, wrapper, original)
+        # It makes the backward differentiable, and torch 2.11 lacks it.
+        if hasattr(module, "NestedRedistribute"):
+            self._hook(module.NestedRedistribute.forward, self._native.Hook.NODE_FORWARD)
 
 
 def _rebind(old: Any, new: Any) -> None:

@@ -1,7 +1,6 @@
 #include "collectives/device.h"
 
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <dlfcn.h>
 
 #include <csignal>
 #include <cstdio>
@@ -9,61 +8,15 @@
 #include <string_view>
 
 #include "clock.h"
+#include "collectives/graph_capture.h"
 #include "lock.h"
 
 namespace commtrace {
 namespace {
 
-using ExchangeCaptureMode = int (*)(int* mode);
-
-// While any thread captures a CUDA graph, a query from another breaks the capture, unless that other thread
-// has declared itself harmless through this function.
-ExchangeCaptureMode findExchangeCaptureMode() {
-  for (const auto& [library, symbol] : {std::pair{"libc10_cuda.so", "cudaThreadExchangeStreamCaptureMode"},
-                                        std::pair{"libc10_hip.so", "hipThreadExchangeStreamCaptureMode"}}) {
-    if (void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD)) {
-      return reinterpret_cast<ExchangeCaptureMode>(dlsym(handle, symbol));
-    }
-  }
-  return nullptr;
-}
-
-ExchangeCaptureMode exchangeCaptureModeFor(c10::Device device) {
-  static const ExchangeCaptureMode found = findExchangeCaptureMode();
-  return device.is_cuda() ? found : nullptr;
-}
-
-class RelaxedCapture {
- public:
-  explicit RelaxedCapture(c10::Device device) : exchange_(exchangeCaptureModeFor(device)) { swap(); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { swap(); }
-
- private:
-  void swap() {
-    if (exchange_ != nullptr) {
-      exchange_(&mode_);
-    }
-  }
-
-  ExchangeCaptureMode exchange_;
-  int mode_ = 2;  // cudaStreamCaptureModeRelaxed
-};
-
-// Where torch is too old to tell, any stream might be.
-template <class Stream>
-bool mayBeCapturing(const Stream& stream) {
-  if constexpr (requires { stream.is_capturing(); }) {
-    return stream.is_capturing();
-  } else {
-    return stream.device().is_cuda();
-  }
-}
-
 bool canBeTimed(c10::Device device) {
   const char* setting = std::getenv("COMMTRACE_DEVICE_TIMING");
-  return (setting == nullptr || std::string_view(setting) != "0") &&
-         (!device.is_cuda() || exchangeCaptureModeFor(device));
+  return (setting == nullptr || std::string_view(setting) != "0") && RelaxedCapture::isPossibleOn(device);
 }
 
 void giveUp(std::atomic<bool>& usable, const std::exception& error) {

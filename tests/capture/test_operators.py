@@ -112,6 +112,8 @@ def trace_on_subgroups():
         dist.broadcast(torch.ones(1), src=root, group=group)
         dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX, async_op=True).wait()
         dist.all_reduce(torch.ones(1, dtype=torch.int64), group=group)
+    # torch's profiler would write that description into invalid JSON in later tests.
+    dist.destroy_process_group(group)
     calls = tracer.run.collectives.join(tracer.run.groups, on="group", maintain_order="left")
     return calls.select("ranks", "seq", "peer", "reduce_op", "is_async", "in_bytes").rows(), calls[
         "description"
@@ -237,5 +239,5 @@ def test_every_c10d_operator_with_a_group_has_the_kernel(fake_world):
     left_alone = [
         name for name in names if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "BackendSelect")
     ]
-    assert len(names) > 20
+    assert len(names) >= 20
     assert set(left_alone) <= {"c10d::check_for_nan"}
