@@ -24,7 +24,7 @@ _SIZE = pl.col("size")
 _LARGER_SIDE = pl.max_horizontal("in_bytes", "out_bytes")
 
 # nccl-tests' S. Only the root of a gather or a scatter holds every chunk.
-_MESSAGE_BYTES = (
+MESSAGE_BYTES = (
     pl.when(is_op("gather"))
     .then(pl.col("in_bytes") * _SIZE)
     .when(is_op("scatter"))
@@ -32,7 +32,7 @@ _MESSAGE_BYTES = (
     .when(~is_op("barrier"))
     .then(_LARGER_SIDE)
 )
-_BUS_FACTOR = (
+BUS_FACTOR = (
     pl.when(is_op("all_reduce"))
     .then(2 * (_SIZE - 1) / _SIZE)
     .when(is_op("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"))
@@ -100,8 +100,8 @@ def _cost_columns() -> list[pl.Expr]:
     transfer = pl.when(IS_DONE & pl.col("gate").is_not_null()).then(
         pl.col("done_ns") - pl.col("start_ns") - wait
     )
-    measured = pl.col("done_exact") & (transfer > error) & (_MESSAGE_BYTES > 0)
-    algbw = pl.when(measured).then(_MESSAGE_BYTES / transfer)
+    measured = pl.col("done_exact") & (transfer > error) & (MESSAGE_BYTES > 0)
+    algbw = pl.when(measured).then(MESSAGE_BYTES / transfer)
     return [
         pl.when((error == 0) | (wait > error)).then(wait).alias("wait_for_peers_ns"),
         transfer.alias("transfer_ns"),
@@ -109,7 +109,7 @@ def _cost_columns() -> list[pl.Expr]:
         .then(pl.col("last_rank").cast(pl.Int32))
         .alias("late_rank"),
         algbw.alias("algbw_gbps"),
-        (algbw * _BUS_FACTOR).alias("busbw_gbps"),
+        (algbw * BUS_FACTOR).alias("busbw_gbps"),
     ]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.cost import _BUS_FACTOR, _MESSAGE_BYTES
+from commtrace.analysis.cost import BUS_FACTOR, MESSAGE_BYTES
 from commtrace.bench.cases import Case, layout_text
 
 RESULTS = pl.Schema(
@@ -41,7 +41,7 @@ def result_row(
 ) -> dict[str, Any]:
     """`raw_times` is empty where nothing was replayed: there were no `calls`, or they could not be."""
     sizes = pl.DataFrame(calls, schema=_CALLS).select(
-        "op", message=_MESSAGE_BYTES, bus=_MESSAGE_BYTES * _BUS_FACTOR
+        "op", message=MESSAGE_BYTES, bus=MESSAGE_BYTES * BUS_FACTOR
     )
     moved = sizes["message"].sum()
     low, median, high = np.percentile(times, [25, 50, 75])

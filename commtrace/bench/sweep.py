@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from commtrace.bench.cases import ITEM_BYTES, Case, Layout, Shape, layout_text, shape_text
 from commtrace.errors import CommtraceError
+from commtrace.sizes import parse_bytes
 
 # By the mesh's dimensions. Two of them have thirteen times the pairs of one, so they get fewer tensors.
 _DEFAULT_SIZES = {1: (4 << 10, 128 << 10, 2 << 20), 2: (128 << 10,)}
@@ -121,10 +122,8 @@ def parse_mesh(text: str) -> Shape:
 def parse_size(text: str) -> int | Shape:
     if 2 <= len(shape := _shape(text)) <= _MOST_TENSOR_DIMS:
         return shape
-    if match := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmg])(i)?)?b?", text.lower()):
-        unit = (1024 if match[3] else 1000) ** {None: 0, "k": 1, "m": 2, "g": 3}[match[2]]
-        if size := int(float(match[1]) * unit):
-            return size
+    if size := parse_bytes(text):
+        return size
     raise CommtraceError(
         f"cannot read {text!r} as a size; give bytes, such as 64MiB, "
         f"or a shape of 2 to {_MOST_TENSOR_DIMS} dimensions, such as 1024x4096"

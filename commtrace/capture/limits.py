@@ -1,9 +1,9 @@
 """Checks the options of a trace. It needs no torch, so `run` can refuse them before the job starts."""
 
 import math
-import re
 
 from commtrace.errors import CommtraceError
+from commtrace.sizes import parse_bytes
 
 _DEFAULT_MAX_SIZE = 1 << 30
 _SMALLEST_MAX_SIZE = 32 << 10
@@ -14,11 +14,9 @@ def parse_size(size: int | str | None) -> int:
     """Bytes, from a number or from text such as 200MB or 1GiB."""
     if size is None:
         return _DEFAULT_MAX_SIZE
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
-    if match is None:
+    value = parse_bytes(str(size))
+    if value is None:
         raise CommtraceError(f"cannot read {size!r} as a size; give bytes, or a size such as 200MB or 1GiB")
-    number, prefix, binary = match.groups()
-    value = int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
     if value < _SMALLEST_MAX_SIZE:
         raise CommtraceError(f"a journal cannot be kept within {size!r}; the smallest limit is 32KiB")
     return min(value, 1 << 62)
