@@ -157,7 +157,7 @@ class Hangs:
             small = max(call["in_bytes"] or 0, call["out_bytes"] or 0) <= _SMALL_BYTES
             # Gloo's reduce-scatter looks unfinished until it is waited on.
             held = call["_waiting"] or call["op"] != "reduce_scatter" or call["device"] != "cpu"
-            overdue = standing.idle_ns >= (standing.patience_ns if small else standing.stall_limit_ns)
+            overdue = standing.idle_ns >= (standing.wait_limit_ns if small else standing.stall_limit_ns)
             hung = held and overdue and standing.state != "closed"
             if not wait.absent and (wait.failed or hung or standing.state == "raised"):
                 by_match[call["match_id"]].append(rank)
@@ -171,7 +171,7 @@ def _is_overdue(waiter: Standing, other: Standing) -> bool:
     if other.state == "running" and waiter.aligned and other.aligned and other.end_ns <= waiter.active_ns:
         return False  # its journal was read before the wait began
     busy = other.state == "running" and other.idle_ns < other.patience_ns
-    return waiter.idle_ns >= (waiter.stall_limit_ns if busy else waiter.patience_ns)
+    return waiter.idle_ns >= (waiter.stall_limit_ns if busy else waiter.wait_limit_ns)
 
 
 def _precedes(earlier: Wait, wait: Wait) -> bool:

@@ -1,13 +1,14 @@
 """Give the rows of one logical collective, and a send and its receive, the same `match_id`."""
 
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
 from commtrace.analysis.alignment import Sequence, comparable, find_shift
-from commtrace.analysis.calls import NEVER, Ints, batches, by_rank, clock_numbers, integers, is_op
+from commtrace.analysis.calls import NEVER, Ints, batches, clock_numbers, integers, is_op
 from commtrace.analysis.channels import Channels
 from commtrace.analysis.clocks import on_one_clock
 from commtrace.tables.schema import Tables
@@ -23,9 +24,17 @@ _UNKNOWN = -1
 _FEWEST_TO_OVERRULE = 4
 
 
+@dataclass(frozen=True)
+class _Member:
+    calls: Sequence
+    count: int | None  # the backend's, before the first of them
+    clock: int | None
+    shift: int = 0
+
+
 def match(tables: Tables) -> tuple[pl.Series, list[str]]:
     """The `match_id` of each row, and notes. Ids are dense, and rise with position in a group."""
-    shifts = pl.DataFrame(_collective_shifts(tables), schema=_SHIFT, orient="row")
+    shifts = pl.DataFrame(list(_collective_shifts(tables)), schema=_SHIFT, orient="row")
     unaligned = defaultdict(set)
     for rank, group, _ in shifts.filter(pl.col("shift").is_null()).iter_rows():
         unaligned[group].add(rank)
@@ -75,42 +84,53 @@ def _collective_places(batch: pl.DataFrame, shifts: pl.DataFrame) -> pl.DataFram
     return calls.select("position", stream=pl.col("group").to_physical())
 
 
-def _collective_shifts(tables: Tables) -> list[tuple[int, str, int | None]]:
+def _collective_shifts(tables: Tables) -> Iterator[tuple[int, str, int | None]]:
     """What to add to a member's `seq`, in each group that was in use before one of them began tracing."""
+    fake = tables.groups.filter(pl.col("backend").eq_missing("fake"))["group"]
     starts = tables.group_starts.drop_nulls("group").filter(
-        pl.col("backend_seq").ne_missing(0).any().over("group") & (pl.len().over("group") > 1)
+        pl.col("backend_seq").ne_missing(0).any().over("group"),
+        pl.len().over("group") > 1,
+        ~pl.col("group").is_in(fake.implode()),
     )
-    fake = tables.groups.filter(pl.col("backend").eq_missing("fake"))["group"].to_list()
-    calls, clocks = by_rank(tables.collectives), clock_numbers(tables.ranks)
-    columns = comparable(tables.groups)
-    shifts: list[tuple[int, str, int | None]] = []
-    for (group,), members in starts.group_by("group", maintain_order=True):
-        if group in fake:
-            continue
-        counts = dict(members.select("rank", "backend_seq").iter_rows())
-        placed: list[tuple[int, Sequence, int]] = []
-        # Whoever began first has seen the most of what the others have.
-        for rank in sorted(counts.keys() & calls.keys(), key=lambda rank: (counts[rank] or 0, rank)):
-            own = calls[rank].lazy().filter(_IS_COLLECTIVE & (pl.col("group") == group))
-            rows = own.select(*columns, position="seq").collect()
-            if rows.is_empty():
+    sequences, clocks = _sequences(tables, starts["group"].unique()), clock_numbers(tables.ranks)
+    # Whoever began first has seen the most of what the others have.
+    for (group,), members in starts.sort("backend_seq", "rank").group_by("group", maintain_order=True):
+        placed: list[_Member] = []
+        for rank, count in members.select("rank", "backend_seq").iter_rows():
+            if (calls := sequences.pop((rank, group), None)) is None:
                 continue
-            sequence = Sequence.of(rows)
-            shift = None if placed else 0
-            for peer, reference, base in placed:
-                hint = None if None in (counts[rank], counts[peer]) else counts[rank] - counts[peer]
-                error = 0 if clocks.get(rank) == clocks.get(peer) else NEVER
-                found = find_shift(reference, sequence, hint, error, trusted=hint == 0)
-                # Equal counts that no other shift explains are a real disagreement, for `diagnose` to report.
-                if hint == 0 and (found is None or rows.height < _FEWEST_TO_OVERRULE):
-                    found = 0
-                if found is not None:
-                    shift = base + found
-                    break
-            shifts.append((rank, group, shift))
+            member = _Member(calls, count, clocks.get(rank))
+            shifts = (_shift(member, peer) for peer in placed)
+            shift = next((shift for shift in shifts if shift is not None), None) if placed else 0
+            yield rank, group, shift
             if shift is not None:
-                placed[1:] = [(rank, sequence, shift)]
-    return shifts
+                placed[1:] = [replace(member, shift=shift)]
+
+
+def _sequences(tables: Tables, groups: pl.Series) -> dict[tuple[int, str], Sequence]:
+    sequences = {}
+    for batch in batches(tables.collectives) if len(groups) else ():
+        calls = batch.lazy().filter(_IS_COLLECTIVE, pl.col("group").is_in(groups.implode()))
+        calls = calls.select("rank", "group", *comparable(tables.groups), position="seq")
+        for (rank, group), rows in calls.collect().group_by("rank", "group"):
+            sequences[rank, group] = Sequence.of(rows)
+    return sequences
+
+
+def _shift(member: _Member, peer: _Member) -> int | None:
+    hint: int | None
+    if member.count is not None and peer.count is not None:
+        hint = member.count - peer.count
+    else:
+        # Ranks that end at the same number, or with one call still to make, began together.
+        hint = 0 if abs(member.calls.position[-1] - peer.calls.position[-1]) <= 1 else None
+    error = 0 if member.clock == peer.clock else NEVER
+    equal_counts = member.count is not None and member.count == peer.count
+    found = find_shift(peer.calls, member.calls, hint, error, trusted=equal_counts)
+    # Equal counts that no other shift explains are a real disagreement, for `diagnose` to report.
+    if hint == 0 and (found is None or (equal_counts and len(member.calls.position) < _FEWEST_TO_OVERRULE)):
+        found = 0
+    return None if found is None else peer.shift + found
 
 
 def _custom_places(collectives: pl.DataFrame) -> pl.DataFrame:

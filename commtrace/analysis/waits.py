@@ -49,6 +49,7 @@ class Standing:
     complete: bool  # no record is dropped or lost
     last_call: Call | None
     wait: Wait | None = None
+    usual_wait_ns: int = 0  # the longest that calls from the line of `wait` have taken more than once
 
     @property
     def idle_ns(self) -> int:
@@ -57,6 +58,11 @@ class Standing:
     @property
     def patience_ns(self) -> int:
         return patience_ns(self.stall_after_ns)
+
+    @property
+    def wait_limit_ns(self) -> int:
+        """The patience, or more where the job has been through long waits at this call before."""
+        return max(self.patience_ns, min(2 * self.usual_wait_ns, self.stall_limit_ns))
 
     @property
     def stall_limit_ns(self) -> int:
@@ -114,8 +120,21 @@ def standings(
         if rank in found and found[rank].state != "stopped":
             waits = [arrivals.wait_in(call) for call in own.iter_rows(named=True)]
             # A call that all have entered may only be queued behind one that some have not.
-            found[rank].wait = min(waits, key=lambda wait: (not wait.absent, not wait.call["_waiting"]))
+            wait = found[rank].wait = min(
+                waits, key=lambda wait: (not wait.absent, not wait.call["_waiting"])
+            )
+            if found[rank].state == "running":
+                found[rank].usual_wait_ns = _usual_duration(calls[rank], wait.call)
     return found
+
+
+def _usual_duration(calls: pl.DataFrame, call: Call) -> int:
+    """The second longest of the calls like this one, since the longest may have waited for start-up."""
+    alike = IS_DONE & pl.col("source").eq_missing(call["source"]) & pl.col("op").eq_missing(call["op"])
+    longest = calls.select(
+        (pl.col("done_ns") - pl.col("start_ns")).filter(alike).drop_nulls().top_k(2)
+    ).to_series()
+    return min(longest) if len(longest) == 2 else 0
 
 
 def _unfinished(tables: Tables) -> pl.DataFrame:

@@ -35,13 +35,9 @@ def watch(tables: Tables) -> Signs:
     if not before:
         return Signs(set(), set(), False)
     period = min(max(header.heartbeat_period_ns for header in before.values()), 2 * SECOND)
-    stillness, active = 0, last_activity(tables)
-    if not tables.collectives.select(IS_DONE.all()).item():
-        rows = ranks.select("rank", "end_ns", "stall_after_ns").iter_rows()
-        # The extra periods let the heartbeat show the time that has passed, and the stacks be saved.
-        stillness = (
-            max(patience_ns(stall) - max(end - active[rank], 0) for rank, end, stall in rows) + 3 * period
-        )
+    remaining = _patience_left(tables)
+    # The extra periods let the heartbeat show the time that has passed, and the stacks be saved.
+    stillness = max(remaining) + 3 * period if remaining else 0
     running: set[int] = set()
     moved: set[int] = set()
     closed = False
@@ -63,7 +59,17 @@ def watch(tables: Tables) -> Signs:
     if not running and len(present) == len(before):
         # A copy of a running job's journals, or a job that was suspended as a whole.
         return Signs(present, set(), False)
-    return Signs(running, present, closed or (bool(running) and len(moved) < len(before)))
+    plainly_healthy = len(moved) == len(before) and min(remaining, default=1) > 0 and not closed
+    return Signs(running, present, bool(running) and not plainly_healthy)
+
+
+def _patience_left(tables: Tables) -> list[int]:
+    """How much longer each open rank must stand still to count as hung. Empty if no call is unfinished."""
+    if tables.collectives.select(IS_DONE.all()).item():
+        return []
+    active = last_activity(tables)
+    ranks = tables.ranks.filter(state="open").select("rank", "end_ns", "stall_after_ns")
+    return [patience_ns(stall) - max(end - active[rank], 0) for rank, end, stall in ranks.iter_rows()]
 
 
 def _look(path: str | Path) -> Header | None:

@@ -94,6 +94,13 @@ def raises(rank):
     dist.all_reduce(ones())  # raises: waiting
 
 
+@job(2, before=lambda rank: dist.new_group(timeout=timedelta(seconds=3)))
+def timed_out(rank, group):
+    if rank == 1:
+        time.sleep(FOREVER)  # timed_out: stuck
+    dist.all_reduce(ones(), group=group)  # timed_out: waiting
+
+
 @job(3)
 def operation(rank):
     if rank == 1:

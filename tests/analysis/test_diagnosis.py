@@ -60,6 +60,17 @@ def test_short_wait_is_a_hang_only_once_the_job_is_over():
     assert found(hung(), after=2 * SECOND, dead=range(4)) == [("never_arrived", [2])]
 
 
+def test_wait_that_the_job_has_come_through_before_is_given_longer():
+    job = warm(2)
+    for _ in range(2):
+        job.compute(8 * SECOND, [1])
+        job.collective(source="save.py:3")
+    job.states[1] = "open"
+    job.enter(0, source="save.py:3")
+    assert found(job, after=7 * SECOND) == []
+    assert found(job, after=20 * SECOND) == [("never_arrived", [1])]
+
+
 def test_rank_whose_heartbeat_stopped_is_dead():
     job = hung()
     assert found(job, dead=[2], ends={2: job.now[2]}) == [("dead", [2])]

@@ -84,6 +84,15 @@ def test_dropped_records_shift_no_match(seed, apart):
     assert calls["match_id"].null_count() < calls.height / 20
 
 
+def test_ranks_that_end_at_the_same_call_need_no_count_from_the_backend():
+    job = Job(2, clocks=hosts(1, 2, drift=0), jitter=0)
+    for _ in range(30):
+        job.collective()
+    calls = join_ranks(job.tables(counts_known=False)).collectives
+    assert calls["match_id"].null_count() == 0
+    assert_true_matches(calls)
+
+
 def test_identical_calls_with_no_hint_on_separate_clocks_cannot_be_aligned():
     job = Job(2, clocks=hosts(1, 2, drift=0), jitter=0)
     for number in range(30):

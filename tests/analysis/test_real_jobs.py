@@ -30,6 +30,7 @@ FAULTS = {
     "killed": (3, "dead", [2], "Rank 2 died"),
     "suspended": (2, "dead", [1], "process is still there"),
     "raises": (3, "raised", [1], "bad batch"),
+    "timed_out": (2, "never_arrived", [1], "is alive"),
     "operation": (3, "operation_mismatch", [1], "broadcast"),
     "order": (3, "order_mismatch", [2], "order"),
     "dtype": (3, "dtype_mismatch", [0], "int32"),
