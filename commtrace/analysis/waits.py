@@ -117,14 +117,18 @@ def standings(
     unfinished = _unfinished(tables)
     arrivals = _Arrivals(tables, wording, found, unfinished)
     for rank, own in by_rank(unfinished).items():
-        if rank in found and found[rank].state != "stopped":
-            waits = [arrivals.wait_in(call) for call in own.iter_rows(named=True)]
-            # A call that all have entered may only be queued behind one that some have not.
-            wait = found[rank].wait = min(
-                waits, key=lambda wait: (not wait.absent, not wait.call["_waiting"])
-            )
-            if found[rank].state == "running":
-                found[rank].usual_wait_ns = _usual_duration(calls[rank], wait.call)
+        if (standing := found.get(rank)) is None or standing.state == "stopped":
+            continue
+        waits = [arrivals.wait_in(call) for call in own.iter_rows(named=True)]
+        if standing.state == "raised" and standing.idle_ns < standing.patience_ns:
+            # Calls that were merely in flight, as DDP's buckets are, did not cause the exception.
+            waits = [w for w in waits if w.failed or w.call["_waiting"] or w.call["wait_ns"] is not None]
+        # A call that all have entered may only be queued behind one that some have not.
+        standing.wait = min(
+            waits, key=lambda wait: (not wait.absent, not wait.call["_waiting"]), default=None
+        )
+        if standing.wait and standing.state == "running":
+            standing.usual_wait_ns = _usual_duration(calls[rank], standing.wait.call)
     return found
 
 

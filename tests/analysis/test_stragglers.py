@@ -138,5 +138,17 @@ def test_delay_in_a_pipeline_is_blamed_on_its_stage(rank):
     assert blamed(pipeline({(3, rank): 300 * MS})) == [(rank, 300)]
 
 
+@pytest.mark.parametrize("rounds", [1, 20])
+def test_chain_of_messages_without_steps_ends_at_the_first_sender(rounds):
+    job = Job(3)
+    job.collective("barrier")
+    for number in range(rounds):
+        job.compute(30 * MS)
+        job.compute(300 * MS * (number == rounds // 2), [0])
+        job.message(0, 1)
+        job.message(1, 2)
+    assert blamed(job) == [(0, 300)]
+
+
 def test_stage_with_far_more_work_is_named():
     assert [rank for rank, _ in blamed(pipeline({}, stages=(20 * MS, 90 * MS, 20 * MS)))] == [1]
