@@ -16,6 +16,7 @@ from commtrace.export.sections import (
     call_sites,
     clocks,
     exposure,
+    findings,
     overlap,
     overview,
     redistributions,
@@ -27,6 +28,7 @@ from commtrace.export.sections import (
 # From the top down.
 _SECTIONS: tuple[ModuleType, ...] = (
     overview,
+    findings,
     stragglers,
     totals,
     redistributions,

@@ -1,0 +1,162 @@
+"""What the rules read, and what they return."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import polars as pl
+
+from commtrace.analysis.calls import batches, group_size, on_backend
+from commtrace.analysis.totals import CALL_BYTES, CALL_START, rows_of_rank
+from commtrace.tables.schema import Tables
+
+IS_FREE = pl.col("is_free")
+# Calls that the user's own code asked for. A detail names the library that did, or the objects that moved.
+IS_DIRECT = pl.col("cause").eq_missing("user") & ~(
+    pl.col("cause_detail").cast(pl.String).str.contains("object").fill_null(False)
+)
+IS_OWN_REDISTRIBUTION = pl.col("cause").eq_missing("redistribution") & pl.col("cause_detail").is_null()
+
+_OF_REDISTRIBUTION = ("src", "dst", "kind", "aten_op", "arg_index", "mesh", "shape", "input_id")
+_NAMED_AT_MOST = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    rank: int
+    source: str | None
+    code: str | None
+    message: str
+    fix: str
+    ids: pl.Series  # of its calls
+    calls_saved: int
+    bytes_saved: int | None
+    time_saved_ns: int | None
+    variant: Hashable = None  # tells apart the findings of one kind on one line
+
+    def as_row(self) -> dict[str, Any]:
+        row = {name: value for name, value in vars(self).items() if name not in ("ids", "variant")}
+        return {"kind": self.kind, "calls": len(self.ids), **row}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One rank of `tables`. Besides their own columns and their redistribution's, its `calls` have:
+
+    - `bytes`, `size` (the group's) and `cost_ns`;
+    - `is_chosen`: in the chosen steps, and `is_free`: that, and in no finding yet;
+    - `is_setup`: made only in step 0 of a job that has later steps;
+    - `is_one_off`: made only then, or after the last step.
+    """
+
+    tables: Tables
+    rank: int
+    calls: pl.DataFrame
+    redistributions: pl.DataFrame
+    last_step: int | None  # the last that ended
+
+    @classmethod
+    def of(cls, tables: Tables, rank: int, steps: pl.Series) -> "Evidence":
+        redistributions = rows_of_rank(tables.redistributions, rank)
+        ended = tables.steps.filter("complete", rank=rank)["step"]
+        later = ended.filter(ended > 0)
+        site, step = ("stack", "source", "op"), pl.col("step")
+        has_later = pl.lit(not later.is_empty())
+        causes = redistributions.select(*_OF_REDISTRIBUTION, redistribution_id="id")
+        calls = rows_of_rank(tables.collectives, rank)
+        calls = calls.join(causes, on="redistribution_id", how="left", maintain_order="left").with_columns(
+            bytes=CALL_BYTES,
+            size=group_size(tables.groups),
+            is_chosen=step.is_in(steps.implode(), nulls_equal=True),
+            is_setup=has_later & step.eq_missing(0).all().over(site),
+            is_one_off=has_later & ~step.is_in(later.implode()).any().over(site),
+        )
+        calls = calls.with_columns(cost_ns=_typical_time(tables.groups), is_free="is_chosen")
+        return cls(tables, rank, calls, redistributions, max(ended, default=None))
+
+    def without(self, ids: pl.Series) -> "Evidence":
+        return replace(self, calls=self.calls.with_columns(IS_FREE & ~pl.col("id").is_in(ids.implode())))
+
+    def finding(
+        self,
+        kind: str,
+        calls: pl.DataFrame,
+        message: str,
+        fix: str,
+        *,
+        removed: pl.Expr | bool = False,
+        bytes_share: pl.Expr | float | None = None,
+        time_share: pl.Expr | float | None = None,
+        at: dict[str, Any] | None = None,
+        variant: Hashable = None,
+    ) -> Finding:
+        """A finding of `calls`, placed `at` one of them, by default the first.
+
+        The fix does away with the calls that are `removed`, and saves their bytes and time, unless the
+        shares say what part of each call's it saves.
+        """
+        calls = calls.with_columns(removed=removed)
+
+        def saved(name: str, share: pl.Expr | float | None) -> pl.Expr:
+            amounts = pl.col(name) * (pl.col("removed").cast(pl.Float64) if share is None else share)
+            return pl.when(amounts.count() > 0).then(amounts.sum().round().cast(pl.Int64, strict=False))
+
+        savings = calls.select(pl.sum("removed"), saved("bytes", bytes_share), saved("cost_ns", time_share))
+        at = at or calls.row(0, named=True)
+        return Finding(
+            kind, self.rank, at["source"], at["_code"], message, fix, calls["id"], *savings.row(0), variant
+        )
+
+
+def _typical_time(groups: pl.DataFrame) -> pl.Expr:
+    """The median for calls of a kind, without waits for late ranks: the next call would inherit those."""
+    measured = pl.when("done_exact").then(pl.coalesce("transfer_ns", pl.col("done_ns") - CALL_START))
+    time = pl.when(~on_backend(groups, "fake")).then(pl.coalesce(measured, "device_ns", "blocked_ns"))
+    return time.median().over("op", "group", "bytes")
+
+
+def representatives(
+    calls: pl.DataFrame, redistributions: pl.DataFrame, ranks: pl.Series, signs: Sequence[pl.Expr]
+) -> list[int]:
+    """A few of `ranks`, which between them do all that any does, about as often and with the same `signs`."""
+    of_calls = ["op", "cause", "phase", "source", "_abandoned", (CALL_BYTES + 1).log(4).floor(), *signs]
+    chosen: set[int] = set()
+    for table, traits in ((calls, of_calls), (redistributions, ["src", "dst", "kind", "source"])):
+        counts = pl.concat(
+            batch.lazy().group_by("rank", *traits).len().collect() for batch in batches(table)
+        ).filter(pl.col("rank").is_in(ranks.implode()))
+        alike = counts.group_by(*counts.columns[1:-1], pl.col("len").log(2).floor())
+        chosen.update(alike.agg(pl.min("rank"))["rank"])
+    return sorted(chosen)
+
+
+def split(calls: pl.DataFrame, *keys: str | pl.Expr) -> Iterator[pl.DataFrame]:
+    return (part for _, part in calls.group_by(*keys, maintain_order=True))
+
+
+def commonest(calls: pl.DataFrame, *keys: str) -> dict[str, Any]:
+    """The first of the calls that most often agree in `keys`."""
+    return calls.row(calls.select(pl.len().over(keys).arg_max()).item(), named=True)
+
+
+def tensor_of(call: dict[str, Any]) -> str:
+    return "a tensor" if call["shape"] is None else f"{call['dtype'] or ''}{call['shape']}"
+
+
+def forced_by(call: dict[str, Any]) -> str:
+    operator = call["aten_op"] or "an operator"
+    return operator if call["arg_index"] is None else f"argument {call['arg_index']} of {operator}"
+
+
+def some_of(names: Sequence[str]) -> str:
+    """Such as `a, b and c`, or `a, b, c and 2 more`."""
+    names = list(dict.fromkeys(names))
+    if len(names) > _NAMED_AT_MOST:
+        names[_NAMED_AT_MOST:] = [f"{len(names) - _NAMED_AT_MOST:,} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def lines_of(sources: pl.Series) -> list[str]:
+    """The distinct lines, without their folders."""
+    return [source.rpartition("/")[2] for source in sources.drop_nulls().unique(maintain_order=True)]

@@ -1,0 +1,76 @@
+"""All-to-all splits that load one rank far more than the rest."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from commtrace.analysis.calls import group_size, is_op
+from commtrace.analysis.findings.evidence import IS_DIRECT, IS_FREE, Evidence, Finding, split
+from commtrace.analysis.totals import CALL_BYTES
+from commtrace.tables.schema import Tables
+
+# Times the mean of the other members.
+_LEAST_RATIO = 2.5
+# Of a line's all-to-all bytes, so that one unlucky batch is no finding.
+_LEAST_SHARE = 0.5
+
+_IS_SKEWED = pl.col("is_skewed")
+_FIX = (
+    "Even out the splits. In a mixture of experts, add a load-balancing loss or a limit on each expert's "
+    "capacity, or spread the busiest experts over several ranks."
+)
+
+
+def survey(tables: Tables) -> pl.Series:
+    """For every call, whether it is an all-to-all in which one member is far busier than the others."""
+    skewed = _loads(tables.collectives, tables.groups).filter(pl.col("ratio") >= _LEAST_RATIO)
+    return tables.collectives["match_id"].is_in(skewed["match_id"].implode()).fill_null(False).alias("is_skewed")
+
+
+def _loads(calls: pl.DataFrame, groups: pl.DataFrame) -> pl.DataFrame:
+    """The all-to-alls that were traced on every member. One rank's splits alone prove nothing."""
+    load = pl.col("load")
+    others = (pl.col("total") - pl.col("most")) / (pl.col("size") - 1)
+    return (
+        calls.lazy()
+        .filter(is_op("all_to_all"), pl.col("match_id").is_not_null())
+        .select("match_id", "rank", size=group_size(groups), load=CALL_BYTES.cast(pl.Float64))
+        .group_by("match_id")
+        .agg(pl.first("size"), seen=load.count(), total=load.sum(), most=load.max())
+        .filter(pl.col("seen") == pl.col("size"), pl.col("size") > 1, pl.col("most") > 0)
+        .select("match_id", "most", others=others, mean=pl.col("total") / pl.col("size"))
+        .with_columns(ratio=pl.col("most") / pl.col("others"))
+        .collect(engine="streaming")
+    )
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    if not evidence.calls["is_skewed"].any():
+        return
+    is_eligible = IS_DIRECT | pl.col("cause").is_in(["compiled", "unknown"])
+    # The way to the experts, the way back and both their gradients have one cause.
+    layer = pl.col("module").cast(pl.String).str.replace_all(r"\b\d+\b", "*")
+    calls = evidence.calls.filter(IS_FREE, is_op("all_to_all"), is_eligible, ~pl.col("is_setup"))
+    for alike in split(calls, pl.coalesce(layer, pl.col("source").cast(pl.String)).alias("place")):
+        skewed = alike.filter(_IS_SKEWED)
+        if skewed.height and skewed["bytes"].sum() >= _LEAST_SHARE * alike["bytes"].sum():
+            yield _finding(evidence, skewed)
+
+
+def _finding(evidence: Evidence, calls: pl.DataFrame) -> Finding:
+    tables = evidence.tables
+    members = tables.collectives.select("rank", "match_id", "op", "group", "in_bytes", "out_bytes").filter(
+        pl.col("match_id").is_in(calls["match_id"].implode())
+    )
+    loads = _loads(members, tables.groups)
+    busiest = members.join(loads, on="match_id").filter(pl.col("most") == CALL_BYTES)["rank"]
+    rank, times = busiest.value_counts().sort("count", "rank", descending=[True, False]).row(0)
+    most, others = (loads[name].sum() / loads.height for name in ("most", "others"))
+    who = f"rank {rank}" if times == loads.height else f"the busiest rank, most often {rank},"
+    message = (
+        f"The splits of an all-to-all are imbalanced: {who} sends or receives {most:,.0f} bytes a call, "
+        f"and the others {others:,.0f} on average. They all wait for it."
+    )
+    calls = calls.join(loads, on="match_id", maintain_order="left").with_columns(bytes="most")
+    excess = 1 - pl.col("mean") / pl.col("most")
+    return evidence.finding("imbalanced_all_to_all", calls, message, _FIX, bytes_share=excess, time_share=excess)

@@ -1,0 +1,56 @@
+"""An asynchronous call that nothing ever waits on."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from commtrace.analysis.calls import on_backend
+from commtrace.analysis.findings.evidence import (
+    IS_DIRECT,
+    IS_FREE,
+    IS_OWN_REDISTRIBUTION,
+    Evidence,
+    Finding,
+    split,
+    tensor_of,
+)
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    calls = evidence.calls.filter(IS_FREE, "is_async", pl.col("wait_ns").is_null(), pl.col("status") != "failed")
+    yield from _dropped_handles(evidence, calls)
+    yield from _unused_results(evidence, calls)
+
+
+def _dropped_handles(evidence: Evidence, calls: pl.DataFrame) -> Iterator[Finding]:
+    if not evidence.tables.ranks.filter(rank=evidence.rank, state="raised").is_empty():
+        # The exception dropped whatever was in flight.
+        calls = calls.filter(pl.col("step") <= evidence.last_step)
+    for alike in split(calls.filter(IS_DIRECT, "_abandoned"), "source", "op"):
+        op = alike["op"][0]
+        yield evidence.finding(
+            "never_waited",
+            alike,
+            f"An asynchronous {op} is never waited on: its handle is dropped, so its tensors may be read or "
+            "changed while it runs, and its errors are lost.",
+            "Keep the handle, and call `wait()` on it before the tensors are used.",
+            variant=op,
+        )
+
+
+def _unused_results(evidence: Evidence, calls: pl.DataFrame) -> Iterator[Finding]:
+    """DTensor waits on a result at its first use. That may come a step later, or after the trace has ended."""
+    # Only a journal has tensor ids, and only a journal records waits.
+    records_waits = pl.col("input_id").is_not_null() & ~on_backend(evidence.tables.groups, "fake")
+    calls = calls.filter(IS_OWN_REDISTRIBUTION, records_waits, pl.col("step") < evidence.last_step)
+    waited = evidence.calls.filter(pl.col("wait_ns").is_not_null())
+    for alike in split(calls.join(waited, on=["stack", "op"], how="anti", maintain_order="left"), "source"):
+        call = alike.row(0, named=True)
+        yield evidence.finding(
+            "never_waited",
+            alike,
+            f"{tensor_of(call)} is redistributed {call['src']} -> {call['dst']}, but the result is never "
+            "waited on, so this rank never used it.",
+            "If no other rank uses it either, delete the redistribution.",
+            removed=True,
+        )

@@ -1,0 +1,37 @@
+"""Communication that activation checkpointing does a second time."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from commtrace.analysis.findings.evidence import (
+    IS_DIRECT,
+    IS_FREE,
+    IS_OWN_REDISTRIBUTION,
+    Evidence,
+    Finding,
+    commonest,
+    lines_of,
+    some_of,
+)
+
+_FIX = (
+    "Move the communication out of the checkpointed function. Or, for redistributions and functional "
+    "collectives, pass `checkpoint` a `context_fn` from `create_selective_checkpoint_contexts`, with a policy "
+    "that returns MUST_SAVE for the `_c10d_functional` collectives. Either way their results stay in memory "
+    "until backward."
+)
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    # FSDP's gathers in this phase are the ones that backward needs anyway.
+    calls = evidence.calls.filter(IS_FREE, IS_DIRECT | IS_OWN_REDISTRIBUTION, pl.col("phase") == "recompute")
+    if calls.is_empty():
+        return
+    operations = some_of(calls["op"].drop_nulls().to_list()) or "the communication"
+    message = f"Activation recomputation repeats {operations} of the forward pass during backward"
+    if len(lines := lines_of(calls["source"])) > 1:
+        message += f", at {some_of(lines)}"
+    yield evidence.finding(
+        "recomputed_communication", calls, message + ".", _FIX, removed=True, at=commonest(calls, "source")
+    )

@@ -1,0 +1,165 @@
+"""The same unchanged tensor, redistributed the same way more than once in a step."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from commtrace.analysis.calls import batches
+from commtrace.analysis.findings.evidence import (
+    IS_FREE,
+    IS_OWN_REDISTRIBUTION,
+    Evidence,
+    Finding,
+    commonest,
+    lines_of,
+    some_of,
+    split,
+    tensor_of,
+)
+from commtrace.analysis.totals import rows_of_rank
+from commtrace.tables.schema import Tables
+
+# The tracer hashes all of an input up to this size, and samples of a larger one.
+_HASHED_WHOLE = 1024
+
+_IS_REPEAT = pl.col("is_repeat")
+_IN_OPTIMIZER = pl.col("phase").eq_missing("optimizer")
+# A recomputation that repeats its forward pass is another rule's.
+_REQUEST = ("step", "input_id", "src", "dst", "mesh", pl.col("phase").eq_missing("recompute").alias("again"))
+
+_REDUCE_GRADIENTS = (
+    "Redistribute each gradient once, after backward and before the optimizer's step: "
+    "`for p in model.parameters(): p.grad = p.grad.redistribute(placements=p.placements)`, "
+    "skipping those whose gradient is no DTensor."
+)
+
+
+def survey(tables: Tables) -> pl.Series:
+    """For every call, whether it begins a redistribution that repeats an earlier one, on all its ranks."""
+    calls = tables.collectives
+    repeats = pl.repeat(False, calls.height, eager=True).alias("is_repeat")
+    if tables.redistributions["input_id"].null_count() == tables.redistributions.height:
+        return repeats
+    found, fresh, changed, offset = [], [], [], 0
+    for batch in batches(calls):
+        ranks = batch["rank"]
+        uses = _uses(batch, rows_of_rank(tables.redistributions, ranks[0], ranks[-1]), offset)
+        found.append(uses.filter("unchanged").select("row", "match_id", "place"))
+        fresh.append(uses.filter(~pl.col("unchanged"))["match_id"].unique())
+        changed.append(uses.filter("seen", ~pl.col("unchanged"))["place"].unique())
+        offset += batch.height
+    # One rank's shard can stay as it was while another's changes, in its own group or in a parallel one.
+    confirmed = pl.concat(found).filter(
+        ~pl.col("match_id").is_in(pl.concat(fresh).implode()).fill_null(False),
+        ~pl.col("place").is_in(pl.concat(changed).implode()),
+    )
+    return repeats.scatter(confirmed["row"], True)
+
+
+def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame, offset: int) -> pl.DataFrame:
+    """The first call of each redistribution: whether its request was `seen` before, and is `unchanged`."""
+    key = pl.col("rank").cast(pl.Int64) * (1 << 40)
+    inputs = redistributions.lazy().select(
+        "input_id",
+        "input_version",
+        request=_hash("rank", *_REQUEST, "dtype", "status"),
+        digest="_input_digest",
+        key=key + pl.col("id"),
+    )
+    # Optimizers and in-place collectives bump no version. Without a digest, any of them may have run
+    # once the phase has changed, or something other than a redistribution has communicated.
+    phase = pl.col("phase").to_physical()
+    stretch = (phase.ne_missing(phase.shift()) | pl.col("cause").eq_missing("user")).cum_sum()
+    has_digest = pl.col("digest").is_not_null()
+    is_watched = pl.col("input_version").is_not_null() | (has_digest & (pl.col("in_bytes") <= _HASHED_WHOLE))
+    before = pl.col("state").shift().over("request")
+    return (
+        calls.lazy()
+        .with_row_index("row", offset)
+        .select(
+            "row",
+            "match_id",
+            "in_bytes",
+            place=_hash("source", "module", "mesh_dim", "seq"),
+            stretch=stretch,
+            key=key + pl.col("redistribution_id"),
+        )
+        .filter(pl.col("key").is_first_distinct())
+        .join(inputs, on="key", maintain_order="left")
+        .with_columns(state=_hash("input_version", "digest", pl.when(~has_digest).then("stretch")))
+        .with_columns(before=pl.when(pl.col("input_id").is_not_null()).then(before))
+        .select(
+            "row",
+            "match_id",
+            "place",
+            seen=pl.col("before").is_not_null(),
+            unchanged=(is_watched & (pl.col("before") == pl.col("state"))).fill_null(False),
+        )
+        .collect()
+    )
+
+
+def _hash(*columns: str | pl.Expr) -> pl.Expr:
+    parts = (pl.col(column) if isinstance(column, str) else column for column in columns)
+    total, *rest = (part.to_physical().hash() for part in parts)
+    for part in rest:
+        total = (total ^ part.hash(1)).hash()
+    return total
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    if not evidence.calls["is_repeat"].any():
+        return
+    is_eligible = IS_OWN_REDISTRIBUTION | pl.col("cause_detail").eq_missing("gradient clipping")
+    begins = ~_IS_REPEAT & pl.col("redistribution_id").is_first_distinct()
+    calls = (
+        evidence.calls.drop_nulls("input_id")
+        .with_columns(request=_hash(*_REQUEST, "dtype"), begins=begins)
+        .with_columns(streak=_hash("request", pl.col("begins").cum_sum().over("request")))
+        .filter(IS_FREE, is_eligible)
+        .with_columns(is_repeat=pl.col("redistribution_id") != pl.first("redistribution_id").over("streak"))
+        .filter(_IS_REPEAT.any().over("streak"))
+        .with_columns(
+            line=pl.col("source").filter(_IS_REPEAT).first().over("streak"),
+            in_optimizer=_IN_OPTIMIZER.any().over("streak"),
+        )
+    )
+    for alike in split(calls, "line", "in_optimizer"):
+        yield _finding(evidence, alike)
+
+
+def _finding(evidence: Evidence, calls: pl.DataFrame) -> Finding:
+    call = commonest(calls.filter(_IS_REPEAT, pl.col("source").eq_missing(pl.col("line"))), "src", "dst")
+    times = calls.group_by("streak").agg(times=pl.n_unique("redistribution_id"))["times"].sort()
+    often = f"{times[-1]:,} times" if times[0] == times[-1] else f"up to {times[-1]:,} times"
+    of_gradients = call["in_optimizer"] and call["kind"] == "implicit" and "P" in call["src"]
+    move = f"{call['src']} -> {call['dst']}"
+    if of_gradients:
+        message = f"The optimizer reduces the same unchanged gradient {often} a step ({move})"
+        fix = _REDUCE_GRADIENTS
+    else:
+        message = f"The same unchanged tensor, {tensor_of(call)}, is redistributed {move} {often}"
+        fix = f"Redistribute it to {call['dst']} once, and use that result, which stays in memory meanwhile."
+    if operators := calls["aten_op"].drop_nulls().unique(maintain_order=True).to_list():
+        message += f", forced by {some_of(operators)}"
+    if len(lines := lines_of(calls["source"])) > 1:
+        message += f", at {some_of(lines)}"
+    message, fix = message + ".", fix + _doubt(evidence, call, of_gradients)
+    return evidence.finding(
+        "repeated_redistribution", calls, message, fix, removed=_IS_REPEAT, at=call, variant=of_gradients
+    )
+
+
+def _doubt(evidence: Evidence, call: dict, of_gradients: bool) -> str:
+    """What the trace could not rule out."""
+    tables = evidence.tables
+    unseen = []
+    if call["device"] != "cpu":
+        unseen.append("through `.data`, a foreach operator or an optimizer")
+    elif call["in_bytes"] > _HASHED_WHOLE and not of_gradients:
+        unseen.append("in a few elements through `.data` or a foreach operator")
+    if tables.ranks.height < (tables.world_size or 0) and not of_gradients:
+        unseen.append("on a rank that was not traced")
+    if not unseen:
+        return ""
+    return f" Check first that it is not changed in between {', or '.join(unseen)}: that would not show."

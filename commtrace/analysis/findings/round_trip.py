@@ -1,0 +1,129 @@
+"""A redistribution whose result is at once sharded again."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from commtrace.analysis.findings.evidence import (
+    IS_FREE,
+    IS_OWN_REDISTRIBUTION,
+    Evidence,
+    Finding,
+    forced_by,
+    lines_of,
+    split,
+    tensor_of,
+)
+
+# Longer than this between the two, every time, and something probably used the result.
+_LONGEST_PAUSE_NS = 20_000_000
+
+_IN_BACKWARD = pl.col("phase").eq_missing("backward")
+_NEXT = ("id", "dst", "kind", "aten_op", "arg_index", "source", "start_ns", "input_version")
+_PROVISO = " That holds if nothing else reads or changes the tensor in between."
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.redistributions.is_empty():
+        return
+    trips = _trips(evidence)
+    # The way back communicates too, when it leads from one sharding to another.
+    legs = pl.concat([trips.with_columns(leg=pl.col(name)) for name in ("id", "next_id")]).drop("id")
+    legs = evidence.calls.filter(IS_FREE).join(
+        legs.unique("leg", keep="first"), left_on="redistribution_id", right_on="leg", maintain_order="left"
+    )
+    for calls in split(legs, "way", "lines"):
+        forward = calls.filter(~_IN_BACKWARD)
+        # One in backward alone mirrors nothing that the user could take out.
+        if not forward.is_empty() and not _is_leisurely(forward):
+            yield _finding(evidence, calls, forward.row(0, named=True))
+
+
+def _trips(evidence: Evidence) -> pl.DataFrame:
+    """A row for each redistribution whose result goes straight into another, the `next_`."""
+    moves = evidence.redistributions.filter(IS_OWN_REDISTRIBUTION, pl.col("src") != pl.col("dst"))
+    uses = moves.drop_nulls("input_id").filter(pl.col("dst").n_unique().over("input_id") == 1)
+    uses = uses.unique("input_id", keep="first").select(
+        "mesh", "step", "phase", pl.col(_NEXT).name.prefix("next_"), output_id="input_id"
+    )
+    communication = (
+        evidence.calls.with_columns(following_ns=pl.col("issue_ns").shift(-1))
+        .group_by(pl.col("redistribution_id").alias("id"))
+        .agg(IS_FREE.all(), pl.last("op", "reduce_op", "size", "following_ns"))
+    )
+    trips = (
+        moves.drop_nulls("output_id")
+        .join(communication.filter(IS_FREE), on="id")
+        .join(uses, on=["output_id", "mesh", "step", "phase"], nulls_equal=True)
+        .filter(_is_untouched(), (pl.col("following_ns") >= pl.col("next_start_ns")).fill_null(True))
+    )
+    layouts = trips.select("src", "dst", "next_dst").unique()
+    ways = pl.Series("way", [_way(*row) for row in layouts.iter_rows()], pl.String)
+    ends = [pl.col(name).cast(pl.String).fill_null("") for name in ("source", "next_source")]
+    return (
+        trips.join(layouts.with_columns(ways).drop_nulls(), on=layouts.columns, maintain_order="left")
+        .with_columns(
+            lines=pl.when(_IN_BACKWARD).then(pl.concat_str(ends[::-1])).otherwise(pl.concat_str(ends)),
+            pause_ns=pl.col("next_start_ns") - pl.col("end_ns"),
+        )
+        .select("id", "way", "lines", "pause_ns", "^next_.*$")
+    )
+
+
+def _is_untouched() -> pl.Expr:
+    """Whether the result's version is one that the collective itself leaves, by its own in-place writes."""
+    version = pl.col("next_input_version")
+    own_writes = pl.when(pl.col("src").cast(pl.String).str.contains("avg")).then(2).otherwise(1)
+    return (
+        pl.when(pl.col("op") == "all_reduce")
+        .then(version <= own_writes)
+        .otherwise((version == 0) | (version == pl.col("size")))
+        .fill_null(True)
+    )
+
+
+def _way(src: str, middle: str, dst: str) -> str | None:
+    """What could replace the two, if the same thing could on every mesh dimension that the first changes."""
+    if dst == src:
+        return "nothing"
+    ways = set()
+    for before, between, after in zip(*(text[1:-1].split(", ") for text in (src, middle, dst)), strict=False):
+        if before == between == after:
+            continue
+        if between != "R" or not after.startswith("S("):
+            return None
+        ways.add({"P": "reduce_scatter", "S": "all_to_all"}.get(before[0]) if before != after else None)
+    return ways.pop() if len(ways) == 1 else None
+
+
+def _is_leisurely(calls: pl.DataFrame) -> bool:
+    # The first time, an operator spends long on choosing its placements.
+    is_telling = calls["next_kind"][0] == "explicit" or calls["redistribution_id"].n_unique() > 1
+    return is_telling and calls.select(pl.min("pause_ns") > _LONGEST_PAUSE_NS).item()
+
+
+def _finding(evidence: Evidence, calls: pl.DataFrame, call: dict) -> Finding:
+    src, dst, way = call["src"], call["next_dst"], call["way"]
+    message = f"{tensor_of(call)} is redistributed {src} -> {call['dst']}, and at once to {dst}"
+    if call["next_kind"] == "implicit":
+        message += " as " + forced_by({name: call[f"next_{name}"] for name in ("aten_op", "arg_index")})
+    if call["next_source"] not in (None, call["source"]):
+        message += f" at {lines_of(pl.Series([call['next_source']]))[0]}"
+    direct = f"Redistribute {src} -> {dst} directly"
+    spared = 1 - 1 / pl.col("size")
+    savings: dict = {"removed": True}
+    if way == "nothing":
+        message += ", where it began."
+        fix = f"Leave it as {src}, and drop the redistribution."
+    elif way == "reduce_scatter":
+        message += ": an all-reduce where a reduce-scatter would do."
+        fix = f"{direct}, which moves half the data."
+        savings = {"bytes_share": spared, "time_share": 0.5}
+    else:
+        message += ": a gather where an all-to-all would do."
+        on_cpu = call["device"] == "cpu"
+        fix = f"{direct}." + " On a GPU that moves less; on the CPU torch gathers either way." * on_cpu
+        savings = {} if on_cpu else {"bytes_share": spared, "time_share": spared}
+    return evidence.finding(
+        "round_trip", calls, f"A round trip: {message}", fix + _PROVISO, at=call, variant=way, **savings
+    )

@@ -1,0 +1,55 @@
+"""An asynchronous call that is waited on at once, so that it overlaps with nothing."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from commtrace.analysis.findings.evidence import IS_DIRECT, IS_FREE, Evidence, Finding, split
+
+_LONGEST_UNTIL_WAIT_NS = 1_000_000
+_LONGEST_OWN_WORK_NS = 50_000
+# A busy host stretches some pauses, and shortens none.
+_LEAST_SHARE = 0.25
+
+_CODE = pl.col("_code").cast(pl.String)
+_ISSUE, _WAIT = pl.col("issue_ns"), pl.col("wait_ns")
+
+# Functional collectives are always asynchronous, and torch waits on them. Only the line tells them apart.
+_CHOSE_ASYNC = _CODE.str.contains(
+    r"async_op\s*=|\bi(send|recv)\(|\b(dist|distributed|c10d)\.(all_\w+|reduce\w*|broadcast|gather|scatter)\("
+)
+_WAITS_ON_SAME_LINE = _CODE.str.contains(r"(async_op\s*=\s*True|\bi(send|recv)\().*\)\.wait\(")
+
+# The time from the issue to the end of the wait, less that in which the call held the thread.
+_OWN_WORK = pl.max_horizontal("done_ns", _WAIT) - _ISSUE - pl.col("blocked_ns")
+# On a GPU, the host takes no longer to queue any amount of work between the two.
+IS_QUICK = (
+    (pl.col("is_async") & (pl.col("device") == "cpu"))
+    .and_(_WAIT - _ISSUE < _LONGEST_UNTIL_WAIT_NS, _OWN_WORK < _LONGEST_OWN_WORK_NS)
+    .fill_null(False)
+    .alias("is_quick")
+)
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    # Calls that are in flight together overlap with each other, even if the last is waited on at once.
+    follows_one = _WAIT.fill_null(0).cum_max().shift() > _ISSUE
+    precedes_one = _ISSUE.shift(-1) < _WAIT
+    calls = (
+        evidence.calls.with_columns(is_alone=~(follows_one.fill_null(False) | precedes_one.fill_null(False)))
+        .filter(IS_FREE, IS_DIRECT, "is_async", ~pl.col("is_setup"))
+        .filter(_CHOSE_ASYNC)
+        .filter(_WAITS_ON_SAME_LINE | (IS_QUICK.mean().over("stack") >= _LEAST_SHARE))
+        .filter(pl.col("is_alone").all().over("stack"))
+    )
+    for alike in split(calls, "source", "op"):
+        op = alike["op"][0]
+        yield evidence.finding(
+            "waited_at_once",
+            alike,
+            f"An asynchronous {op} is waited on at once, so it overlaps with nothing.",
+            "Move `wait()` down to where the result is first needed, with other work in between. "
+            "If there is no such work, a blocking call says so more plainly.",
+            time_share=1.0,
+            variant=op,
+        )
