@@ -37,9 +37,7 @@ def find_findings(tables: Tables, whole: Tables | None = None) -> list[Finding]:
         for finding in _apply_rules(Evidence.of(replace(whole, collectives=calls), rank, steps)):
             key = finding.kind, finding.source, finding.variant
             largest[key] = max(largest.get(key, finding), finding, key=_size)
-    return sorted(
-        largest.values(), key=lambda found: (found.time_saved_ns or 0, *_size(found)), reverse=True
-    )
+    return sorted(largest.values(), key=lambda found: (found.time_saved_ns or 0, *_size(found)), reverse=True)
 
 
 def _apply_rules(evidence: Evidence) -> Iterator[Finding]:

@@ -54,7 +54,7 @@ class Evidence:
     rank: int
     calls: pl.DataFrame
     redistributions: pl.DataFrame
-    last_step: int | None  # the last that ended
+    steps_ended: int  # the number of the step that the rank was left in
 
     @classmethod
     def of(cls, tables: Tables, rank: int, steps: pl.Series) -> "Evidence":
@@ -73,7 +73,7 @@ class Evidence:
             is_one_off=has_later & ~step.is_in(later.implode()).any().over(site),
         )
         calls = calls.with_columns(cost_ns=_typical_time(tables.groups), is_free="is_chosen")
-        return cls(tables, rank, calls, redistributions, max(ended, default=None))
+        return cls(tables, rank, calls, redistributions, max(ended, default=-1) + 1)
 
     def without(self, ids: pl.Series) -> "Evidence":
         return replace(self, calls=self.calls.with_columns(IS_FREE & ~pl.col("id").is_in(ids.implode())))
@@ -102,11 +102,14 @@ class Evidence:
             amounts = pl.col(name) * (pl.col("removed").cast(pl.Float64) if share is None else share)
             return pl.when(amounts.count() > 0).then(amounts.sum().round().cast(pl.Int64, strict=False))
 
-        savings = calls.select(pl.sum("removed"), saved("bytes", bytes_share), saved("cost_ns", time_share))
+        savings = calls.select(
+            calls_saved=pl.sum("removed"),
+            bytes_saved=saved("bytes", bytes_share),
+            time_saved_ns=saved("cost_ns", time_share),
+        ).row(0, named=True)
         at = at or calls.row(0, named=True)
-        return Finding(
-            kind, self.rank, at["source"], at["_code"], message, fix, calls["id"], *savings.row(0), variant
-        )
+        where = self.rank, at["source"], at["_code"]
+        return Finding(kind, *where, message, fix, calls["id"], variant=variant, **savings)
 
 
 def _typical_time(groups: pl.DataFrame) -> pl.Expr:

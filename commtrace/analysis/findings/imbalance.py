@@ -23,23 +23,29 @@ _FIX = (
 
 def survey(tables: Tables) -> pl.Series:
     """For every call, whether it is an all-to-all in which one member is far busier than the others."""
-    skewed = _loads(tables.collectives, tables.groups).filter(pl.col("ratio") >= _LEAST_RATIO)
-    return tables.collectives["match_id"].is_in(skewed["match_id"].implode()).fill_null(False).alias("is_skewed")
+    skewed = _loads(tables.collectives, tables.groups).filter(
+        pl.col("most") >= _LEAST_RATIO * pl.col("others")
+    )
+    return (
+        tables.collectives["match_id"].is_in(skewed["match_id"].implode()).fill_null(False).alias("is_skewed")
+    )
 
 
 def _loads(calls: pl.DataFrame, groups: pl.DataFrame) -> pl.DataFrame:
-    """The all-to-alls that were traced on every member. One rank's splits alone prove nothing."""
-    load = pl.col("load")
-    others = (pl.col("total") - pl.col("most")) / (pl.col("size") - 1)
+    """The `most` that a member sends or receives, the `mean`, and that of the `others`, for each all-to-all.
+
+    It must have been traced on every member: one rank's splits alone prove nothing.
+    """
+    size, most, total = pl.col("size"), pl.col("most"), pl.col("total")
+    received = pl.col("out_bytes").cast(pl.Float64)
     return (
         calls.lazy()
         .filter(is_op("all_to_all"), pl.col("match_id").is_not_null())
-        .select("match_id", "rank", size=group_size(groups), load=CALL_BYTES.cast(pl.Float64))
+        .with_columns(size=group_size(groups))
         .group_by("match_id")
-        .agg(pl.first("size"), seen=load.count(), total=load.sum(), most=load.max())
-        .filter(pl.col("seen") == pl.col("size"), pl.col("size") > 1, pl.col("most") > 0)
-        .select("match_id", "most", others=others, mean=pl.col("total") / pl.col("size"))
-        .with_columns(ratio=pl.col("most") / pl.col("others"))
+        .agg(size.first(), seen=received.count(), total=received.sum(), most=CALL_BYTES.max())
+        .filter(pl.col("seen") == size, size > 1, most > 0)
+        .select("match_id", "most", others=(total - most) / (size - 1), mean=total / size)
         .collect(engine="streaming")
     )
 
@@ -53,7 +59,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     calls = evidence.calls.filter(IS_FREE, is_op("all_to_all"), is_eligible, ~pl.col("is_setup"))
     for alike in split(calls, pl.coalesce(layer, pl.col("source").cast(pl.String)).alias("place")):
         skewed = alike.filter(_IS_SKEWED)
-        if skewed.height and skewed["bytes"].sum() >= _LEAST_SHARE * alike["bytes"].sum():
+        if skewed.height and skewed["bytes"].sum() >= _LEAST_SHARE * float(alike["bytes"].sum()):
             yield _finding(evidence, skewed)
 
 
@@ -65,7 +71,7 @@ def _finding(evidence: Evidence, calls: pl.DataFrame) -> Finding:
     loads = _loads(members, tables.groups)
     busiest = members.join(loads, on="match_id").filter(pl.col("most") == CALL_BYTES)["rank"]
     rank, times = busiest.value_counts().sort("count", "rank", descending=[True, False]).row(0)
-    most, others = (loads[name].sum() / loads.height for name in ("most", "others"))
+    most, others = loads.select(pl.mean("most", "others")).row(0)
     who = f"rank {rank}" if times == loads.height else f"the busiest rank, most often {rank},"
     message = (
         f"The splits of an all-to-all are imbalanced: {who} sends or receives {most:,.0f} bytes a call, "
@@ -73,4 +79,6 @@ def _finding(evidence: Evidence, calls: pl.DataFrame) -> Finding:
     )
     calls = calls.join(loads, on="match_id", maintain_order="left").with_columns(bytes="most")
     excess = 1 - pl.col("mean") / pl.col("most")
-    return evidence.finding("imbalanced_all_to_all", calls, message, _FIX, bytes_share=excess, time_share=excess)
+    return evidence.finding(
+        "imbalanced_all_to_all", calls, message, _FIX, bytes_share=excess, time_share=excess
+    )

@@ -17,7 +17,9 @@ from commtrace.analysis.findings.evidence import (
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
-    calls = evidence.calls.filter(IS_FREE, "is_async", pl.col("wait_ns").is_null(), pl.col("status") != "failed")
+    calls = evidence.calls.filter(
+        IS_FREE, "is_async", pl.col("wait_ns").is_null(), pl.col("status") != "failed"
+    )
     yield from _dropped_handles(evidence, calls)
     yield from _unused_results(evidence, calls)
 
@@ -25,9 +27,9 @@ def find(evidence: Evidence) -> Iterator[Finding]:
 def _dropped_handles(evidence: Evidence, calls: pl.DataFrame) -> Iterator[Finding]:
     if not evidence.tables.ranks.filter(rank=evidence.rank, state="raised").is_empty():
         # The exception dropped whatever was in flight.
-        calls = calls.filter(pl.col("step") <= evidence.last_step)
+        calls = calls.filter(pl.col("step") < evidence.steps_ended)
     for alike in split(calls.filter(IS_DIRECT, "_abandoned"), "source", "op"):
-        op = alike["op"][0]
+        op = alike["op"][0] or "call"
         yield evidence.finding(
             "never_waited",
             alike,
@@ -39,10 +41,10 @@ def _dropped_handles(evidence: Evidence, calls: pl.DataFrame) -> Iterator[Findin
 
 
 def _unused_results(evidence: Evidence, calls: pl.DataFrame) -> Iterator[Finding]:
-    """DTensor waits on a result at its first use. That may come a step later, or after the trace has ended."""
+    """DTensor waits on a result at its first use. That may come a step later, or after the trace."""
     # Only a journal has tensor ids, and only a journal records waits.
     records_waits = pl.col("input_id").is_not_null() & ~on_backend(evidence.tables.groups, "fake")
-    calls = calls.filter(IS_OWN_REDISTRIBUTION, records_waits, pl.col("step") < evidence.last_step)
+    calls = calls.filter(IS_OWN_REDISTRIBUTION, records_waits, pl.col("step") < evidence.steps_ended - 1)
     waited = evidence.calls.filter(pl.col("wait_ns").is_not_null())
     for alike in split(calls.join(waited, on=["stack", "op"], how="anti", maintain_order="left"), "source"):
         call = alike.row(0, named=True)

@@ -17,9 +17,9 @@ from commtrace.analysis.findings.evidence import (
 
 _FIX = (
     "Move the communication out of the checkpointed function. Or, for redistributions and functional "
-    "collectives, pass `checkpoint` a `context_fn` from `create_selective_checkpoint_contexts`, with a policy "
-    "that returns MUST_SAVE for the `_c10d_functional` collectives. Either way their results stay in memory "
-    "until backward."
+    "collectives, pass `checkpoint` a `context_fn` from `create_selective_checkpoint_contexts`, with a "
+    "policy that returns MUST_SAVE for the `_c10d_functional` collectives. Either way their results stay in "
+    "memory until backward."
 )
 
 

@@ -103,7 +103,7 @@ def _hash(*columns: str | pl.Expr) -> pl.Expr:
     parts = (pl.col(column) if isinstance(column, str) else column for column in columns)
     total, *rest = (part.to_physical().hash() for part in parts)
     for part in rest:
-        total = (total ^ part.hash(1)).hash()
+        total = total.hash() ^ part
     return total
 
 

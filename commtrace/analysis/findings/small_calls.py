@@ -55,7 +55,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
 
 def _finding(evidence: Evidence, calls: pl.DataFrame) -> Finding:
     call = calls.row(0, named=True)
-    op, longest, largest = call["op"], calls["length"].max(), calls["bytes"].max()
+    op, (longest, largest) = call["op"], calls.select(pl.max("length", "bytes")).row(0)
     often = f"{longest:,}" if calls["length"].min() == longest else f"Up to {longest:,}"
     message = f"{often} small {op} calls in a row, of at most {largest:,} bytes each, could be one"
     if len(lines := lines_of(calls["source"])) > 1:

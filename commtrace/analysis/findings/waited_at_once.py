@@ -43,7 +43,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         .filter(pl.col("is_alone").all().over("stack"))
     )
     for alike in split(calls, "source", "op"):
-        op = alike["op"][0]
+        op = alike["op"][0] or "call"
         yield evidence.finding(
             "waited_at_once",
             alike,
