@@ -18,6 +18,7 @@ _COMMANDS = {
     "diagnose": "say why a job hangs or died, and which rank is at fault",
     "bench": "measure what each DTensor redistribution costs",
     "demo": "trace a small tensor-parallel transformer on CPU",
+    "diff": "compare two runs, and fail on more communication",
     "build": "compile the native tracer for the installed torch",
 }
 

@@ -1,0 +1,94 @@
+"""A comparison of two runs, for the terminal."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import polars as pl
+from rich.console import RenderableType
+from rich.text import Text
+
+from commtrace.analysis.select import Numbers
+from commtrace.export import terminal
+from commtrace.export.sections import Report, Row, described, listed
+from commtrace.tables.text import counted
+
+_SHOWN_CHANGES = 30
+
+
+def _count(number: float | None) -> str:
+    # One more call on one of a thousand ranks must not read as none.
+    return f"{number:.2g}" if number and abs(number) < 0.01 else terminal.count(number)
+
+
+_MEASURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "calls": ("calls", _count),
+    "bytes": ("bytes", terminal.size),
+    "time_ns": ("time", terminal.duration),
+}
+
+
+def render(comparison: Report) -> Iterator[RenderableType]:
+    for name in "ab":
+        side = comparison[name]
+        steps = side["steps"] and f"step{'s' * (len(side['steps']) > 1)} {_ranges(side['steps'])}"
+        yield terminal.plain(f"{name.upper()}: {listed(side['path'], counted(side['ranks'], 'rank'), steps)}")
+    for note in comparison["notes"]:
+        yield terminal.plain(f"Note: {note}", "yellow")
+
+    unit = "a step" if comparison["a"]["steps"] else "in all"
+    headings = [_MEASURES[name][0] for name in comparison["difference"]]
+    totals = [
+        *([name.upper(), *_figures(comparison[name])] for name in "ab"),
+        ["B - A", *_figures(comparison["difference"], signed=True)],
+    ]
+    yield terminal.heading("Totals", f"for one rank, {unit}")
+    yield terminal.table("run", headings, totals)
+
+    changes = comparison["changes"]
+    yield terminal.heading("Changes", "B - A" if changes else "none")
+    if changes:
+        rows = ((_label(row), *_figures(row["difference"], signed=True)) for row in changes[:_SHOWN_CHANGES])
+        yield terminal.table("operation, cause and line", headings, rows)
+    if len(changes) > _SHOWN_CHANGES:
+        yield terminal.plain(f"... and {len(changes) - _SHOWN_CHANGES:,} more, in --json", "dim")
+    yield ""
+    yield terminal.plain(_verdict(comparison, unit), "bold red" if comparison["regressions"] else "bold")
+
+
+def _ranges(steps: list[int]) -> str:
+    return Numbers.of(pl.Series(steps)).abridged()
+
+
+def _figures(figures: Row, signed: bool = False) -> list[str]:
+    return [
+        "+" * (signed and (figures[name] or 0) > 0) + show(figures[name])
+        for name, (_, show) in _MEASURES.items()
+        if name in figures
+    ]
+
+
+def _label(row: Row) -> Text:
+    op = (row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "")
+    cause = " ".join(filter(None, [row["cause"], row["cause_detail"]]))
+    return described(
+        f"{row['change']}: {listed(op, cause, row['phase'])}",
+        row["source"] and terminal.short_source(row["source"]),
+        row["code"] and f"`{row['code']}`",
+    )
+
+
+def _verdict(comparison: Report, unit: str) -> str:
+    phrases = []
+    for name, amount in comparison["difference"].items():
+        if amount:
+            shown = _MEASURES[name][1](abs(amount))
+            noun = {"calls": "call" + "s" * (abs(amount) != 1), "bytes": "data", "time_ns": "time"}[name]
+            phrases.append(
+                f"{shown} {'more' if amount > 0 else 'fewer' if name == 'calls' else 'less'} {noun}"
+            )
+    summary = f"B has {' and '.join(phrases)} {unit}" if phrases else "the totals are the same"
+    if comparison["regressions"]:
+        return f"Regression in {' and '.join(_MEASURES[n][0] for n in comparison['regressions'])}: {summary}."
+    if any((amount or 0) > 0 for amount in comparison["difference"].values()):
+        summary += f", within the tolerance of {100 * comparison['tolerance']:g}%"
+    return f"No regression: {summary}."
