@@ -11,6 +11,7 @@ _HOMES = {
     "DebugMode": "commtrace.debug.mode",
     "ParamCommsDebugInfo": "commtrace.capture.custom",
     "Run": "commtrace.api",
+    "expect": "commtrace.expectation",
     "get_include": "commtrace.api",
     "load": "commtrace.api",
     "record_param_comms": "commtrace.capture.custom",
