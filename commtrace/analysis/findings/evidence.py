@@ -19,6 +19,7 @@ IS_OWN_REDISTRIBUTION = pl.col("cause").eq_missing("redistribution") & pl.col("c
 
 _OF_REDISTRIBUTION = ("src", "dst", "kind", "aten_op", "arg_index", "mesh", "shape", "input_id")
 _NAMED_AT_MOST = 3
+_ODD_MULTIPLIER = 0x5851F42D4C957F2D
 
 
 @dataclass(frozen=True)
@@ -123,15 +124,25 @@ def representatives(
     calls: pl.DataFrame, redistributions: pl.DataFrame, ranks: pl.Series, signs: Sequence[pl.Expr]
 ) -> list[int]:
     """A few of `ranks`, which between them do all that any does, about as often and with the same `signs`."""
-    of_calls = ["op", "cause", "phase", "source", "_abandoned", (CALL_BYTES + 1).log(4).floor(), *signs]
+    magnitude = (CALL_BYTES + 1).log(4).cast(pl.Int64, strict=False)
+    of_calls = combined("op", "cause", "phase", "source", "_abandoned", magnitude, *signs)
     chosen: set[int] = set()
-    for table, traits in ((calls, of_calls), (redistributions, ["src", "dst", "kind", "source"])):
+    for table, habit in ((calls, of_calls), (redistributions, combined("src", "dst", "kind", "source"))):
         counts = pl.concat(
-            batch.lazy().group_by("rank", *traits).len().collect() for batch in batches(table)
+            batch.select("rank", habit=habit).group_by("rank", "habit").len() for batch in batches(table)
         ).filter(pl.col("rank").is_in(ranks.implode()))
-        alike = counts.group_by(*counts.columns[1:-1], pl.col("len").log(2).floor())
+        alike = counts.group_by("habit", pl.col("len").log(2).floor())
         chosen.update(alike.agg(pl.min("rank"))["rank"])
     return sorted(chosen)
+
+
+def combined(*columns: str | pl.Expr) -> pl.Expr:
+    """A hash of columns of integers, flags and categories. Polars' own takes several times as long."""
+    total = pl.lit(0, pl.Int64)
+    for column in columns:
+        numbers = (pl.col(column) if isinstance(column, str) else column).to_physical().cast(pl.Int64)
+        total = total * _ODD_MULTIPLIER + numbers.fill_null(-1)
+    return total
 
 
 def split(calls: pl.DataFrame, *keys: str | pl.Expr) -> Iterator[pl.DataFrame]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import polars as pl
 
 from commtrace.analysis.calls import batches
@@ -10,6 +11,7 @@ from commtrace.analysis.findings.evidence import (
     IS_OWN_REDISTRIBUTION,
     Evidence,
     Finding,
+    combined,
     commonest,
     lines_of,
     some_of,
@@ -25,7 +27,7 @@ _HASHED_WHOLE = 1024
 _IS_REPEAT = pl.col("is_repeat")
 _IN_OPTIMIZER = pl.col("phase").eq_missing("optimizer")
 # A recomputation that repeats its forward pass is another rule's.
-_REQUEST = ("step", "input_id", "src", "dst", "mesh", pl.col("phase").eq_missing("recompute").alias("again"))
+_REQUEST = ("step", "input_id", "src", "dst", "mesh", "dtype", pl.col("phase").eq_missing("recompute"))
 
 _REDUCE_GRADIENTS = (
     "Redistribute each gradient once, after backward and before the optimizer's step: "
@@ -43,68 +45,57 @@ def survey(tables: Tables) -> pl.Series:
     found, fresh, changed, offset = [], [], [], 0
     for batch in batches(calls):
         ranks = batch["rank"]
-        uses = _uses(batch, rows_of_rank(tables.redistributions, ranks[0], ranks[-1]), offset)
-        found.append(uses.filter("unchanged").select("row", "match_id", "place"))
+        uses = _uses(batch, rows_of_rank(tables.redistributions, ranks[0], ranks[-1]))
+        found.append(uses.filter("unchanged").select(pl.col("row") + offset, "match_id", "place"))
         fresh.append(uses.filter(~pl.col("unchanged"))["match_id"].unique())
         changed.append(uses.filter("seen", ~pl.col("unchanged"))["place"].unique())
         offset += batch.height
     # One rank's shard can stay as it was while another's changes, in its own group or in a parallel one.
     confirmed = pl.concat(found).filter(
-        ~pl.col("match_id").is_in(pl.concat(fresh).implode()).fill_null(False),
-        ~pl.col("place").is_in(pl.concat(changed).implode()),
+        ~pl.col("match_id").is_in(pl.concat(fresh).unique().implode()).fill_null(False),
+        ~pl.col("place").is_in(pl.concat(changed).unique().implode()),
     )
     return repeats.scatter(confirmed["row"], True)
 
 
-def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame, offset: int) -> pl.DataFrame:
+def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame) -> pl.DataFrame:
     """The first call of each redistribution: whether its request was `seen` before, and is `unchanged`."""
-    key = pl.col("rank").cast(pl.Int64) * (1 << 40)
-    inputs = redistributions.lazy().select(
-        "input_id",
-        "input_version",
-        request=_hash("rank", *_REQUEST, "dtype", "status"),
-        digest="_input_digest",
-        key=key + pl.col("id"),
-    )
     # Optimizers and in-place collectives bump no version. Without a digest, any of them may have run
-    # once the phase has changed, or something other than a redistribution has communicated.
+    # once the phase has changed, or the user has called a collective.
     phase = pl.col("phase").to_physical()
     stretch = (phase.ne_missing(phase.shift()) | pl.col("cause").eq_missing("user")).cum_sum()
-    has_digest = pl.col("digest").is_not_null()
-    is_watched = pl.col("input_version").is_not_null() | (has_digest & (pl.col("in_bytes") <= _HASHED_WHOLE))
-    before = pl.col("state").shift().over("request")
-    return (
-        calls.lazy()
-        .with_row_index("row", offset)
-        .select(
-            "row",
-            "match_id",
-            "in_bytes",
-            place=_hash("source", "module", "mesh_dim", "seq"),
-            stretch=stretch,
-            key=key + pl.col("redistribution_id"),
-        )
-        .filter(pl.col("key").is_first_distinct())
-        .join(inputs, on="key", maintain_order="left")
-        .with_columns(state=_hash("input_version", "digest", pl.when(~has_digest).then("stretch")))
-        .with_columns(before=pl.when(pl.col("input_id").is_not_null()).then(before))
-        .select(
-            "row",
-            "match_id",
-            "place",
-            seen=pl.col("before").is_not_null(),
-            unchanged=(is_watched & (pl.col("before") == pl.col("state"))).fill_null(False),
-        )
-        .collect()
+    rank = pl.col("rank").cast(pl.Int64) * (1 << 40)
+    calls = calls.with_row_index("row").select(
+        "row",
+        "rank",
+        "match_id",
+        "in_bytes",
+        place=combined("source", "module", "mesh_dim", "seq"),
+        stretch=stretch,
+        key=rank + pl.col("redistribution_id"),
     )
+    inputs = redistributions.select(
+        "input_id",
+        "input_version",
+        "_input_digest",
+        request=combined("rank", *_REQUEST),
+        key=rank + pl.col("id"),
+    )
+    # Ids rise with time, so a search and a sort are several times as fast as a join and a window.
+    calls = calls.drop_nulls("key").filter(pl.col("key").diff().ne_missing(0))
+    if inputs.is_empty():
+        calls = calls.clear()
+    rows = np.searchsorted(inputs["key"].to_numpy(), calls["key"].to_numpy()).clip(max=inputs.height - 1)
+    uses = calls.hstack(inputs.rename({"key": "found"})[rows]).filter(pl.col("key") == pl.col("found"))
+    by_request = uses.select(rank + pl.col("input_id") * (1 << 16) + pl.col("request") % 65_521).to_series()
+    uses = uses[np.argsort(by_request.fill_null(0).to_numpy(), kind="stable")]
 
-
-def _hash(*columns: str | pl.Expr) -> pl.Expr:
-    parts = (pl.col(column) if isinstance(column, str) else column for column in columns)
-    total, *rest = (part.to_physical().hash() for part in parts)
-    for part in rest:
-        total = total.hash() ^ part
-    return total
+    has_digest = pl.col("_input_digest").is_not_null()
+    is_watched = pl.col("input_version").is_not_null() | (has_digest & (pl.col("in_bytes") <= _HASHED_WHOLE))
+    state = combined("input_version", "_input_digest", pl.when(~has_digest).then("stretch"))
+    seen = pl.col("input_id").is_not_null() & pl.col("request").eq_missing(pl.col("request").shift())
+    unchanged = seen & is_watched.fill_null(False) & state.eq_missing(state.shift())
+    return uses.select("row", "match_id", "place", seen=seen, unchanged=unchanged)
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
@@ -114,8 +105,8 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     begins = ~_IS_REPEAT & pl.col("redistribution_id").is_first_distinct()
     calls = (
         evidence.calls.drop_nulls("input_id")
-        .with_columns(request=_hash(*_REQUEST, "dtype"), begins=begins)
-        .with_columns(streak=_hash("request", pl.col("begins").cum_sum().over("request")))
+        .with_columns(request=combined(*_REQUEST), begins=begins)
+        .with_columns(streak=combined("request", pl.col("begins").cum_sum().over("request")))
         .filter(IS_FREE, is_eligible)
         .with_columns(is_repeat=pl.col("redistribution_id") != pl.first("redistribution_id").over("streak"))
         .filter(_IS_REPEAT.any().over("streak"))
