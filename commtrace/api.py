@@ -128,8 +128,12 @@ def trace(
 
 def step() -> None:
     """End a step. Once this is called, optimizer steps are not counted. Outside a trace it does nothing."""
-    recording = sys.modules.get("commtrace.capture.recording")
-    if recording is not None:
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        from commtrace.capture import compiled_step
+
+        compiled_step.step()
+    elif (recording := sys.modules.get("commtrace.capture.recording")) is not None:
         recording.step()
 
 

@@ -69,11 +69,14 @@ def record_param_comms(
     *,
     inputs: Tensors = None,
     outputs: Tensors = None,
-) -> Iterator[ParamCommsDebugInfo]:
+) -> Iterator[ParamCommsDebugInfo | None]:
     """Record the block as one `custom` collective, in the journal and in torch.profiler.
 
-    `inputs` and `outputs` only give the profiler its shapes.
+    `inputs` and `outputs` only give the profiler its shapes. Where torch.compile traces it, it does nothing.
     """
+    if torch.compiler.is_dynamo_compiling():
+        yield None
+        return
     info = ParamCommsDebugInfo(seq, group, rank, name, in_numel, out_numel, dtype, in_splits, out_splits)
     scope = load_native().TagScope(info, _as_list(inputs), _as_list(outputs))
     del inputs, outputs

@@ -10,6 +10,7 @@ from torch import nn
 
 from commtrace.capture import torch_internals
 from commtrace.capture.causes import Causes
+from commtrace.capture.causes.compiled import labels
 from commtrace.capture.frames import Frame
 from commtrace.capture.meshes import MeshNames
 from commtrace.capture.modules import ModulePaths
@@ -118,12 +119,18 @@ class Describer:
     def fake_redistribution_started(self, local_tensor: Any, src: Any, dst: Any) -> None:
         caller = sys._getframe(1)
         implicit = caller.f_code.co_name == "redistribute_local_args"
-        arg_index = caller.f_locals.get("i") if implicit else None
+        variables = caller.f_locals if implicit else {}
+        arg_index = variables.get("i")
+        op = getattr(variables.get("suggested_input_schema"), "op", None)
+        dtype = torch_internals.dtype_of(local_tensor)
+        shape = getattr(src.tensor_meta, "shape", None)
+        labels.redistribution_started(layout_text(src, dst, dtype, op, arg_index), shape)
         for observer in list(self.observers.values()):
             observer.redistribution_started(
                 None, format_placements(src.placements), format_placements(dst.placements), arg_index
             )
 
     def fake_redistribution_ended(self, failed: bool) -> None:
+        labels.redistribution_ended()
         for observer in list(self.observers.values()):
             observer.redistribution_ended(failed)

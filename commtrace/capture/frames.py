@@ -6,8 +6,9 @@ from functools import cached_property
 from types import CodeType
 from typing import Any
 
+from commtrace.capture.names import SourceLine
 from commtrace.capture.native import load_native
-from commtrace.capture.user_code import TORCH_ROOT, is_user_file
+from commtrace.capture.user_code import FX_CODE, TORCH_ROOT, is_inductor_file, is_user_file
 
 
 @dataclass
@@ -25,6 +26,16 @@ class Frame:
     @cached_property
     def is_user(self) -> bool:
         return is_user_file(self.code.co_filename)
+
+    @cached_property
+    def is_graph(self) -> bool:
+        """Whether FX or Inductor generated the code."""
+        filename = self.code.co_filename
+        return not self.torch_file and (filename.startswith(FX_CODE) or is_inductor_file(filename))
+
+    @property
+    def source_line(self) -> SourceLine:
+        return SourceLine(self.code.co_filename, self.line, self.code.co_name)
 
     def runs(self, torch_file: str, *functions: str) -> bool:
         return self.torch_file == torch_file and self.code.co_name in functions

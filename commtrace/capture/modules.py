@@ -35,7 +35,7 @@ class ModulePaths:
         elif caller is None or around is None:
             self._name_tree(module, _Place("", next(self._roots), 0))
         elif (name := next((name for name, child in _callees(caller) if child is module), None)) is not None:
-            self._name_tree(module, around._replace(path=_join(around.path, name)))
+            self._name_tree(module, around._replace(path=join_path(around.path, name)))
         else:
             # named_modules() does not list it, so its work counts as its caller's.
             for part in module.modules():
@@ -55,7 +55,7 @@ class ModulePaths:
         for name, module in top.named_modules():
             around = wrappers.get(name.rpartition(".")[0], 0)
             wrappers[name] = id(module) if isinstance(module, nn.parallel.DistributedDataParallel) else around
-            self._name(module, _Place(_join(place.path, name), place.root, wrappers[name]))
+            self._name(module, _Place(join_path(place.path, name), place.root, wrappers[name]))
 
     def _name(self, module: nn.Module, place: _Place) -> None:
         if len(self._places) > 2 * len(self._alive) + 64:
@@ -68,8 +68,9 @@ class ModulePaths:
         )
 
 
-def _join(*parts: str) -> str:
-    return ".".join(filter(None, parts))
+def join_path(*parts: str) -> str:
+    """Leaves out torch.compile's wrapper, so that compiling a model does not rename its modules."""
+    return ".".join(name for part in parts for name in part.split(".") if name not in ("", "_orig_mod"))
 
 
 def _callees(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 from commtrace.capture import torch_internals
 from commtrace.capture.causes import pipeline
+from commtrace.capture.causes.compiled.patches import follow_compiler
 from commtrace.capture.imports import ImportWatcher
 from commtrace.capture.native import load_native
 from commtrace.capture.torch_internals import REDISTRIBUTE_FUNCTION, require
@@ -21,6 +23,8 @@ class Patches:
     def __init__(self) -> None:
         self._native = load_native()
         self._undo = contextlib.ExitStack()
+        # Weakly, because a compiled function holds its graphs.
+        self._node_forwards: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def apply(self) -> None:
         hook = self._native.Hook
@@ -30,6 +34,7 @@ class Patches:
         self.when_imported(torch_internals.REDISTRIBUTE_MODULE, self._follow_redistributions)
         self.when_imported(pipeline.STAGE_MODULE, self._label_microbatches)
         self.when_imported("torch.distributed.nn.functional", self._follow_differentiable_collectives)
+        follow_compiler(self)
         for module, path, kind in (
             (torch_internals.REDISTRIBUTE_MODULE, "Redistribute.forward", hook.NODE_FORWARD),
             (torch_internals.DTENSOR_MODULE, "_FromTorchTensor.forward", hook.NODE_FORWARD),
@@ -40,6 +45,13 @@ class Patches:
 
     def undo(self) -> None:
         self._undo.close()
+        while self._node_forwards:
+            self._native.unhook(self._node_forwards.pop())
+
+    def follow_node(self, forward: Any) -> None:
+        """Makes an autograd function's backward point to the line that called its `forward`."""
+        self._native.hook(forward, self._native.Hook.NODE_FORWARD)
+        self._node_forwards.add(forward)
 
     def when_imported(self, name: str, patch: Callable[[Any], None]) -> None:
         def patch_or_warn(module: Any) -> None:
@@ -97,7 +109,7 @@ class Patches:
         """A loss calls these outside any module, which leaves their backward no other line to point to."""
         for function in torch.autograd.Function.__subclasses__():
             if function.__module__ == module.__name__:
-                self._hook(function.forward, self._native.Hook.NODE_FORWARD)
+                self.follow_node(function.forward)
 
     def _follow_redistributions(self, module: Any) -> None:
         original = require(module, REDISTRIBUTE_FUNCTION)

@@ -90,6 +90,27 @@ def is_compiler_graph(module: torch.nn.Module) -> bool:
     return frame is not None
 
 
+def dtype_of(tensor: torch.Tensor) -> torch.dtype:
+    """Unseen by the modes with which the compiler traces."""
+    with torch._C.DisableTorchFunction():
+        return tensor.dtype
+
+
+def keep_in_order(operator: Any) -> None:
+    """Stops the compiler from dropping a custom operator that returns nothing."""
+    operator.register_effect(require(torch, "_library.effects.EffectType.ORDERED"))
+
+
+def last_node_number() -> int:
+    """The sequence number of the autograd node that this thread made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
 def own_step_of(optimizer_class: type) -> Any:
     """The step() that torch has wrapped for its hooks, or None while it has not."""
     step = vars(optimizer_class).get("step")

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import site
 import sysconfig
 
@@ -12,7 +13,10 @@ TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
 COMMTRACE_ROOT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 # Code that has no file: the interpreter's own, and what FX generates.
-_GENERATED = ("<frozen", "<eval_with_key>")
+FX_CODE = "<eval_with_key>"
+_GENERATED = ("<frozen", FX_CODE)
+# Inductor names a file after its hash, in a folder named after that hash's start. Its cache can be anywhere.
+_INDUCTOR_FILE = re.compile(r"/(\w\w)/c\1[a-z2-7]{49}\.py$")
 
 
 @functools.cache
@@ -33,11 +37,17 @@ def package_roots() -> list[str]:
     return sorted(folder + os.sep for folder in folders if folder.startswith(standard))
 
 
+def is_inductor_file(filename: str) -> bool:
+    return _INDUCTOR_FILE.search(filename) is not None
+
+
+@functools.lru_cache(maxsize=4096)
 def is_user_file(filename: str) -> bool:
     def longest(roots: list[str]) -> int:
         return max((len(root) for root in roots if filename.startswith(root)), default=-1)
 
-    return not filename.startswith(_GENERATED) and longest(library_roots()) <= longest(package_roots())
+    is_generated = filename.startswith(_GENERATED) or is_inductor_file(filename)
+    return not is_generated and longest(library_roots()) <= longest(package_roots())
 
 
 def is_standard_file(filename: str) -> bool:

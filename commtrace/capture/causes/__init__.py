@@ -6,6 +6,7 @@ answers.
 
 from collections.abc import Sequence
 
+from commtrace.capture.causes.compiled.rule import CompiledCode
 from commtrace.capture.causes.ddp import judge_ddp
 from commtrace.capture.causes.dtensor import judge_dtensor, judge_redistribution
 from commtrace.capture.causes.fsdp import judge_fsdp1, judge_fsdp2
@@ -31,13 +32,12 @@ _RULES = (
 class Causes:
     def __init__(self, names: Names, modules: ModulePaths) -> None:
         self._refinements = Refinements(names, modules)
+        self._compiled = CompiledCode(names, modules)
 
     def judge(self, frames: Sequence[Frame]) -> Verdict:
         """Called once for each stack, which may be a collective's, a redistribution's or a module's."""
         if not frames or frames[0].runs("nn/modules/module.py", "_wrapped_call_impl"):
             return Verdict()
         stack = Stack(frames)
-        for rule in _RULES:
-            if verdict := rule(stack, self._refinements):
-                return verdict
-        return judge_the_rest(stack)
+        verdict = next(filter(None, (rule(stack, self._refinements) for rule in _RULES)), None)
+        return self._compiled.judge(stack, verdict) or judge_the_rest(stack)

@@ -12,7 +12,7 @@ _WORK = (
     ("distributed/device_mesh.py", (), "setup", "device mesh"),
     ("utils/data/dataloader.py", ("_share_dist_seed",), "setup", "data loader seed"),
     ("_dynamo/convert_frame.py", (), "setup", "compiler"),
-    ("_inductor/compile_fx.py", (), "setup", "compiler"),
+    ("_inductor/compile_fx.py", ("_compile_fx_inner",), "setup", "compiler"),
     (_CHECKPOINT + "state_dict_saver.py", (), "checkpoint", "save"),
     (_CHECKPOINT + "state_dict_loader.py", (), "checkpoint", "load"),
     (_CHECKPOINT + "state_dict.py", (), "checkpoint", "state dict"),

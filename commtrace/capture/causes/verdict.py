@@ -43,10 +43,16 @@ class Frames(tuple[Frame, ...]):
 class Stack:
     def __init__(self, frames: Sequence[Frame]) -> None:
         self.all = Frames(frames)
-        # Whatever calls a module, as a pipeline does, is not the cause of what the module does.
-        self.in_module = Frames(takewhile(lambda f: not f.runs("nn/modules/module.py", "_call_impl"), frames))
+        # Whatever calls a module or a graph, as a pipeline does, is not the cause of what that does.
+        self.in_module = Frames(
+            takewhile(lambda frame: not (is_module_call(frame) or frame.is_graph), frames)
+        )
         # Nor is a library the cause of what a function of the user's does when it calls that back.
         self.in_library = Frames(takewhile(lambda frame: not is_users_call(frame), self.in_module))
+
+
+def is_module_call(frame: Frame) -> bool:
+    return frame.runs("nn/modules/module.py", "_call_impl")
 
 
 def is_users_call(frame: Frame) -> bool:
