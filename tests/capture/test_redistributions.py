@@ -1,3 +1,5 @@
+import os
+import sys
 import traceback
 import weakref
 
@@ -212,3 +214,18 @@ def test_uneven_shards_on_real_ranks_count_their_padding(four_ranks):
     for rank, (shapes, calls) in enumerate(four_ranks.run(redistribute_unevenly)):
         assert shapes == [([5, 7],)]
         assert calls == [("tp", (3, 2)[rank // 2] * 4, 0), ("dp", 3 * 7, 0)]
+
+
+def test_a_repeated_redistribution_runs_none_of_our_python(mesh):
+    local, weight = torch.ones(1, 8, requires_grad=True), sharded(mesh, 8, 32)
+    files = []
+    with commtrace.trace():
+        for profile in (
+            None,
+            lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename),
+        ):
+            sys.setprofile(profile)
+            torch.mm(DTensor.from_local(local, mesh, [Shard(0)]), weight).full_tensor().sum().backward()
+        sys.setprofile(None)
+    assert files
+    assert not [name for name in files if name.startswith(os.path.dirname(commtrace.__file__))]

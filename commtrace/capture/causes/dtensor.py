@@ -58,6 +58,9 @@ def judge_redistribution(stack: Stack, refinements: Refinements) -> Verdict | No
 
 def judge_dtensor(stack: Stack, refinements: Refinements) -> Verdict | None:
     frames = stack.in_library
+    # Only the origin of from_local's node is wanted here, at every call, so it must not cost a refiner.
+    if frames and frames[0].runs("autograd/function.py", "apply"):
+        return None
     for path, functions, cause, detail in _WORK:
         if frames.find(path, *functions):
             return on_own_mesh(cause, detail, frames, refinements)
