@@ -47,8 +47,7 @@ def render(comparison: Report) -> Iterator[RenderableType]:
     changes = comparison["changes"]
     yield terminal.heading("Changes", "B - A" if changes else "none")
     if changes:
-        rows = ((_label(row), *_figures(row["difference"], signed=True)) for row in changes[:_SHOWN_CHANGES])
-        yield terminal.table("operation, cause and line", headings, rows)
+        yield terminal.table("operation, cause and line", headings, map(_cells, changes[:_SHOWN_CHANGES]))
     if len(changes) > _SHOWN_CHANGES:
         yield terminal.plain(f"... and {len(changes) - _SHOWN_CHANGES:,} more, in --json", "dim")
     yield ""
@@ -67,14 +66,15 @@ def _figures(figures: Row, signed: bool = False) -> list[str]:
     ]
 
 
-def _label(row: Row) -> Text:
+def _cells(row: Row) -> list[str | Text]:
     op = (row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "")
     cause = " ".join(filter(None, [row["cause"], row["cause_detail"]]))
-    return described(
+    label = described(
         f"{row['change']}: {listed(op, cause, row['phase'])}",
         row["source"] and terminal.short_source(row["source"]),
         row["code"] and f"`{row['code']}`",
     )
+    return [label, *_figures(row["difference"], signed=True)]
 
 
 def _verdict(comparison: Report, unit: str) -> str:

@@ -170,6 +170,10 @@ def test_a_tensor_that_changed_in_between_is_not_to_be_reused(change, on_gloo):
     assert on_gloo(gathers_around_a_change, change)["findings"] == []
 
 
+def test_a_collective_counts_as_a_change_even_where_it_is_fake(on_fake):
+    assert on_fake(gathers_around_a_change, "by a collective")["findings"] == []
+
+
 def gathers_another_tensor_on_rank_1():
     x, y = placed(Shard(0)), placed(Shard(0))
     for tensor in (x, y if dist.get_rank() else x):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.calls import batches
+from commtrace.analysis.calls import batches, on_backend
 from commtrace.analysis.findings.evidence import (
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
@@ -42,10 +42,11 @@ def survey(tables: Tables) -> pl.Series:
     repeats = pl.repeat(False, calls.height, eager=True).alias("is_repeat")
     if tables.redistributions["input_id"].null_count() == tables.redistributions.height:
         return repeats
+    is_fake = on_backend(tables.groups, "fake")
     found, fresh, changed, offset = [], [], [], 0
     for batch in batches(calls):
         ranks = batch["rank"]
-        uses = _uses(batch, rows_of_rank(tables.redistributions, ranks[0], ranks[-1]))
+        uses = _uses(batch, rows_of_rank(tables.redistributions, ranks[0], ranks[-1]), is_fake)
         found.append(uses.filter("unchanged").select(pl.col("row") + offset, "match_id", "place"))
         fresh.append(uses.filter(~pl.col("unchanged"))["match_id"].unique())
         changed.append(uses.filter("seen", ~pl.col("unchanged"))["place"].unique())
@@ -58,12 +59,12 @@ def survey(tables: Tables) -> pl.Series:
     return repeats.scatter(confirmed["row"], True)
 
 
-def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame) -> pl.DataFrame:
+def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame, is_fake: pl.Expr) -> pl.DataFrame:
     """The first call of each redistribution: whether its request was `seen` before, and is `unchanged`."""
     # Optimizers and in-place collectives bump no version. Without a digest, any of them may have run
     # once the phase has changed, or the user has called a collective.
-    phase = pl.col("phase").to_physical()
-    stretch = (phase.ne_missing(phase.shift()) | pl.col("cause").eq_missing("user")).cum_sum()
+    phase, by_user = pl.col("phase").to_physical(), pl.col("cause").eq_missing("user")
+    stretch = (phase.ne_missing(phase.shift()) | by_user).cum_sum()
     rank = pl.col("rank").cast(pl.Int64) * (1 << 40)
     calls = calls.with_row_index("row").select(
         "row",
@@ -72,6 +73,8 @@ def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame) -> pl.DataFrame:
         "in_bytes",
         place=combined("source", "module", "mesh_dim", "seq"),
         stretch=stretch,
+        # These leave a tensor's bytes as they were, where real ones would not.
+        faked=(by_user & is_fake).cum_sum(),
         key=rank + pl.col("redistribution_id"),
     )
     inputs = redistributions.select(
@@ -92,7 +95,7 @@ def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame) -> pl.DataFrame:
 
     has_digest = pl.col("_input_digest").is_not_null()
     is_watched = pl.col("input_version").is_not_null() | (has_digest & (pl.col("in_bytes") <= _HASHED_WHOLE))
-    state = combined("input_version", "_input_digest", pl.when(~has_digest).then("stretch"))
+    state = combined("input_version", "_input_digest", "faked", pl.when(~has_digest).then("stretch"))
     seen = pl.col("input_id").is_not_null() & pl.col("request").eq_missing(pl.col("request").shift())
     unchanged = seen & is_watched.fill_null(False) & state.eq_missing(state.shift())
     return uses.select("row", "match_id", "place", seen=seen, unchanged=unchanged)

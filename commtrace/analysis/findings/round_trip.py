@@ -1,5 +1,6 @@
 """A redistribution whose result is at once sharded again."""
 
+import re
 from collections.abc import Iterator
 
 import polars as pl
@@ -20,6 +21,7 @@ _LONGEST_PAUSE_NS = 20_000_000
 
 _IN_BACKWARD = pl.col("phase").eq_missing("backward")
 _NEXT = ("id", "dst", "kind", "aten_op", "arg_index", "source", "start_ns", "input_version")
+_DIRECT_WAYS = {"P": "reduce_scatter", "S": "all_to_all"}  # to a shard, from this placement
 _PROVISO = " That holds if nothing else reads or changes the tensor in between."
 
 
@@ -87,12 +89,13 @@ def _way(src: str, middle: str, dst: str) -> str | None:
     if dst == src:
         return "nothing"
     ways = set()
-    for before, between, after in zip(*(text[1:-1].split(", ") for text in (src, middle, dst)), strict=False):
+    layouts = (re.findall(r"\w+(?:\([^)]*\))?", text) for text in (src, middle, dst))
+    for before, between, after in zip(*layouts, strict=False):
         if before == between == after:
             continue
         if between != "R" or not after.startswith("S("):
             return None
-        ways.add({"P": "reduce_scatter", "S": "all_to_all"}.get(before[0]) if before != after else None)
+        ways.add(_DIRECT_WAYS.get(before.partition("(")[0]) if before != after else None)
     return ways.pop() if len(ways) == 1 else None
 
 
