@@ -25,7 +25,13 @@ Origin originOf(const ModuleInfo* module) {
 
 Origin originOf(const Lock& lock, Session& session, const Node* node) {
   if (const AccumulateGrad* accumulator = asAccumulator(node)) {
-    return originOf(session.modules.ownerOf(lock, accumulator->variable.unsafeGetTensorImpl()));
+    const ModuleInfo* owner = session.modules.ownerOf(lock, accumulator->variable.unsafeGetTensorImpl());
+    Origin origin = originOf(owner);
+    // A module that the compiler has inlined is never called.
+    if (owner != nullptr && origin.stack == 0) {
+      origin.stack = originOf(session.modules.peek(lock, owner->dataParallel)).stack;
+    }
+    return origin;
   }
   return node ? session.timelines.find(lock, node->thread_id(), node->sequence_nr()) : Origin();
 }

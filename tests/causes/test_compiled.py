@@ -198,7 +198,7 @@ def data_parallel(kind):
     return results, rows_of(tracer.run)
 
 
-@pytest.mark.parametrize(("kind", "module"), [("fsdp", "second")])
+@pytest.mark.parametrize(("kind", "module"), [("ddp", "module.second"), ("fsdp", "second")])
 def test_data_parallel_wrappers_compile_as_they_do_untraced(two_ranks, kind, module):
     (untraced, traced), rows = two_ranks.run(data_parallel, kind)[0]
     assert traced == untraced

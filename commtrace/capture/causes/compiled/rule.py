@@ -71,19 +71,19 @@ class CompiledCode:
         return Verdict(cause, detail, refine, probes)
 
     def _judge_runtime(self, stack: Stack) -> Verdict | None:
+        """Either a graph that has no Python frame, or the making of a compiled function's autograd node."""
         if not any(stack.in_library.under(*_RUNTIME)):
             return None
         compilation, probes, find_call = self._caller_of(stack)
-        if compilation is None or not stack.all[0].runs("autograd/function.py", "apply"):
+        if compilation is None:
             return Verdict("compiled", _UNLABELLED)
 
         def note_call(*values: Any) -> None:
-            """The compiled function's autograd node has just been made."""
             self._calls[compilation.name, torch_internals.last_node_number()] = find_call(*values)
             if len(self._calls) > _MOST_CALLS:
                 self._calls.popitem(last=False)
 
-        return Verdict("compiled", None, note_call, probes)
+        return Verdict("compiled", _UNLABELLED, note_call, probes)
 
     def _caller_of(self, stack: Stack) -> tuple[Compilation | None, list[Any], Callable[..., _Call]]:
         """The compiled frame's compilation, and a way to tell its calls apart. Backward has no such frame."""
