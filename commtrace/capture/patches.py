@@ -33,7 +33,8 @@ class Patches:
         self._follow_batches()
         self.when_imported(torch_internals.REDISTRIBUTE_MODULE, self._follow_redistributions)
         self.when_imported(pipeline.STAGE_MODULE, self._label_microbatches)
-        self.when_imported("torch.distributed.nn.functional", self._follow_differentiable_collectives)
+        for module in ("torch.distributed.nn.functional", "torch.distributed._functional_collectives"):
+            self.when_imported(module, self._follow_differentiable_collectives)
         follow_compiler(self)
         for module, path, kind in (
             (torch_internals.REDISTRIBUTE_MODULE, "Redistribute.forward", hook.NODE_FORWARD),
@@ -105,10 +106,11 @@ class Patches:
         for name, phase in pipeline.STAGE_METHODS.items():
             self.replace(stage, name, pipeline.labelling(require(stage, name), phase))
 
-    def _follow_differentiable_collectives(self, module: Any) -> None:
+    def _follow_differentiable_collectives(self, _module: Any) -> None:
         """A loss calls these outside any module, which leaves their backward no other line to point to."""
         for function in torch.autograd.Function.__subclasses__():
-            if function.__module__ == module.__name__:
+            is_functional = function.__name__.startswith("GeneratedBackwardFor__c10d_functional")
+            if is_functional or function.__module__ == "torch.distributed.nn.functional":
                 self.follow_node(function.forward)
 
     def _follow_redistributions(self, module: Any) -> None:

@@ -3,6 +3,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 from torch import nn
+from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -176,7 +177,7 @@ def direct_calls():
     with commtrace.trace() as tracer, pytest.MonkeyPatch.context() as patch:
         dist.all_gather_object([None, None], "text")
         total = differentiable.all_reduce(torch.ones(2, requires_grad=True))  # differentiable
-        total.sum().backward()
+        functional.all_reduce(total, "sum", dist.group.WORLD).sum().backward()  # functional
         patch.setenv("TORCH_DIST_INIT_BARRIER", "1")
         dist.new_group()
     return rows_of(tracer.run)
@@ -186,6 +187,8 @@ def test_direct_calls_are_the_users(two_ranks):
     rows = two_ranks.run(direct_calls)[0]
     assert tally(rows, "cause", "cause_detail", op="all_gather") == {("user", "all_gather_object"): 2}
     assert tally(rows, "cause", "phase", "source", op="all_reduce") == {
-        ("user", phase, line(direct_calls, "differentiable")): 1 for phase in ("other", "backward")
+        ("user", phase, line(direct_calls, call)): 1
+        for phase in ("other", "backward")
+        for call in ("differentiable", "functional")
     }
     assert set(tally(rows, "cause", op="barrier")) <= {"setup"}
