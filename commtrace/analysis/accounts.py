@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from commtrace.analysis.problems import Problem, Wording, abridged, one_line, seconds
+from commtrace.analysis.problems import Call, Problem, Wording, abridged, one_line, seconds
 from commtrace.analysis.waits import Standing, Wait
 from commtrace.tables.text import name_ranks
 
@@ -62,6 +62,13 @@ class Accounts:
             (call,) = messages
             kind, lacking = _OMISSIONS[call["op"]][0], "recv" if call["op"] == "send" else "send"
             summary = f"rank {call['rank']}'s {self._wording.action(call)} has no {lacking}: {summary}"
+        elif crossed := _crossed_tags(messages):
+            send, recv = crossed
+            kind = "unmatched_send"
+            summary = (
+                f"rank {send['rank']}'s send to rank {send['peer']} has no recv: "
+                f"it has tag {send['tag']}, and rank {recv['rank']} waits for tag {recv['tag']}."
+            )
         return Problem.of(kind, at_fault, summary, [*abridged(lines), *_held_up(behind)])
 
     def loss(self, ranks: list[int]) -> Problem:
@@ -109,6 +116,16 @@ class Accounts:
                 yield f"The last call of rank {rank} was {self._wording.call(call)}.{failure}"
             if not stacks and standing.state == "running" and standing.idle_ns < standing.stall_after_ns:
                 yield f"Its stacks will be saved after {seconds(standing.stall_after_ns)} (--stall-after)."
+
+
+def _crossed_tags(messages: list[Call]) -> tuple[Call, Call] | None:
+    """A send, and the recv that would take it if their tags were the same."""
+    receives = {(call["group"], call["rank"]): call for call in messages if call["op"] == "recv"}
+    for send in (call for call in messages if call["op"] == "send"):
+        recv = receives.get((send["group"], send["peer"]))
+        if recv and recv["peer"] in (send["rank"], None) and recv["tag"] != send["tag"]:
+            return send, recv
+    return None
 
 
 def _held_up(ranks: set[int]) -> list[str]:

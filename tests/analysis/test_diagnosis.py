@@ -245,6 +245,8 @@ def test_tags_that_differ_are_shown():
     job.enter(0, "send", peer=1, tag=1)
     job.enter(1, "recv", peer=0, tag=2)
     (problem,) = problems_of(job)
+    assert (problem.kind, problem.ranks) == ("unmatched_send", [0, 1])
+    assert "it has tag 1, and rank 1 waits for tag 2" in problem.message
     assert "with tag 1" in problem.message and "with tag 2" in problem.message
 
 
