@@ -28,6 +28,7 @@ from commtrace.tables.schema import Tables
 MESSAGES = -1  # the stream of all sends and receives. Any other is the code of a group
 
 # A delay lies between calls `first` and `last`, which are positions in the rank's `Activity`.
+# A `first` of -1 is the start of its trace.
 DELAYS = pl.Schema(
     {
         "rank": pl.Int32,
@@ -43,6 +44,7 @@ DELAYS = pl.Schema(
 _SMALLEST_NS = 200_000
 # Ranks differ this many times more in work that they rarely do, such as imports and compilation.
 _SPREAD_OF_RARE_WORK, _SPREAD_IN_FIRST_STEP = 1, 2
+_SPREAD_AT_START_UP = 8  # making a group takes far longer on some members than on others
 # Pipeline stages differ by design. One is at fault only with this many times its partners' own time in a
 # step, time beyond its usual, or longest gap.
 _STAGE_MEASURES = {"own": 2, "unusual": 2, "longest": 4}
@@ -54,6 +56,7 @@ class _Track:
 
     rank: int
     complete: bool  # no record is dropped or lost
+    start_up: int | None  # from the start of its trace to its first call
     start: Ints
     own: Ints  # its own time so far, at each start
     match: NDArray[np.int32]  # -1 for none, here and below
@@ -61,13 +64,14 @@ class _Track:
     step: NDArray[np.int32]
 
     @classmethod
-    def of(cls, activity: Activity, complete: bool) -> "_Track":
+    def of(cls, activity: Activity, complete: bool, began_ns: int | None) -> "_Track":
         match, partner, step = (
             integers(activity.calls[name], missing).astype(np.int32)
             for name, missing in (("match_id", -1), ("partner", -1), ("step", 0))
         )
         own, partners = np.cumsum(activity.own_gaps()), partner if partner.max() >= 0 else None
-        return cls(activity.rank, complete, activity.start.copy(), own, match, partners, step)
+        start_up = None if began_ns is None else max(int(activity.start[0]) - began_ns, 0)
+        return cls(activity.rank, complete, start_up, activity.start.copy(), own, match, partners, step)
 
 
 class _Waits:
@@ -82,6 +86,7 @@ class _Waits:
         self.begin, self.end = np.full(count, NEVER), np.full(count, ALWAYS)
         self.stream, self.site = np.full(count, MESSAGES), np.zeros(count, np.int64)
         self.is_meeting = np.zeros(count, bool)
+        self.ends_start_up = np.ones(count, bool)  # it is every member's first call, and not part of set-up
         aligned = tables.ranks.filter(pl.col("clock_uncertainty_ns").is_not_null())["rank"]
         supplies, depends = dependencies(tables.groups)
         # Where a journal is missing, the members that are there still cannot have ended without each other.
@@ -102,9 +107,11 @@ class _Waits:
         }
         gaps = pl.col("dropped_collectives").fill_null(0) + pl.col("lost_collectives").fill_null(0)
         incomplete = set(tables.ranks.filter(gaps > 0)["rank"])
+        began = dict(tables.ranks.select("rank", "start_ns").iter_rows())
         self.tracks = []
         for activity in activities(tables.collectives, **columns):
-            self.tracks.append(_Track.of(activity, activity.rank not in incomplete))
+            track = _Track.of(activity, activity.rank not in incomplete, began.get(activity.rank))
+            self.tracks.append(track)
             ids, gates = integers(activity.calls["match_id"], -1), integers(activity.calls["gate"], ALWAYS)
             waited = (activity.held < gates) & (ids >= 0)
             np.minimum.at(self.begin, ids[waited], activity.held[waited])
@@ -112,7 +119,10 @@ class _Waits:
             in_step = (activity.held == gates) & activity.calls["mutual"].to_numpy() & (ids >= 0)
             self.is_meeting[ids[waited | in_step]] = True
             self.stream[ids] = integers(activity.calls["stream"], MESSAGES)
-            self.site[ids] = integers(activity.calls["site"], 0)
+            self.site[ids] = sites = integers(activity.calls["site"], 0)
+            # A call that a job makes once, ahead of its steps, is set-up: sharing a checkpoint, say.
+            is_set_up = track.step[-1] > 0 and sites[0] not in sites[1:]
+            self.ends_start_up[ids if is_set_up or track.start_up is None else ids[1:]] = False
         # A call that held nobody leaves its members as far apart as it found them.
         self.is_meeting &= self.stream != MESSAGES
         meetings = np.flatnonzero(self.is_meeting)
@@ -137,7 +147,8 @@ def find_delays(tables: Tables) -> pl.DataFrame:
         first, last, own = _between_meetings(track, waits)
         ids, steps = track.match[last], track.step[last]
         excess = np.minimum(own - typical[ids], waits.caused(ids, track.start[last]))
-        allowance = rare[ids] * np.where(steps == 0, _SPREAD_IN_FIRST_STEP, _SPREAD_OF_RARE_WORK)
+        spread = np.where(steps == 0, _SPREAD_IN_FIRST_STEP, _SPREAD_OF_RARE_WORK)
+        allowance = rare[ids] * np.where(first < 0, _SPREAD_AT_START_UP, spread)
         values = np.full(len(ids), track.rank), waits.stream[ids], steps, first, last, excess, allowance
         real = (excess > allowance) & (excess > _SMALLEST_NS)
         parts.append(pl.DataFrame([column[real] for column in values], schema=DELAYS, orient="col"))
@@ -150,12 +161,11 @@ def _between_meetings(track: _Track, waits: _Waits) -> tuple[Ints, Ints, Ints]:
     last = last[np.argsort(track.match[last], kind="stable")]
     ids = track.match[last]
     follows = waits.previous[ids] == np.roll(ids, 1)
-    # What comes before a rank's first call is start-up, and nobody's fault.
     opens = (waits.previous[ids] < 0) & track.complete
-    first = np.where(follows, np.roll(last, 1), 0)
+    first = np.where(follows, np.roll(last, 1), np.where(waits.ends_start_up[ids], -1, 0))
     usable = (follows | opens) & (first < last)
     first, last = first[usable], last[usable]
-    return first, last, track.own[last] - track.own[first]
+    return first, last, np.where(first < 0, track.start_up or 0, track.own[last] - track.own[first])
 
 
 def _typical_work(waits: _Waits) -> tuple[Floats, Floats]:
@@ -204,13 +214,25 @@ def _steps_of_stage(track: _Track, waits: _Waits) -> pl.DataFrame:
         )
         .filter(pl.col("partner").list.len() > 0)
     )
-    # Stages warm up one after another, so each in turn keeps the rest waiting in the first step.
-    first_step = 0 if track.complete else pl.col("step").min()
-    return steps.filter((pl.len() == 1) | (pl.col("step") > first_step))
+    # A stage whose first call is a message may have warmed up before it.
+    unseen = (track.start_up or 0) * (track.partner is not None and track.partner[0] >= 0)
+    steps = steps.with_columns(warming_up=(pl.len() > 1) & (pl.col("step") == 0), unseen=float(unseen))
+    return steps.filter((pl.len() == 1) | (pl.col("step") > pl.col("step").min()) | track.complete)
+
+
+def _warm_up_delays(steps: pl.DataFrame) -> pl.DataFrame:
+    """Stages warm up in turn, and each keeps the rest waiting. Only one far slower than all is at fault."""
+    runner_up = (pl.col("own") + pl.col("unseen")).top_k(2).min()
+    return steps.filter(pl.col("step") == 0).with_columns(
+        excess=pl.min_horizontal(pl.col("own") - runner_up, "caused"),
+        allowance=runner_up * _SPREAD_IN_FIRST_STEP,
+    )
 
 
 def _stage_delays(steps: pl.DataFrame) -> pl.DataFrame:
     """Bubbles make single messages late by design, so stages are compared over whole steps."""
+    candidates = [_warm_up_delays(steps).filter("warming_up")]
+    steps = steps.filter(~pl.col("warming_up"))
     steps = steps.with_columns(unusual=pl.col("own") - pl.col("own").quantile(0.5, "lower").over("rank"))
     measures = list(_STAGE_MEASURES)
     partners = (
@@ -223,13 +245,12 @@ def _stage_delays(steps: pl.DataFrame) -> pl.DataFrame:
     steps = steps.join(partners, ["rank", "step"])
     # Without other steps to say what is usual, a pause shows only as one long gap between two calls.
     steps = steps.with_columns(longest=pl.when(pl.len().over("rank") == 1).then("longest").otherwise(0))
-    candidates = []
     for measure, times in _STAGE_MEASURES.items():
         there = pl.col(f"{measure}_there")
         excess = pl.min_horizontal(pl.col(measure) - there, "caused")
         candidates.append(steps.with_columns(excess=excess, allowance=there * (times - 1)))
     return (
-        pl.concat(candidates)
+        pl.concat(candidates, how="diagonal_relaxed")
         .filter(pl.col("excess") > pl.col("allowance"), pl.col("excess") > _SMALLEST_NS)
         .sort(pl.col("excess") - pl.col("allowance"))
         .unique(["rank", "step"], keep="last")

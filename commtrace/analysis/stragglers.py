@@ -107,7 +107,7 @@ def _place(delays: pl.DataFrame, activity: Activity) -> Floats:
     reach = (pl.col("last") - pl.col("first")).mean().over("stream")
     for stream in delays.sort(reach, "stream", "last").partition_by("stream"):
         first, last = stream["first"].to_numpy(), stream["last"].to_numpy()
-        so_far = np.cumsum(lost)
+        so_far = np.append(np.cumsum(lost), 0)  # the last entry is for a `first` of -1
         new = np.maximum(stream["excess"].to_numpy() - (so_far[last] - so_far[first]), 0)
         owner = np.searchsorted(last, positions).clip(max=len(last) - 1)
         inside = np.flatnonzero((first[owner] < positions) & (positions <= last[owner]))

@@ -63,6 +63,63 @@ def test_ranks_that_are_late_together_are_all_named():
     assert blamed(job) == [(3, 400), (1, 300)]
 
 
+@pytest.mark.parametrize(("steps", "delay"), [(1, 500), (3, 100)])
+def test_delay_before_the_first_call_counts(steps, delay):
+    job = Job(2)
+    for _ in range(steps):
+        job.compute(delay * MS, [1])
+        job.collective()
+        job.step()
+    assert blamed(job) == [(1, steps * delay)]
+
+
+def test_start_up_that_is_long_on_every_rank_may_differ():
+    job = Job(2)
+    job.compute(2 * SECOND)
+    job.compute(SECOND, [1])
+    job.collective()
+    assert blamed(job) == []
+
+
+def test_long_start_up_hides_no_delay_after_the_first_call():
+    job = Job(3)
+    job.compute(2 * SECOND)
+    job.collective("barrier")
+    job.compute(300 * MS, [2])
+    job.collective(group=job.group([1, 2]))
+    assert blamed(job) == [(2, 300)]
+
+
+def test_stages_that_warm_up_before_and_after_their_first_call_name_nobody():
+    job = Job(2)
+    for step in range(3):
+        job.compute(2 * SECOND * (step == 0), [0])
+        job.message(0, 1)
+        job.compute(2 * SECOND * (step == 0), [1])
+        job.message(1, 0)
+        job.step()
+    assert blamed(job) == []
+
+
+def test_rank_that_began_tracing_late_is_not_late_for_that():
+    job = Job(2)
+    job.compute(SECOND, [1])
+    job.begin_tracing(1)
+    job.collective()
+    assert blamed(job) == []
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_sender_that_pauses_in_the_first_step_is_named(steps):
+    job = Job(2)
+    job.collective("barrier")
+    job.compute(400 * MS, [1])
+    for _ in range(steps):
+        job.message(1, 0)
+        job.step()
+    assert blamed(job) == [(1, 400)]
+
+
 def test_late_rank_is_found_without_another_ranks_journal_or_its_oldest_records():
     job = Job(4)
     for step in range(9):
@@ -94,7 +151,7 @@ def test_lateness_that_nobody_waited_for_costs_nothing():
 def test_start_up_compilation_and_noise_name_nobody(seed):
     job, chance = Job(2 + seed % 3, seed, jitter=3 * MS), random.Random(seed)
     job.compute(4 * SECOND, [1])
-    job.collective("broadcast", root=1)
+    job.collective("broadcast", root=1, source="load.py:1")
     for step in range(40):
         for rank in job.world:
             compiling = chance.randrange(5 * SECOND, 9 * SECOND) * (step in (0, 7))
