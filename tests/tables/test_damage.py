@@ -111,6 +111,14 @@ def test_a_truncated_journal_yields_its_whole_records_and_counts_the_rest(tmp_pa
     assert f"{path} (rank 0) is truncated: it lost {100 - whole} collective" in tables.notes[0]
 
 
+def test_a_journal_that_lost_only_unused_space_is_still_called_truncated(tmp_path):
+    path = plain_journal(tmp_path, 5).close()
+    os.truncate(path, path.stat().st_size - 1)
+    tables = read(path)
+    assert tables.collectives.height == 5
+    assert f"{path} (rank 0) is truncated: every record was read" in tables.notes[0]
+
+
 def test_damage_costs_only_the_records_that_it_touches(tmp_path):
     path = plain_journal(tmp_path, 100).close()
     overwrite(path, 2 * CHUNK + 32 + 3 * 104, b"\xff" * 104)

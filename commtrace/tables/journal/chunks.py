@@ -72,10 +72,9 @@ class _Copier:
         if (after.written, after.dropped) != (before.written, before.dropped):
             # The counters of a file that moved on say nothing about what the copy should hold.
             expected = {stream: len(found.ids) for stream, found in records.items()}
-        # The last chunk may end where its published bytes do.
+        # A chunk is written whole before the header counts it.
         ends = [chunk.offset + layout.CHUNK_HEADER.size + chunk.used for chunk in chunks]
-        last_start = layout.HEADER_SIZE + (before.chunks - 1) * before.chunk_size
-        needed = max([last_start + layout.CHUNK_HEADER.size, *ends])
+        needed = max([layout.HEADER_SIZE + before.chunks * before.chunk_size, *ends])
         truncated = max(size, os.fstat(self._descriptor).st_size) < needed
         return Contents(after, records, expected, attachments, definitions, truncated, self._damaged)
 
