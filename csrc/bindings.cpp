@@ -28,6 +28,7 @@ void bindCauses(py::module_& module) {
       .def_readwrite("recomputing", &StackInfo::recomputing)
       .def_readwrite("in_optimizer", &StackInfo::inOptimizer)
       .def_readwrite("blocking_p2p", &StackInfo::blockingP2P)
+      .def_readwrite("made_node", &StackInfo::madeNode)
       .def_readwrite("optimizer_result", &StackInfo::optimizerResult)
       .def_readwrite("tensor", &StackInfo::tensor)
       .def_readwrite("operator_schema", &StackInfo::operatorSchema)

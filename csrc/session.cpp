@@ -4,6 +4,8 @@
 
 #include <thread>
 
+#include "collectives/traced_work.h"
+
 namespace commtrace {
 namespace {
 
@@ -76,6 +78,10 @@ void Session::close(const std::shared_ptr<Recording>& recording, format::State s
   bool last = false;
   {
     const Lock lock;
+    // After an exception, the job may only not have come to its waits.
+    if (state == format::State::Closed) {
+      abandonUnusedWorks(lock, *recording);
+    }
     recording->journal.end(state, message);
     recording->releasePython();
     definitions.forget(lock, recording->journal);

@@ -44,7 +44,7 @@ class Session : public std::enable_shared_from_this<Session> {
     try {
       work();
     } catch (const py::error_already_set&) {
-      throw;  // the describer lets only interrupts and exits through
+      throw;  // the describer lets only the job's own exceptions through
     } catch (const std::exception& error) {
       stop(error.what());
     }

@@ -2,8 +2,9 @@
 
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Sequence
-from types import CodeType
+from types import CodeType, TracebackType
 from typing import Any
 
 from torch import nn
@@ -78,8 +79,17 @@ class Describer:
         refine = self._refiners.get(refiner)
         return None if refine is None else refine(*values)
 
-    def module(self, module: nn.Module, caller: nn.Module | None) -> None:
-        self._modules.locate(module, caller)
+    def module(self, module: nn.Module, caller: nn.Module | None, method_owners: Sequence[Any]) -> None:
+        self._modules.locate(module, caller, method_owners)
+
+    def came_from_signal_handler(self, trace: TracebackType) -> bool:
+        """Python runs a handler inside whatever code is running, and passes it that code's frame."""
+        for frame, _ in traceback.walk_tb(trace):
+            values = list(frame.f_locals.values())
+            packed = [item for value in values if type(value) is tuple for item in value]
+            if frame is not trace.tb_frame and any(value is frame.f_back for value in values + packed):
+                return True
+        return False
 
     def text_attributes(self, placement: Any) -> list[str]:
         self._types_and_operators.add(type(placement))

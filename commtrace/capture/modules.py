@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -27,13 +27,20 @@ class ModulePaths:
         self._alive: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._places: dict[int, _Place] = {}
 
-    def locate(self, module: nn.Module, caller: nn.Module | None) -> None:
-        """`module` is being called inside `caller`, and has no place under the same root yet."""
+    def locate(self, module: nn.Module, caller: nn.Module | None, method_owners: Sequence[Any] = ()) -> None:
+        """`module` is being called inside `caller`, and has no place under the same root yet.
+
+        Without a caller, the root may be one of the objects whose methods are running, as in `model.generate()`.
+        """
         around = self._place_of(caller)
         if torch_internals.is_compiler_graph(module):
             self._session.name_module(module, 0, 0, 0, ())
         elif caller is None or around is None:
-            self._name_tree(module, _Place("", next(self._roots), 0))
+            owners = (owner for owner in method_owners if issubclass(type(owner), nn.Module))
+            root = next(
+                (owner for owner in owners if any(part is module for part in owner.modules())), module
+            )
+            self._name_tree(root, _Place("", next(self._roots), 0))
         elif (name := next((name for name, child in _callees(caller) if child is module), None)) is not None:
             self._name_tree(module, around._replace(path=join_path(around.path, name)))
         else:
@@ -41,7 +48,7 @@ class ModulePaths:
             for part in module.modules():
                 known = self._place_of(part)
                 if known is None or known.root != around.root:
-                    self._name(part, around)
+                    self._name(part, around, is_listed=False)
 
     def path_of(self, module: nn.Module | None) -> str | None:
         place = self._place_of(module)
@@ -57,15 +64,14 @@ class ModulePaths:
             wrappers[name] = id(module) if isinstance(module, nn.parallel.DistributedDataParallel) else around
             self._name(module, _Place(join_path(place.path, name), place.root, wrappers[name]))
 
-    def _name(self, module: nn.Module, place: _Place) -> None:
+    def _name(self, module: nn.Module, place: _Place, is_listed: bool = True) -> None:
         if len(self._places) > 2 * len(self._alive) + 64:
             self._places = {key: known for key, known in self._places.items() if key in self._alive}
         self._alive[id(module)] = module
         self._places[id(module)] = place
         parameters = torch_internals.own_parameters(module)
-        self._session.name_module(
-            module, self._names.text(place.path), place.root, place.data_parallel, parameters
-        )
+        path = self._names.text(place.path if is_listed else None)
+        self._session.name_module(module, path, place.root, place.data_parallel, parameters)
 
 
 def join_path(*parts: str) -> str:

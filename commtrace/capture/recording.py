@@ -104,6 +104,8 @@ class Recording:
             if not _capture.recordings:
                 _capture.patches.undo()
                 _capture = None
+        if self._folder is not None and not os.path.exists(self.path):
+            print(f"commtrace: warning: {self.path} was removed or moved during the trace", file=sys.stderr)
 
     def learn_rank(self) -> None:
         """Until there is a process group, the launcher's variables are the best guess."""

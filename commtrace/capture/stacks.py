@@ -10,6 +10,7 @@ from commtrace.capture.user_code import COMMTRACE_ROOT, is_standard_file
 
 _CHECKPOINT = "utils/checkpoint.py"
 _DISPATCH = "distributed/tensor/_dispatch.py"
+_FUNCTIONAL = "distributed/_functional_collectives.py"
 _OPTIMIZER = "optim/optimizer.py"
 
 
@@ -39,6 +40,12 @@ def read_stack(frames: Sequence[Frame]) -> Any:
     info.recomputing = any(frame.runs(_CHECKPOINT, "recompute_fn") for frame in frames)
     # The operators behind send() and isend() are the same.
     info.blocking_p2p = any(frame.runs("distributed/distributed_c10d.py", "send", "recv") for frame in frames)
+    # Inside the forward of a differentiable functional collective, whose node is the last one made.
+    info.made_node = any(
+        frame.runs("_library/autograd.py", "forward")
+        or (frame.torch_file == _FUNCTIONAL and frame.code.co_name.endswith("_autograd"))
+        for frame in frames
+    )
     _read_optimizer(frames, info)
     _read_redistribution(frames, info)
     return info

@@ -63,7 +63,7 @@ COLLECTIVES = pl.Schema(
         **_CAUSE,
         "redistribution_id": pl.Int64,
         "_waiting": pl.Boolean,  # a thread is inside the call, or inside its wait(), right now
-        "_abandoned": pl.Boolean,  # its Work was dropped, and nobody had waited, polled or taken its future
+        "_abandoned": pl.Boolean,  # its Work, or the trace, ended with no wait, poll or use of its future
     }
 )
 

@@ -1,8 +1,6 @@
 #include "causes/cause.h"
 
 #include <sys/syscall.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <unistd.h>
 
@@ -11,38 +9,17 @@
 namespace commtrace {
 namespace {
 
-using torch::autograd::AccumulateGrad;
-using torch::autograd::Node;
-
-const AccumulateGrad* asAccumulator(const Node* node) {
-  // These have no place in the forward order, and say so with the largest sequence number.
-  return node && node->sequence_nr() == UINT64_MAX ? dynamic_cast<const AccumulateGrad*>(node) : nullptr;
-}
-
 Origin originOf(const ModuleInfo* module) {
   return module ? Origin{module->path, module->lastCallSite, module->path} : Origin();
 }
 
-Origin originOf(const Lock& lock, Session& session, const Node* node) {
-  if (const AccumulateGrad* accumulator = asAccumulator(node)) {
-    const ModuleInfo* owner = session.modules.ownerOf(lock, accumulator->variable.unsafeGetTensorImpl());
-    Origin origin = originOf(owner);
-    // A module that the compiler has inlined is never called.
-    if (owner != nullptr && origin.stack == 0) {
-      origin.stack = originOf(session.modules.peek(lock, owner->dataParallel)).stack;
-    }
-    return origin;
-  }
-  return node ? session.timelines.find(lock, node->thread_id(), node->sequence_nr()) : Origin();
-}
-
 Id orElse(Id first, Id second) { return first != 0 ? first : second; }
 
-Cause causeInBackward(const Lock& lock, Session& session, const StackInfo& info, const Scope* scope) {
-  const auto node = torch::autograd::get_current_node();
+Cause causeInBackward(const Lock& lock, Session& session, const CallStack& stack, const Scope* scope) {
+  const StackInfo& info = stack.info();
   Cause cause;
-  cause.node = node ? session.definitions.string(lock, node->name()) : 0;
-  cause.origin = scope ? scope->origin : originOf(lock, session, node.get());
+  cause.node = stack.node().exists ? session.definitions.string(lock, stack.node().name) : 0;
+  cause.origin = scope ? scope->origin : originOfNode(lock, session, stack.node());
   if (scope == nullptr && !info.recomputing && !info.inOptimizer) {
     cause.phase = session.phases.backward;
     cause.origin.stack = orElse(cause.origin.stack, info.stack);
@@ -98,8 +75,17 @@ const Scope* innermostScope(const Session& session) {
   return current ? &scopes.back() : nullptr;
 }
 
-Origin originOfRunningNode(const Lock& lock, Session& session) {
-  return originOf(lock, session, torch::autograd::get_current_node().get());
+Origin originOfNode(const Lock& lock, Session& session, const RunningNode& node) {
+  if (node.parameter != nullptr) {
+    const ModuleInfo* owner = session.modules.ownerOf(lock, node.parameter);
+    Origin origin = originOf(owner);
+    // A module that the compiler has inlined is never called.
+    if (owner != nullptr && origin.stack == 0) {
+      origin.stack = originOf(session.modules.peek(lock, owner->dataParallel)).stack;
+    }
+    return origin;
+  }
+  return node.exists ? session.timelines.find(lock, node.thread, node.sequence) : Origin();
 }
 
 std::shared_ptr<Refinement> refine(Session& session, const CallStack& stack) {
@@ -128,9 +114,8 @@ Id Cause::context(const Lock& lock, Session& session) const {
 Cause findCause(const Lock& lock, Session& session, const CallStack& stack, const Refinement* refinement) {
   const StackInfo& info = stack.info();
   const Scope* scope = innermostScope(session);
-  Cause cause = torch::autograd::get_current_graph_task_id() < 0
-                    ? causeOutsideBackward(session, info, scope)
-                    : causeInBackward(lock, session, info, scope);
+  Cause cause = stack.node().inBackward() ? causeInBackward(lock, session, stack, scope)
+                                          : causeOutsideBackward(session, info, scope);
   cause.lastContext = &info.lastContext;
   cause.cause = info.cause;
   cause.detail = info.detail;
@@ -141,21 +126,20 @@ Cause findCause(const Lock& lock, Session& session, const CallStack& stack, cons
   return cause;
 }
 
-void explainNativeCaller(const Lock& lock, Session& session, Cause& cause, bool reducesGradients) {
-  const auto node = torch::autograd::get_current_node();
-  const AccumulateGrad* accumulator = asAccumulator(node.get());
+void explainNativeCaller(const Lock& lock, Session& session, const RunningNode& node, Cause& cause,
+                         bool reducesGradients) {
   // In a static graph's first step, DDP reduces every bucket from a callback, after the last node.
-  if (!node && torch::autograd::get_current_graph_task_id() >= 0) {
+  if (node.inBackward() && !node.exists) {
     cause.cause = session.definitions.string(lock, "ddp");
     cause.detail = session.definitions.string(lock, "static graph");
     return;
   }
   // DDP's reducer is the one piece of C++ that communicates from a gradient's accumulator.
-  cause.cause = session.definitions.string(lock, accumulator ? "ddp" : "user");
-  if (accumulator == nullptr) {
+  cause.cause = session.definitions.string(lock, node.parameter ? "ddp" : "user");
+  if (node.parameter == nullptr) {
     return;
   }
-  const ModuleInfo* owner = session.modules.ownerOf(lock, accumulator->variable.unsafeGetTensorImpl());
+  const ModuleInfo* owner = session.modules.ownerOf(lock, node.parameter);
   ModuleInfo* wrapper = owner ? session.modules.peek(lock, owner->dataParallel) : nullptr;
   if (!reducesGradients) {
     cause.detail = session.definitions.string(lock, "unused parameters");

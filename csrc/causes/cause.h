@@ -28,8 +28,8 @@ std::vector<Scope>& threadScopes();
 // Null unless it began in this session, and in the backward pass that is running, if any.
 const Scope* innermostScope(const Session& session);
 
-// Where the running autograd node was made.
-Origin originOfRunningNode(const Lock& lock, Session& session);
+// Where in the forward code the node was made.
+Origin originOfNode(const Lock& lock, Session& session, const RunningNode& node);
 
 // What Python adds from the values on the stack, for FSDP, pipelines, compiled code and the like. A field
 // that is left null changes nothing.
@@ -66,7 +66,8 @@ Cause findCause(const Lock& lock, Session& session, const CallStack& stack,
                 const Refinement* refinement = nullptr);
 
 // Names the cause of a collective that no Python frame explains.
-void explainNativeCaller(const Lock& lock, Session& session, Cause& cause, bool reducesGradients);
+void explainNativeCaller(const Lock& lock, Session& session, const RunningNode& node, Cause& cause,
+                         bool reducesGradients);
 
 uint32_t nativeThreadId();
 

@@ -57,8 +57,9 @@ struct ModuleCall : ScopeHolder {
     const CallStack stack(session_);
     const Scope scope = scopeLike(innermostScope(session_), Scope::Kind::Module, session_);
     if (!enter(module, stack.info(), scope, false)) {
-      session_.describer.tell("module", py::handle(module),
-                              py::handle(scope.module ? scope.module : Py_None));
+      const py::list methodOwners = scope.module ? py::list() : stack.firstArguments();
+      session_.describer.tell("module", py::handle(module), py::handle(scope.module ? scope.module : Py_None),
+                              methodOwners);
       enter(module, stack.info(), scope, true);
     }
   }
@@ -67,19 +68,19 @@ struct ModuleCall : ScopeHolder {
   bool enter(PyObject* module, const StackInfo& stack, Scope scope, bool located) {
     const Lock lock;
     ModuleInfo* info = session_.modules.find(lock, module);
-    if (info == nullptr ||
-        (!located && info->path != 0 && scope.module != nullptr && info->root != scope.root)) {
-      return false;
-    }
-    if (info->path == 0) {
+    if (info != nullptr && info->root == 0) {
       return true;
     }
+    if (info == nullptr || (scope.module ? info->root != scope.root && !located : info->path == 0)) {
+      return false;
+    }
+    const Id path = info->path != 0 ? info->path : scope.origin.module;
     if (scope.graphTask < 0) {
       info->lastCallSite = stack.stack;
       info->bucketsReduced = 0;
     }
-    scope.origin = {info->path, stack.stack != 0 ? stack.stack : info->lastCallSite,
-                    stack.inCheckpoint ? scope.origin.moduleOutsideCheckpoint : info->path};
+    scope.origin = {path, stack.stack != 0 ? stack.stack : info->lastCallSite,
+                    stack.inCheckpoint ? scope.origin.moduleOutsideCheckpoint : path};
     scope.module = module;
     scope.root = info->root;
     push(lock, scope);
@@ -96,11 +97,12 @@ struct OptimizerStep : ScopeHolder {
       weak = py::reinterpret_steal<py::object>(PyWeakref_NewRef(optimizer, nullptr));
       PyErr_Clear();
     }
+    const RunningNode node;
     const Lock lock;
     const Scope* enclosing = innermostScope(session_);
     Scope scope = scopeLike(enclosing, Scope::Kind::Optimizer, session_);
     if (enclosing == nullptr) {
-      scope.origin = originOfRunningNode(lock, session_);
+      scope.origin = originOfNode(lock, session_, node);
     }
     push(lock, scope);
     if (weak) {
@@ -131,9 +133,10 @@ struct Recompute : ScopeHolder {
   using ScopeHolder::ScopeHolder;
 
   void started(PyObject*) {
+    const RunningNode node;
     const Lock lock;
     Scope scope = scopeLike(nullptr, Scope::Kind::Recompute, session_);
-    scope.origin = originOfRunningNode(lock, session_);
+    scope.origin = originOfNode(lock, session_, node);
     push(lock, scope);
   }
 };

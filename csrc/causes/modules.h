@@ -10,8 +10,8 @@
 namespace commtrace {
 
 struct ModuleInfo {
-  Id path = 0;  // null for one that is left out of paths, such as a graph that the compiler made
-  uint64_t root = 0;
+  Id path = 0;        // null if its root does not list it, and it counts as whichever module calls it
+  uint64_t root = 0;  // 0 for one that is passed over, such as a graph that the compiler made
   const void* dataParallel = nullptr;  // the DistributedDataParallel that it is in
   Id lastCallSite = 0;
   int bucketsReduced = 0;  // since its last forward

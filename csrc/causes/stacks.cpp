@@ -33,7 +33,8 @@ Value remembered(std::unordered_map<uint64_t, Value>& answers, uint64_t key, Que
 
 }  // namespace
 
-CallStack::CallStack(Session& session) : count_(commtraceOwnFrames(frames_.data(), frames_.size())) {
+CallStack::CallStack(Session& session) {
+  count_ = commtraceOwnFrames(frames_.data(), frames_.size());
   uint64_t key = count_;
   for (size_t depth = 0; depth < count_; ++depth) {
     key = mixHash(key, keyOf(frames_[depth]));
@@ -58,6 +59,18 @@ CallStack::CallStack(Session& session) : count_(commtraceOwnFrames(frames_.data(
                                                    : StackInfo());
   const Lock lock;
   session.stacks.known[key] = info_;
+}
+
+py::list CallStack::firstArguments() const {
+  py::list arguments;
+  for (size_t depth = count_; depth-- > 0;) {
+    PyObject* first =
+        frames_[depth].code->co_argcount > 0 ? commtraceFrameLocal(&frames_[depth], 0) : nullptr;
+    if (first != nullptr) {
+      arguments.append(py::handle(first));
+    }
+  }
+  return arguments;
 }
 
 StackInfo CallStack::describe(Session& session, py::handle describer) const {

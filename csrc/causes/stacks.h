@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "causes/running_node.h"
 #include "collectives/sites.h"
 #include "journal/definitions.h"
 #include "python/describer.h"
@@ -30,6 +31,7 @@ struct StackInfo {
   bool recomputing = false;
   bool inOptimizer = false;
   bool blockingP2P = false;
+  bool madeNode = false;
   Probe optimizerResult;
   Probe tensor;
   Probe operatorSchema;
@@ -50,6 +52,9 @@ class CallStack {
 
   bool runsPython() const { return count_ > 0; }
   const StackInfo& info() const { return *info_; }
+  const RunningNode& node() const { return node_; }
+  // The first argument of each frame, outermost first. Needs the GIL.
+  py::list firstArguments() const;
   // Borrowed, and null if unbound.
   PyObject* local(Probe probe) const {
     return probe.depth < 0 ? nullptr : commtraceFrameLocal(&frames_[probe.depth], probe.slot);
@@ -58,9 +63,10 @@ class CallStack {
  private:
   StackInfo describe(Session& session, py::handle describer) const;
 
-  std::array<CommtraceFrame, 256> frames_;
-  size_t count_;
+  RunningNode node_;
   std::shared_ptr<const StackInfo> info_;
+  size_t count_ = 0;
+  std::array<CommtraceFrame, 256> frames_;
 };
 
 // Whose code a frame runs. Frames beyond a boundary, such as the caller of backward(), are left out.

@@ -8,7 +8,9 @@ namespace commtrace {
 namespace {
 
 bool hasPlainStorage(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.has_storage() && !tensor.is_nested() && tensor.layout() == c10::kStrided;
+  // Not layout(), which a subclass may answer in Python. Sparse tensors have no storage.
+  return tensor.defined() && tensor.has_storage() && !tensor.is_nested() &&
+         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
 }
 
 }  // namespace

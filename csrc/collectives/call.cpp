@@ -52,7 +52,8 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
                      : refinement   ? refinement->mesh.get()
                                     : nullptr;
   site_ = session.sites.find(session, message, *group_, processGroup,
-                             mesh ? mesh->dimensionOf(group_->nameId) : 0, stack.info().lastSite);
+                             mesh ? std::optional(mesh->dimensionOf(group_->nameId)) : std::nullopt,
+                             stack.info().lastSite);
   startGroup(session, *group_, processGroup, message);
 
   format::Collective record{};
@@ -67,7 +68,11 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
     const Lock lock;
     Cause cause = findCause(lock, session, stack, refinement.get());
     if (cause.cause == 0) {
-      explainNativeCaller(lock, session, cause, message.dtype != c10::kInt);
+      explainNativeCaller(lock, session, stack.node(), cause, message.dtype != c10::kInt);
+    }
+    // Outside a module, this line is all that the call's backward could point to.
+    if (stack.info().madeNode && cause.origin.module == 0) {
+      session.timelines.claimLastNode(lock, cause.origin);
     }
     if (isCompiled) {
       compiled_ = Redistribution::compiled(lock, session, cause, *refinement);
@@ -163,8 +168,12 @@ void Call::waitEnded(int64_t began, int64_t time) {
   });
 }
 
-void Call::abandoned() {
-  update(Lock(), [](format::Collective& record) { record.flags |= format::kAbandoned; });
+void Call::abandoned(const Lock&, const Recording* only) {
+  for (const auto& [recording, slot] : rows_) {
+    if (only == nullptr || recording.get() == only) {
+      slot.update([](format::Collective& record) { record.flags |= format::kAbandoned; });
+    }
+  }
 }
 
 void Call::sourceFound(int member) {

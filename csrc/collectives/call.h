@@ -31,7 +31,8 @@ class Call {
 
   void waitBegan(int64_t time);
   void waitEnded(int64_t began, int64_t time);
-  void abandoned();
+  // In one trace, or with null in all.
+  void abandoned(const Lock&, const Recording* only);
   void sourceFound(int member);
 
   // The first end stands, but a success replaces a failure, since a wait that timed out can be tried again.

@@ -1,5 +1,6 @@
 #include "collectives/device.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <csignal>
@@ -29,6 +30,20 @@ void giveUp(std::atomic<bool>& usable, const std::exception& error) {
 
 }  // namespace
 
+Mark::Mark(const c10::Stream& stream) : queued(now()) {
+  const c10::DeviceGuard guard(stream.device());
+  event.emplace(stream.device_type(), c10::EventFlag::BACKEND_DEFAULT).record(stream);
+}
+
+Mark::~Mark() {
+  try {
+    const c10::DeviceGuard guard(event->device());
+    event.reset();
+  } catch (const std::exception&) {
+    // The device has failed, or the process is exiting.
+  }
+}
+
 Device::Device(c10::Device device)
     : device_(device), usable_(canBeTimed(device)), thread_([this] { run(); }) {}
 
@@ -43,10 +58,7 @@ std::shared_ptr<Mark> Device::mark() noexcept {
     if (mayBeCapturing(stream)) {
       return nullptr;
     }
-    auto made =
-        std::make_shared<Mark>(Mark{c10::Event(device_.type(), c10::EventFlag::BACKEND_DEFAULT), now()});
-    made->event.record(stream);
-    return made;
+    return std::make_shared<Mark>(stream);
   } catch (const std::exception& error) {
     giveUp(usable_, error);
     return nullptr;
@@ -57,13 +69,13 @@ bool Device::hasReached(const std::shared_ptr<Mark>& mark) {
   if (mark->reached) {
     return true;
   }
-  if (!mark->event.query()) {
+  if (!mark->event->query()) {
     return false;
   }
   const int64_t seen = now();
   // Elapsed times are floats, so the mark that they are counted from is renewed each second.
   const int64_t time =
-      base_ ? *base_->reached + std::llround(base_->event.elapsedTime(mark->event) * 1e6) : 0;
+      base_ ? *base_->reached + std::llround(base_->event->elapsedTime(*mark->event) * 1e6) : 0;
   mark->reached = time;
   // The device got there after the mark was queued and before it was seen. The least such delay gives the
   // offset between the clocks, which is let go slowly (by 50 parts in a million) to follow their drift.
@@ -90,8 +102,12 @@ void Device::poll() {
     const std::lock_guard<std::mutex> guard(queueMutex_);
     watched_.splice(watched_.end(), queued_);
   }
+  if (watched_.empty()) {
+    return;
+  }
   const RelaxedCapture relaxed(device_);
   try {
+    const c10::DeviceGuard guard(device_);
     watched_.remove_if([](auto& progress) { return progress(); });
   } catch (const std::exception& error) {
     giveUp(usable_, error);

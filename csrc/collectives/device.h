@@ -18,10 +18,16 @@
 namespace commtrace {
 
 // A point in a stream's queue.
+// Using an event makes its device current and then restores the old one, which in CUDA creates a context
+// there. A job that never calls set_device() would get one on GPU 0 from every rank, so each use is under a
+// guard, which restores the device lazily.
 struct Mark {
-  c10::Event event;
-  int64_t queued;                       // on the host's clock
-  std::optional<int64_t> reached = {};  // on the device's
+  explicit Mark(const c10::Stream& stream);
+  ~Mark();
+
+  std::optional<c10::Event> event;
+  int64_t queued;                  // on the host's clock
+  std::optional<int64_t> reached;  // on the device's
 };
 
 class Device {

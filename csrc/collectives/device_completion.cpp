@@ -39,6 +39,9 @@ class DeviceSpan {
     seenOver_.compare_exchange_strong(never, now());
   }
 
+  // Neither the backend nor a wait can show the end any more.
+  void losesSight() { outOfSight_ = true; }
+
   void fail(std::string_view error) {
     failed_ = true;
     for (const auto& call : calls_) {
@@ -63,6 +66,7 @@ class DeviceSpan {
     if (timedWork_ && settleByDuration()) {
       return true;
     }
+    const bool outOfSight = outOfSight_;
     const auto [beforeWait, left] = (Lock(), std::pair(beforeWait_, left_));
     if (left && device_.hasReached(left) && (!beforeWait || device_.hasReached(beforeWait))) {
       // The stream stood still for longer than the host took between the two marks only if it was held.
@@ -76,6 +80,12 @@ class DeviceSpan {
     if (seenOver_ != 0 && !(beforeWait && device_.hasReached(beforeWait))) {
       // The stream has not even come to the wait, if there is one, so that will not show the end.
       settle(seenOver_, false);
+      return true;
+    }
+    if (outOfSight && !left && !timedWork_) {
+      for (const auto& call : calls_) {
+        call->done(0, false);
+      }
       return true;
     }
     return false;
@@ -131,13 +141,15 @@ class DeviceSpan {
   WorkPointer timedWork_;
   bool started_ = false;
   std::atomic<bool> failed_{false};
+  std::atomic<bool> outOfSight_{false};
   std::atomic<int64_t> seenOver_{0};
 };
 
 class SeenOnDevice final : public Completion {
  public:
-  SeenOnDevice(std::shared_ptr<Device> device, std::weak_ptr<DeviceSpan> span, c10d::Work& work)
-      : device_(std::move(device)), span_(std::move(span)), work_(work) {}
+  SeenOnDevice(std::shared_ptr<Device> device, std::weak_ptr<DeviceSpan> span, c10d::Work& work,
+               bool backendReports)
+      : device_(std::move(device)), span_(std::move(span)), work_(work), backendReports_(backendReports) {}
 
   void beforeWait() override { before() = span_.expired() ? nullptr : device_->mark(); }
 
@@ -164,6 +176,12 @@ class SeenOnDevice final : public Completion {
     }
   }
 
+  void dropped() override {
+    if (const auto span = backendReports_ ? nullptr : span_.lock()) {
+      span->losesSight();
+    }
+  }
+
  private:
   // Several threads may wait on one Work.
   static std::shared_ptr<Mark>& before() {
@@ -174,11 +192,16 @@ class SeenOnDevice final : public Completion {
   std::shared_ptr<Device> device_;
   std::weak_ptr<DeviceSpan> span_;
   c10d::Work& work_;
+  const bool backendReports_;
 };
 
 // NCCL's watchdog reports every call's outcome, up to 100 ms late. That is all there is for one that nobody
-// waits on, such as DDP's.
-void followOutcome(c10d::Work& work, const std::weak_ptr<DeviceSpan>& weak) {
+// waits on, such as DDP's. False if no report will come.
+bool followOutcome(c10d::Work& work, const std::weak_ptr<DeviceSpan>& weak) {
+  // In this mode NCCL starts no watchdog.
+  if (c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false)) {
+    return false;
+  }
   const auto report = [weak](c10::ivalue::Future& outcome) {
     const auto span = weak.lock();
     if (!span) {
@@ -197,10 +220,12 @@ void followOutcome(c10d::Work& work, const std::weak_ptr<DeviceSpan>& weak) {
   try {
     if (const auto outcome = work.getFutureResult()) {
       outcome->addCallback(report, /*uses_future=*/false);
+      return true;
     }
   } catch (const std::exception&) {
     // This backend reports none, so only a wait or a poll can end the call.
   }
+  return false;
 }
 
 WorkPointer followLaunch(const std::shared_ptr<Device>& device, Calls calls, std::shared_ptr<Mark> entered,
@@ -218,8 +243,7 @@ WorkPointer followLaunch(const std::shared_ptr<Device>& device, Calls calls, std
     if (c10d::getCvarBool({"TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"}, false)) {
       span->takeDurationFrom(work);
     }
-    followOutcome(*work, span);
-    auto completion = std::make_unique<SeenOnDevice>(device, span, *work);
+    auto completion = std::make_unique<SeenOnDevice>(device, span, *work, followOutcome(*work, span));
     work = traceWork(std::move(work), std::move(calls), std::move(completion));
   }
   device->watch([span] { return span->progress(); });

@@ -19,7 +19,8 @@ const char* reduceOpName(int reduceOp) {
 std::string dtypeName(c10::ScalarType dtype) { return torch::getTHPDtype(dtype)->name; }
 
 Site Sites::find(Session& session, const Message& message, const Group& group,
-                 c10d::ProcessGroup* processGroup, Id meshDimension, LastAnswer<8, Site>& last) {
+                 c10d::ProcessGroup* processGroup, std::optional<Id> meshDimension,
+                 LastAnswer<8, Site>& last) {
   std::array<int64_t, 8> key{
       0,
       0,
@@ -34,7 +35,7 @@ Site Sites::find(Session& session, const Message& message, const Group& group,
     // An operator's name has one address for good, and a custom collective's has not.
     key[0] = message.isCustom ? session.definitions.string(lock, message.operatorName)
                               : reinterpret_cast<intptr_t>(message.operatorName.data());
-    key[1] = meshDimension != 0 ? meshDimension : group.dimension;
+    key[1] = meshDimension.value_or(group.dimension);
     if (last.key == key) {
       return last.value;
     }

@@ -17,7 +17,7 @@ class Sites {
  public:
   // `processGroup` may be null for a custom collective. Takes the tracer's lock itself.
   Site find(Session& session, const Message& message, const Group& group, c10d::ProcessGroup* processGroup,
-            Id meshDimension, LastAnswer<8, Site>& last);
+            std::optional<Id> meshDimension, LastAnswer<8, Site>& last);
 
  private:
   BytesMap<Site> sites_;

@@ -3,9 +3,16 @@
 #include <torch/version.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <unordered_set>
 
 namespace commtrace {
 namespace {
+
+// The calls of each Work that nobody has waited on, polled or taken a future from yet.
+std::unordered_set<const Calls*>& unusedWorks() {
+  static auto* const works = new std::unordered_set<const Calls*>;
+  return *works;
+}
 
 class TracedWork final : public c10d::Work {
  public:
@@ -13,12 +20,18 @@ class TracedWork final : public c10d::Work {
       : Work(-1, inner->retrieveOpType()),
         inner_(std::move(inner)),
         calls_(std::move(calls)),
-        completion_(std::move(completion)) {}
+        completion_(std::move(completion)) {
+    const Lock lock;
+    unusedWorks().insert(&calls_);
+  }
 
   ~TracedWork() override {
-    for (const auto& call : calls_) {
-      if (!used_) {
-        call->abandoned();
+    completion_->dropped();
+    if (!used_) {
+      const Lock lock;
+      unusedWorks().erase(&calls_);
+      for (const auto& call : calls_) {
+        call->abandoned(lock, nullptr);
       }
     }
   }
@@ -38,8 +51,7 @@ class TracedWork final : public c10d::Work {
   }
 
   bool isCompleted() override {
-    used_ = true;
-    const bool completed = inner_->isCompleted();
+    const bool completed = use().isCompleted();
     if (completed) {
       completion_->seenComplete();
     }
@@ -62,13 +74,16 @@ class TracedWork final : public c10d::Work {
 
  private:
   Work& use() {
-    used_ = true;
+    if (!used_.exchange(true)) {
+      const Lock lock;
+      unusedWorks().erase(&calls_);
+    }
     return *inner_;
   }
 
   template <class Wait>
   bool timed(Wait&& wait) {
-    used_ = true;
+    use();
     const int64_t began = now();
     for (const auto& call : calls_) {
       call->waitBegan(began);
@@ -117,6 +132,14 @@ class TracedWork final : public c10d::Work {
 c10::intrusive_ptr<c10d::Work> traceWork(c10::intrusive_ptr<c10d::Work> inner, Calls calls,
                                          std::unique_ptr<Completion> completion) {
   return c10::make_intrusive<TracedWork>(std::move(inner), std::move(calls), std::move(completion));
+}
+
+void abandonUnusedWorks(const Lock& lock, const Recording& ending) {
+  for (const Calls* calls : unusedWorks()) {
+    for (const auto& call : *calls) {
+      call->abandoned(lock, &ending);
+    }
+  }
 }
 
 std::string messageOf(const std::exception_ptr& error) {

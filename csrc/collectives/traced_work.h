@@ -22,10 +22,15 @@ class Completion {
   virtual void waitFailed(std::string_view /*error*/) {}
   // is_completed() was true.
   virtual void seenComplete() {}
+  // The caller has let go of the Work.
+  virtual void dropped() {}
 };
 
 c10::intrusive_ptr<c10d::Work> traceWork(c10::intrusive_ptr<c10d::Work> inner, Calls calls,
                                          std::unique_ptr<Completion> completion);
+
+// A Work that is kept, but still unused when a trace ends, counts there as one that was dropped.
+void abandonUnusedWorks(const Lock& lock, const Recording& ending);
 
 // An exception's message, without torch's C++ backtrace.
 std::string messageOf(const std::exception_ptr& error);

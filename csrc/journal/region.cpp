@@ -1,11 +1,12 @@
 #include "journal/region.h"
 
-#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <span>
 #include <system_error>
 
 namespace commtrace {
@@ -28,24 +29,42 @@ int writeAll(int descriptor, const char* bytes, size_t size, uint64_t offset) {
   return 0;
 }
 
+constexpr uint32_t kBtrfs = 0x9123683e;
+constexpr uint32_t kZfs = 0x2fc12fc1;
+
+bool isOneOf(int descriptor, std::span<const uint32_t> fileSystems) {
+  struct statfs system{};
+  return fstatfs(descriptor, &system) == 0 &&
+         std::ranges::count(fileSystems, static_cast<uint32_t>(system.f_type)) > 0;
+}
+
+// On these, a store to a mapped page can fail, and that is a SIGBUS: copy-on-write needs new space for each
+// rewrite, and another host can remove a network file.
+constexpr uint32_t kUnsafeToMap[] = {kBtrfs,
+                                     kZfs,
+                                     0x6969 /* NFS */,
+                                     0xff534d42 /* CIFS */,
+                                     0xfe534d42 /* SMB2 */,
+                                     0x0bd00bd0 /* Lustre */,
+                                     0x47504653 /* GPFS */,
+                                     0x00c36400 /* Ceph */,
+                                     0x19830326 /* BeeGFS */,
+                                     0x18031977 /* Weka */,
+                                     0x65735546 /* FUSE */};
+
 }  // namespace
+
+File::File(int descriptor, bool mappable)
+    : descriptor(descriptor), mappable(mappable && !isOneOf(descriptor, kUnsafeToMap)) {}
 
 File::~File() { close(descriptor); }
 
 void File::flushIfRemote() const {
-  struct statfs system{};
-  if (fstatfs(descriptor, &system) != 0) {
-    return;
-  }
-  switch (static_cast<uint32_t>(system.f_type)) {
-    case BTRFS_SUPER_MAGIC:
-    case EXT4_SUPER_MAGIC:
-    case OVERLAYFS_SUPER_MAGIC:
-    case TMPFS_MAGIC:
-    case 0x58465342:  // XFS, which older kernel headers do not name
-      return;
-    default:
-      fdatasync(descriptor);
+  constexpr uint32_t kLocal[] = {
+      kBtrfs,    kZfs, 0xef53 /* ext4 */, 0x58465342 /* XFS */, 0x01021994 /* tmpfs */,
+      0x794c7630 /* overlay */};
+  if (!isOneOf(descriptor, kLocal)) {
+    fdatasync(descriptor);
   }
 }
 

@@ -9,7 +9,7 @@
 namespace commtrace {
 
 struct File {
-  File(int descriptor, bool mappable) : descriptor(descriptor), mappable(mappable) {}
+  File(int descriptor, bool mappable);
   File(const File&) = delete;
   ~File();
 
@@ -39,7 +39,7 @@ class Region {
   // Its place in the file is about to be reused.
   void retire() { retired_ = true; }
 
-  // To be called after each change. Only a file system that refuses mappings has anything to do.
+  // To be called after each change. Only a file that is not mapped has anything to do.
   void commit(const void* start, size_t size) const {
     if (mapping_ == nullptr) {
       writeBack(start, size);

@@ -23,6 +23,11 @@ Describer::HiddenFromDynamo::~HiddenFromDynamo() {
   }
 }
 
+bool Describer::isTheJobs(py::handle describer, const py::error_already_set& error) {
+  return !error.matches(PyExc_Exception) ||
+         (error.trace() && describer.attr("came_from_signal_handler")(error.trace()).cast<bool>());
+}
+
 void Describer::warn(const char* error) {
   if (!std::exchange(warned_, true)) {
     std::fprintf(stderr, "commtrace: warning: some causes will be missing, and the job goes on: %.*s\n",

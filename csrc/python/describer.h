@@ -30,7 +30,8 @@ class Describer {
   void detach();
 
   // Returns `question(describer)`, or nothing once detached or if it fails, which is reported once. An
-  // interrupt or an exit is the job's, and is passed on. The tracer's lock must not be held.
+  // interrupt, an exit or what a signal handler raises is the job's, and is passed on. The tracer's lock must
+  // not be held.
   template <class Question>
   auto ask(Question&& question) -> std::optional<decltype(question(py::handle()))> {
     const py::gil_scoped_acquire gil;
@@ -42,7 +43,7 @@ class Describer {
     try {
       return question(describer);
     } catch (const py::error_already_set& error) {
-      if (!error.matches(PyExc_Exception)) {
+      if (isTheJobs(describer, error)) {
         throw;
       }
       warn(error.what());
@@ -71,6 +72,7 @@ class Describer {
     py::object previous_;
   };
 
+  static bool isTheJobs(py::handle describer, const py::error_already_set& error);
   void warn(const char* error);
 
   // Plain handles, because a backend's thread may be the one to destroy the session.

@@ -285,3 +285,17 @@ def test_tracing_can_be_switched_while_threads_communicate(fake_world):
     assert not errors
     seqs = [seq for (seq,) in rows(tracer, "seq")]
     assert seqs == list(range(len(seqs))) != []
+
+
+def leave_works_unused():
+    with commtrace.trace() as tracer:
+        dist.all_reduce(torch.ones(1), async_op=True)
+        kept = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(3)]
+        kept[1].get_future()
+        kept[2].wait()
+        dist.barrier()
+    return tracer.run._tables.collectives["_abandoned"].to_list()
+
+
+def test_a_work_that_nobody_uses_is_marked_whether_dropped_or_kept(two_ranks):
+    assert two_ranks.run(leave_works_unused)[0] == [True, True, False, False, False]

@@ -2,6 +2,7 @@
 
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -102,12 +103,9 @@ def test_an_end_that_no_stream_waited_for_is_an_upper_bound(simulate, scenario):
 
 
 def with_backend_timing(rig):
-    os.environ["TORCH_NCCL_ENABLE_TIMING"] = "1"
-    try:
+    with mock.patch.dict(os.environ, TORCH_NCCL_ENABLE_TIMING="1"):
         rig.all_reduce()
         hidden_behind_compute(rig)
-    finally:
-        del os.environ["TORCH_NCCL_ENABLE_TIMING"]
 
 
 def test_the_backends_own_timing_makes_every_end_exact(simulate):
@@ -160,3 +158,15 @@ def profiled(rig):
 
 def test_nccls_own_profiler_tag_is_not_doubled(simulate):
     assert len(simulate(profiled)[0]) == 1
+
+
+def without_a_watchdog(rig):
+    with mock.patch.dict(os.environ, TORCH_NCCL_BLOCKING_WAIT="1"):
+        only_its_future_is_used(rig)
+        waited_at_once(rig)
+
+
+def test_a_call_whose_end_nothing_will_report_does_not_look_hung(simulate):
+    (unwaited, waited), _ = simulate(without_a_watchdog)
+    assert (unwaited["status"], unwaited["done_ns"]) == ("done", None)
+    assert waited["done_exact"]

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
@@ -273,3 +274,60 @@ def test_nothing_is_left_in_torch_afterwards(mesh):
         train(Twice())
     assert snapshot() == before
     assert _dispatch.redistribute_local_tensor.__module__ == _redistribute.__name__
+
+
+def test_a_root_can_be_entered_through_a_method():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.Sequential(Leaf()), Leaf()])
+
+        def generate(self, x):
+            return [layer(x) for layer in (*self.layers, Leaf())]
+
+    with commtrace.trace() as tracer:
+        Model().generate(torch.ones(1))
+    assert rows(tracer, "module") == [("layers.0.0",), ("layers.1",), ("",)]
+
+
+def test_an_unregistered_helper_counts_as_whoever_calls_it():
+    helper = Leaf()
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return helper(x)
+
+    with commtrace.trace() as tracer:
+        train(nn.Sequential(Layer(), Layer()))
+        helper(torch.ones(1))
+    assert [module for (module,) in rows(tracer, "module")] == ["0", "1", "1", "0", ""]
+
+
+def test_a_functional_collective_outside_any_module_gives_its_backward_a_line():
+    with commtrace.trace() as tracer:
+        line = next_line()
+        gathered = funcol.all_gather_tensor_autograd(torch.ones(2, requires_grad=True), 0, dist.group.WORLD)
+        gathered.sum().backward()
+    assert rows(tracer, "phase", "source") == [("other", line), ("backward", line)]
+
+
+def backward_beside_a_busy_thread():
+    stop = threading.Event()
+
+    def call_modules():
+        module = nn.Identity()
+        while not stop.is_set():
+            module(1)
+
+    thread = threading.Thread(target=call_modules, daemon=True)
+    with commtrace.trace() as tracer:
+        thread.start()
+        for _ in range(10):
+            train(Leaf())
+        stop.set()
+        thread.join()
+    return len(rows(tracer, phase="backward"))
+
+
+def test_backward_does_not_deadlock_with_a_thread_that_holds_the_gil(two_ranks):
+    assert two_ranks.run(backward_beside_a_busy_thread) == [10, 10]

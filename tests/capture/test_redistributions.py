@@ -218,14 +218,18 @@ def test_uneven_shards_on_real_ranks_count_their_padding(four_ranks):
 
 def test_a_repeated_redistribution_runs_none_of_our_python(mesh):
     local, weight = torch.ones(1, 8, requires_grad=True), sharded(mesh, 8, 32)
-    files = []
     with commtrace.trace():
-        for profile in (
-            None,
-            lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename),
-        ):
-            sys.setprofile(profile)
+        for files in ([], []):
+            sys.setprofile(lambda frame, event, _, files=files: files.append(frame.f_code.co_filename))
             torch.mm(DTensor.from_local(local, mesh, [Shard(0)]), weight).full_tensor().sum().backward()
-        sys.setprofile(None)
+            sys.setprofile(None)
+            local.grad = None
     assert files
     assert not [name for name in files if name.startswith(os.path.dirname(commtrace.__file__))]
+
+
+def test_an_unnamed_mesh_borrows_no_name(mesh):
+    with commtrace.trace() as tracer:
+        sharded(init_device_mesh("cpu", (8,)), 8, 2).full_tensor()
+        sharded(mesh, 8, 2).full_tensor()
+    assert rows(tracer, "mesh_dim") == [(None,), ("tp",)]
