@@ -51,7 +51,7 @@ class Device {
   struct Lane {
     uint64_t issued = 0;  // guarded by the tracer's lock; the rest belongs to `progress`
     uint64_t settled = 0;
-    int64_t end = 0;
+    int64_t end = INT64_MIN;  // on the device's clock
     bool endExact = true;
   };
   std::unordered_map<uint64_t, Lane> lanes;

@@ -73,13 +73,13 @@ class DeviceSpan {
       constexpr int64_t kNoise = 10'000;
       const bool exact =
           !beforeWait || *left->reached - *beforeWait->reached > left->queued - beforeWait->queued + kNoise;
-      const int64_t end = device_.hostTimeOf(*entered_) + (*left->reached - *entered_->reached);
-      settle(exact || seenOver_ == 0 ? end : std::min<int64_t>(end, seenOver_), exact);
+      const int64_t end = *left->reached;
+      settle(exact || seenOver_ == 0 ? end : std::min(end, seenOver_ - toHost()), exact);
       return true;
     }
     if (seenOver_ != 0 && !(beforeWait && device_.hasReached(beforeWait))) {
       // The stream has not even come to the wait, if there is one, so that will not show the end.
-      settle(seenOver_, false);
+      settle(seenOver_ - toHost(), false);
       return true;
     }
     if (outOfSight && !left && !timedWork_) {
@@ -92,9 +92,12 @@ class DeviceSpan {
   }
 
  private:
+  // Times stay on the device's clock until they are written, since the estimate of this offset keeps moving.
+  int64_t toHost() const { return device_.hostTimeOf(*entered_) - *entered_->reached; }
+
   // A call starts when its caller's stream has come to it, and the one before it in its lane has ended.
   std::pair<int64_t, bool> start() const {
-    const int64_t entered = device_.hostTimeOf(*entered_);
+    const int64_t entered = *entered_->reached;
     if (lane_ == nullptr || (lane_->settled + 1 == position_ && lane_->end <= entered)) {
       return {entered, true};
     }
@@ -124,7 +127,7 @@ class DeviceSpan {
     const auto [time, startExact] = start();
     end = std::max(end, time);
     for (const auto& call : calls_) {
-      call->doneOnDevice(time, end, startExact, endExact);
+      call->doneOnDevice(time + toHost(), end + toHost(), startExact, endExact);
     }
     if (lane_ != nullptr && position_ > lane_->settled) {
       lane_->settled = position_;
