@@ -57,6 +57,14 @@ def select(tables: Tables, ranks: Numbers | None = None, steps: Numbers | None =
     return tables
 
 
+def _cut_steps(tables: Tables, steps: pl.Series) -> Numbers:
+    """Those that began before the oldest call that some rank kept. A step's own record outlives its calls."""
+    limited = tables.ranks.filter(pl.col("dropped_collectives") > 0)["rank"]
+    calls = tables.collectives.lazy().filter(pl.col("rank").is_in(limited.implode()))
+    last = calls.group_by("rank").agg(pl.min("step")).select(pl.max("step")).collect().item()
+    return Numbers.of(steps.clear() if last is None else steps.filter(steps <= last))
+
+
 def _keep(tables: Tables, column: str, wanted: Numbers) -> Tables:
     frames = {
         name: frame
@@ -77,5 +85,7 @@ def _keep(tables: Tables, column: str, wanted: Numbers) -> Tables:
     absent = [part for part in wanted.ranges if kept.filter(Numbers((part,)).holds(column)).is_empty()]
     if absent:
         note += f" No {column} matches {Numbers(tuple(absent))}."
+    if column == "step" and (cut := _cut_steps(tables, kept["step"])).ranges:
+        note += f" Dropped calls may leave these incomplete or empty: {cut.abridged()}."
     narrowed = {name: frame.filter(wanted.holds(column)) for name, frame in frames.items()}
     return replace(tables, **narrowed, notes=(*tables.notes, note))  # type: ignore[arg-type]

@@ -10,8 +10,10 @@ from contextlib import suppress
 import polars as pl
 import pytest
 
+from commtrace.analysis.select import Numbers, select
 from commtrace.export import formats
 from tests.export.runs import write_job
+from tests.support.generated_runs import Job
 from tests.support.journal_writer import T0
 from tests.support.perfetto import imported
 from tests.support.ranks import environment
@@ -65,6 +67,17 @@ def test_a_selection_of_nothing_is_an_error(cli, job, command, option, message, 
     status, output, errors = cli(*command, job, option)
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert message in errors
+
+
+def test_selected_steps_whose_calls_were_dropped_are_named():
+    job = Job(2)
+    for _ in range(6):
+        job.collective()
+        job.collective()
+        job.step()
+    tables = job.tables(dropped={1: 5})
+    assert select(tables, steps=Numbers.parse("1-4")).notes[-1].endswith("incomplete or empty: 1-2.")
+    assert select(tables, steps=Numbers.parse("3-4")).notes == ("Only steps 3-4 are included.",)
 
 
 def test_run_picks_an_earlier_run(cli, job):
