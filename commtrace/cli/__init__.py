@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from commtrace._version import __version__
 from commtrace.errors import CommtraceError
@@ -25,18 +26,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
-        "commtrace", description="Find what caused each collective.", allow_abbrev=False
-    )
-    parser.add_argument("--version", action="version", version=f"commtrace {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     try:
-        for name, summary in _COMMANDS.items():
-            subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-            if words[:1] == [name]:
-                command = importlib.import_module(f"commtrace.cli.{name}")
-                command.configure(subparser)
-        arguments = parser.parse_args(words)
+        command, arguments = _parse(words)
         status: int = command.execute(arguments)
         sys.stdout.flush()
         return status
@@ -51,3 +42,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has seen enough. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+
+
+def _parse(words: list[str]) -> tuple[ModuleType, argparse.Namespace]:
+    parser = argparse.ArgumentParser(
+        "commtrace", description="Find what caused each collective.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"commtrace {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if words[:1] == [name]:
+            command = importlib.import_module(f"commtrace.cli.{name}")
+            command.configure(subparser)
+    # This exits unless the first word names a command.
+    arguments = parser.parse_args(words)
+    return command, arguments
