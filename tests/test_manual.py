@@ -79,7 +79,7 @@ def test_a_pages_commands_run(page, first_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for line in commands_of(page)[page == "README" :]:
         settings, words = on_this_host(line)
-        own = words[words.index("commtrace") + 1 :]
+        own = words[words.index("commtrace") + 1 :] if "commtrace" in words else ["run"]
         if own[0] in ("bench", "view"):
             # One takes minutes and the other serves until it is stopped. Their own tests run them.
             assert cli._parse(own)[1].command == own[0]

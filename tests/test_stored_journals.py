@@ -1,4 +1,4 @@
-"""A journal of each released format version opens whole. The values follow from the job in journals/record.py."""
+"""A journal of each format version opens whole. The values follow from the job in journals/record.py."""
 
 import re
 from pathlib import Path

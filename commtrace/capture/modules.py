@@ -30,7 +30,7 @@ class ModulePaths:
     def locate(self, module: nn.Module, caller: nn.Module | None, method_owners: Sequence[Any] = ()) -> None:
         """`module` is being called inside `caller`, and has no place under the same root yet.
 
-        Without a caller, the root may be one of the objects whose methods are running, as in `model.generate()`.
+        Without a caller, the root may be an object whose method is running, as in `model.generate()`.
         """
         around = self._place_of(caller)
         if torch_internals.is_compiler_graph(module):

@@ -99,9 +99,7 @@ def test_a_fault_in_the_tracer_does_not_reach_the_job(fake_world, monkeypatch, c
 
 
 def test_an_interrupt_inside_the_tracer_still_reaches_the_job(fake_world, monkeypatch):
-    monkeypatch.setattr(
-        "commtrace.capture.describer.read_stack", lambda *_: signal.raise_signal(signal.SIGINT)
-    )
+    monkeypatch.setattr(describer, "read_stack", lambda _: signal.default_int_handler(signal.SIGINT, None))
     with commtrace.trace():
         for action in (dist.barrier, lambda: torch.nn.Identity()(1)):
             with pytest.raises(KeyboardInterrupt):
