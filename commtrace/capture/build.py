@@ -17,7 +17,9 @@ from pathlib import Path
 from commtrace.errors import CommtraceError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_FLAGS = ["-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-DNDEBUG"]
+# Between two collectives Python evicts our code from the processor's caches, so each indirection costs a miss.
+_DIRECT_CALLS = ["-fvisibility=hidden", "-fno-plt", "-fno-semantic-interposition"]
+_FLAGS = ["-O2", "-fPIC", *_DIRECT_CALLS, "-Wall", "-Wextra", "-DNDEBUG"]
 
 
 def source_folder() -> Path:
@@ -100,7 +102,7 @@ def compile_library(target: Path, compiler: list[str] | None = None) -> None:
             _run([*compiler, *_FLAGS, *includes, "-x", "c", "-c", str(source), "-o", objects[-1]], target)
         output = scratch / target.name
         command = [*compiler, "-std=c++20", *_FLAGS, *includes, str(unit), *objects, *libraries]
-        _run([*command, "-shared", "-o", str(output)], target)
+        _run([*command, "-shared", "-Wl,-Bsymbolic-functions", "-o", str(output)], target)
         output.replace(target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

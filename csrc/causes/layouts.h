@@ -45,10 +45,18 @@ class Layouts {
  private:
   using Key = c10::SmallVector<int64_t, 24>;
 
+  // Reading an attribute of torch's placements goes through pybind11, so recent ones are known by address.
+  struct KnownPlacement {
+    PyObject* object = nullptr;  // owned
+    int64_t hash = 0;
+  };
+
+  std::optional<int64_t> hashOf(Describer& describer, py::handle placement);
   bool appendMesh(Key& key, py::handle spec);
   bool appendPlacements(Describer& describer, Key& key, py::handle spec);
 
   BytesMap<std::shared_ptr<Layout>> layouts_;
+  std::array<KnownPlacement, 251> placements_;
   WeakMap<int64_t> meshes_;
   int64_t meshesSeen_ = 0;
   // The describer keeps both the types and the names alive.

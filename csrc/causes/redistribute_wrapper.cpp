@@ -10,7 +10,9 @@
 namespace commtrace {
 namespace {
 
-bool isTensor(py::handle object) { return object && THPVariable_Check(object.ptr()); }
+bool isTensor(py::handle object) {
+  return object && PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass));
+}
 
 // The compiler redistributes fake tensors while it traces, and nothing moves.
 bool isOnlyTraced(const at::Tensor& tensor) {
@@ -23,15 +25,13 @@ bool isOnlyTraced(const at::Tensor& tensor) {
 }
 
 // The result of an asynchronous collective wraps the tensor that will hold the data.
-at::Tensor dataOf(py::handle object) {
+// Python objects are passed around, because copying a tensor calls into Python to count the reference.
+py::object dataOf(py::handle object) {
   static PyObject* const kInner = attributeName("elem");
-  if (!isTensor(object)) {
-    return {};
-  }
-  const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
-  const py::object inner =
-      tensor.key_set().has(c10::DispatchKey::Python) ? attributeOrNull(object, kInner) : py::object();
-  return isTensor(inner) ? THPVariable_Unpack(inner.ptr()) : tensor;
+  const bool wraps =
+      isTensor(object) && THPVariable_Unpack(object.ptr()).key_set().has(c10::DispatchKey::Python);
+  py::object inner = wraps ? attributeOrNull(object, kInner) : py::object();
+  return isTensor(inner) ? std::move(inner) : py::reinterpret_borrow<py::object>(object);
 }
 
 // DTensor counts an operator's arguments with their lists flattened.
@@ -95,7 +95,7 @@ struct Request {
       // Before any cast to the dtype of the collective.
       dtensor = stack.local(info.tensor);
       const py::object own = attributeOrNull(dtensor, kLocal);
-      input = dataOf(own ? py::handle(own) : local);
+      input = dataOf(isTensor(own) ? py::handle(own) : local);
       return;
     }
     input = dataOf(local);
@@ -118,7 +118,7 @@ struct Request {
   }
 
   py::handle dtensor;
-  at::Tensor input;
+  py::object input;
   py::object op;
   int64_t argumentIndex = -1;
   bool madeNode = false;
@@ -128,9 +128,16 @@ class TracedRedistribute {
  public:
   explicit TracedRedistribute(Session& session) : session_(session), outer_(Redistribution::running()) {}
   TracedRedistribute(const TracedRedistribute&) = delete;
-  ~TracedRedistribute() { Redistribution::running() = outer_; }
+  ~TracedRedistribute() {
+    Redistribution::running() = outer_;
+    // Python ends a daemon thread by unwinding it without the GIL.
+    if (input_ && !PyGILState_Check()) {
+      input_.release();
+    }
+  }
 
-  void begin(py::handle local, py::handle src, py::handle dst) {
+  // Not inlined, so that the frames which it reads do not stay on the stack during the redistribution.
+  [[gnu::noinline]] void begin(py::handle local, py::handle src, py::handle dst) {
     const CallStack stack(session_);
     Request request(stack, local);
     auto layout =
@@ -144,7 +151,7 @@ class TracedRedistribute {
     const auto refinement = refine(session_, stack);
     input_ = std::move(request.input);
     format::Redistribution record{};
-    record.inputVersion = versionOf(request.dtensor, input_);
+    record.inputVersion = versionOf(request.dtensor, input());
     span_.emplace(*layout);
     {
       const Lock lock;
@@ -152,7 +159,7 @@ class TracedRedistribute {
       if (request.madeNode) {
         session_.timelines.claimLastNode(lock, cause.origin);
       }
-      record.inputId = session_.tensorIds.of(lock, input_);
+      record.inputId = session_.tensorIds.of(lock, input());
       Redistribution::running() = &row_.emplace(lock, session_, cause, std::move(layout), shape, record);
     }
     for (const auto& [recording, slot] : row_->rows()) {
@@ -169,11 +176,14 @@ class TracedRedistribute {
       return;
     }
     const py::error_scope keepsTheException;
-    const at::Tensor output = dataOf(result);
-    const uint32_t digest = row_->communicated ? digestOf(input_) : 0;
+    const py::object output = dataOf(result);
+    const uint32_t digest = row_->communicated ? digestOf(input()) : 0;
+    input_ = py::object();
     {
       const Lock lock;
-      row_->end(lock, result == nullptr, session_.tensorIds.of(lock, output), digest);
+      row_->end(lock, result == nullptr,
+                isTensor(output) ? session_.tensorIds.of(lock, THPVariable_Unpack(output.ptr())) : -1,
+                digest);
     }
     for (const auto& row : row_->rows()) {
       if (row.recording->observed) {
@@ -183,9 +193,11 @@ class TracedRedistribute {
   }
 
  private:
+  const at::Tensor& input() const { return THPVariable_Unpack(input_.ptr()); }
+
   Session& session_;
   Redistribution* outer_;
-  at::Tensor input_;
+  py::object input_;
   std::optional<RedistributionSpan> span_;
   std::optional<Redistribution> row_;
 };

@@ -28,9 +28,28 @@ int64_t TensorIds::of(const Lock&, const at::Tensor& tensor) {
     }
   }
   const Key key{impl.unsafe_storage().unsafeGetStorageImpl(), view};
-  if (const auto found = entries_.find(key); found != entries_.end()) {
-    return found->second.id;
+  for (const Entry& entry : young_) {
+    if (entry.key == key) {
+      return entry.id;
+    }
   }
+  // Its strong references count as one weak one, and ours as another. With no third, it is not in the table.
+  auto weak = impl.unsafe_storage().getWeakStorageImpl();
+  if (weak.weak_use_count() > 2) {
+    if (const auto found = entries_.find(key); found != entries_.end()) {
+      return found->second.id;
+    }
+  }
+  auto place = std::ranges::find_if(young_, [](const Entry& entry) { return entry.storage.expired(); });
+  if (place == young_.end()) {
+    place = std::ranges::min_element(young_, {}, &Entry::id);
+    keep(std::move(*place));
+  }
+  *place = {key, std::move(weak), next_};
+  return next_++;
+}
+
+void TensorIds::keep(Entry entry) {
   if (entries_.size() >= sweepAt_) {
     std::erase_if(entries_, [](const auto& pair) { return pair.second.storage.expired(); });
     // Ever new views of one long-lived buffer would otherwise pile up. Ids are still never reused.
@@ -39,8 +58,8 @@ int64_t TensorIds::of(const Lock&, const at::Tensor& tensor) {
     }
     sweepAt_ = 2 * entries_.size() + 64;
   }
-  entries_.emplace(key, Entry{impl.unsafe_storage().getWeakStorageImpl(), next_});
-  return next_++;
+  const Key key = entry.key;
+  entries_.emplace(key, std::move(entry));
 }
 
 uint32_t digestOf(const at::Tensor& tensor) {

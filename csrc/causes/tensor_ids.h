@@ -5,6 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <unordered_map>
 
 #include "lock.h"
@@ -17,10 +18,6 @@ class TensorIds {
   int64_t of(const Lock&, const at::Tensor& tensor);
 
  private:
-  struct Entry {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-    int64_t id;
-  };
   struct Key {
     const void* storage;
     uint64_t view;
@@ -30,6 +27,16 @@ class TensorIds {
     size_t operator()(const Key& key) const { return reinterpret_cast<uintptr_t>(key.storage) ^ key.view; }
   };
 
+  struct Entry {
+    Key key{};
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage{c10::intrusive_ptr<c10::StorageImpl>()};
+    int64_t id = -1;
+  };
+
+  void keep(Entry entry);
+
+  // Most tensors die young. Their places here are soon free again, and they never cost an allocation.
+  std::array<Entry, 4> young_;
   std::unordered_map<Key, Entry, KeyHash> entries_;
   int64_t next_ = 0;
   size_t sweepAt_ = 64;
