@@ -29,9 +29,10 @@ lint: $(VENV)/has-lint
 # TRACES is a folder of torch.profiler traces with NCCL kernels; see benchmarks/kineto.py.
 bench: $(VENV)/has-commtrace
 	$(RUN) benchmarks/overhead.py
-	$(RUN) benchmarks/debug_mode.py
+	-$(RUN) benchmarks/overhead_profile.py
+	-$(RUN) benchmarks/debug_mode.py
 	$(RUN) benchmarks/export.py
-	$(RUN) benchmarks/scale.py
+	$(RUN) -m benchmarks.scale
 ifdef TRACES
 	$(PYTHON) -m venv .venv-hta
 	.venv-hta/bin/pip install --quiet HolisticTraceAnalysis==0.5.0 --editable .

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from tests.support.ranks import Pool
@@ -29,6 +31,11 @@ def fake_world():
     yield
     if dist.is_initialized():
         dist.destroy_process_group()
+    # DTensor's caches take the next world's meshes for this one's, whose groups are gone.
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+        _clear_sharding_prop_cache()
 
 
 def pytest_runtest_setup(item):
