@@ -6,6 +6,7 @@ commtrace runs as it does by default: the journal on disk, with module, phase an
 """
 
 import argparse
+import gc
 import os
 import resource
 import statistics
@@ -91,21 +92,23 @@ def in_fresh_process(part: str, rounds: int, **environment: str) -> subprocess.P
 
 
 def _gloo_rank(rounds: int) -> None:
-    """Flight Recorder is switched on for a whole process, so it is compared across two jobs."""
-    dist.init_process_group(
-        "gloo", f"file://{os.environ['STORE']}", rank=int(os.environ["RANK"]), world_size=2
-    )
+    """Flight Recorder is switched on for a whole process, so it is compared across jobs. Each has one rank,
+    because Gloo spins while it waits for a peer, and that drowns the difference."""
+    # On one core, since where the scheduler puts the workers matters more than either tool.
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
     all_reduce = partial(dist.all_reduce, torch.zeros(64))
     # Every thread's time, since Gloo's workers complete the calls, and do Flight Recorder's bookkeeping.
     samples: dict[Variant, list[float]] = {nullcontext: [], traced: []}
+    gc.freeze()
     for _ in range(rounds):
         for variant, times in samples.items():
             with variant():
-                all_reduce()
-                start = time.process_time_ns()
-                for _ in range(50):
-                    all_reduce()
-                times.append((time.process_time_ns() - start) / 50_000)
+                for count in (5, 200):
+                    start = time.process_time_ns()
+                    for _ in range(count):
+                        all_reduce()
+                times.append((time.process_time_ns() - start) / count / 1000)
     print(*map(statistics.median, samples.values()))
     dist.destroy_process_group()
 
@@ -113,19 +116,12 @@ def _gloo_rank(rounds: int) -> None:
 def gloo(rounds: int) -> None:
     times: dict[str, list[list[float]]] = {"0": [], "2000": []}
     for entries in list(times) * 3:
-        with tempfile.TemporaryDirectory() as folder:
-            settings = {
-                "STORE": f"{folder}/store",
-                "TORCH_FR_BUFFER_SIZE": entries,
-                "GLOO_SOCKET_IFNAME": "lo",
-            }
-            ranks = [in_fresh_process("_gloo_rank", rounds, RANK=str(rank), **settings) for rank in range(2)]
-            outputs = [rank.communicate()[0] for rank in ranks]
-        times[entries].append([float(word) for word in outputs[0].split()])
+        job = in_fresh_process("_gloo_rank", rounds, TORCH_FR_BUFFER_SIZE=entries, GLOO_SOCKET_IFNAME="lo")
+        times[entries].append([float(word) for word in job.communicate()[0].split()])
     plain = statistics.median(untraced for untraced, _ in times["0"])
     ours = statistics.median(with_ours - untraced for untraced, with_ours in times["0"])
     recorder = statistics.median(untraced for untraced, _ in times["2000"]) - plain
-    row = ["dist.all_reduce, 2 ranks", *(f"{value:.1f}" for value in (plain, ours, recorder))]
+    row = ["dist.all_reduce", *(f"{value:.1f}" for value in (plain, ours, recorder))]
     show("Microseconds of CPU added on Gloo", ["Call", "Untraced", "commtrace", "Flight Recorder"], [row])
 
 
