@@ -17,7 +17,7 @@ from pathlib import Path
 from commtrace.errors import CommtraceError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# Between two collectives Python evicts our code from the processor's caches, so each indirection costs a miss.
+# Between two collectives Python evicts our code from the processor's caches, so each indirection is a miss.
 _DIRECT_CALLS = ["-fvisibility=hidden", "-fno-plt", "-fno-semantic-interposition"]
 _FLAGS = ["-O2", "-fPIC", *_DIRECT_CALLS, "-Wall", "-Wextra", "-DNDEBUG"]
 
