@@ -42,7 +42,7 @@ endif
 
 $(VENV)/has-torch:
 	$(PYTHON) -m venv $(VENV)
-	if [ -z "$(TORCH)" ] && home=$$($(PYTHON) -c '$(TORCH_HOME)' 2>/dev/null); then \
+	@if [ -z "$(TORCH)" ] && home=$$($(PYTHON) -c '$(TORCH_HOME)' 2>/dev/null); then \
 	  echo "$$home" > "$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/installed-torch.pth"; \
 	else \
 	  $(PIP) torch==$(or $(TORCH),2.13.0); \

@@ -307,7 +307,7 @@ def test_a_functional_collective_outside_any_module_gives_its_backward_a_line():
     with commtrace.trace() as tracer:
         line = next_line()
         gathered = funcol.all_gather_tensor_autograd(torch.ones(2, requires_grad=True), 0, dist.group.WORLD)
-        gathered.sum().backward()
+        gathered.exp().sum().backward()
     assert rows(tracer, "phase", "source") == [("other", line), ("backward", line)]
 
 
