@@ -59,7 +59,11 @@ def judge_redistribution(stack: Stack, refinements: Refinements) -> Verdict | No
 def judge_dtensor(stack: Stack, refinements: Refinements) -> Verdict | None:
     frames = stack.in_library
     # Only the origin of from_local's node is wanted here, at every call, so it must not cost a refiner.
-    if frames and frames[0].runs("autograd/function.py", "apply"):
+    # From torch 2.14 on, Function.apply has no frame.
+    if any(
+        f.runs("autograd/function.py", "apply") or f.runs(_TENSOR + "_api.py", "from_local")
+        for f in frames[:1]
+    ):
         return None
     for path, functions, cause, detail in _WORK:
         if frames.find(path, *functions):
