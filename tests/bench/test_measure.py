@@ -46,7 +46,7 @@ def accepted_pairs():
 def test_every_pair_that_torch_accepts_moves_the_bytes_of_its_padded_shape(two_ranks):
     (rows, notes), _ = two_ranks.run(measured, Sweep([(2,)], sizes=[(5, 3)], dtypes=["float32"]).cases(2))
     assert set(traffic(rows)) == two_ranks.run(accepted_pairs)[0]
-    assert f"Left out {16 - len(rows)} pairs" in notes[0]
+    assert f"Left out {16 - len(rows)} pair" in notes[0]
     padded_rows, padded_columns = 6 * 3 * 4, 5 * 4 * 4
     moving = {pair: calls for pair, calls in traffic(rows).items() if calls}
     for pair in ("[S(0)]", "[S(1)]"), ("[S(1)]", "[S(0)]"):
