@@ -134,11 +134,10 @@ class Describer:
         op = getattr(variables.get("suggested_input_schema"), "op", None)
         dtype = torch_internals.dtype_of(local_tensor)
         shape = getattr(src.tensor_meta, "shape", None)
-        labels.redistribution_started(layout_text(src, dst, dtype, op, arg_index), shape)
+        layout = layout_text(src, dst, dtype, op, arg_index)
+        labels.redistribution_started(layout, shape)
         for observer in list(self.observers.values()):
-            observer.redistribution_started(
-                None, format_placements(src.placements), format_placements(dst.placements), arg_index
-            )
+            observer.redistribution_started(None, layout.src, layout.dst, arg_index)
 
     def fake_redistribution_ended(self, failed: bool) -> None:
         labels.redistribution_ended()

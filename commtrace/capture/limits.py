@@ -1,6 +1,8 @@
 """Checks the options of a trace. It needs no torch, so `run` can refuse them before the job starts."""
 
+import errno
 import math
+from pathlib import Path
 
 from commtrace.errors import CommtraceError
 from commtrace.sizes import parse_bytes
@@ -28,3 +30,10 @@ def check_stall_after(seconds: float | None) -> float:
     if not 0 <= seconds < math.inf:
         raise CommtraceError(f"the stall time must be a number of seconds, or 0 for never, not {seconds}")
     return seconds
+
+
+def refuse_unless_full(folder: Path | str, error: OSError) -> None:
+    """A full disk is no reason not to run the job, and the tracer only warns of it."""
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise CommtraceError(f"cannot write to {folder}: {reason}") from error

@@ -1,7 +1,6 @@
 """Starts and stops traces. The first one to start patches torch, and the last one to stop restores it."""
 
 import atexit
-import errno
 import os
 import shutil
 import sys
@@ -17,7 +16,7 @@ import torch.distributed as dist
 
 from commtrace.capture import journal_file, torch_internals
 from commtrace.capture.describer import Describer
-from commtrace.capture.limits import check_stall_after, parse_size
+from commtrace.capture.limits import check_stall_after, parse_size, refuse_unless_full
 from commtrace.capture.native import load_native
 from commtrace.capture.observer import Observer
 from commtrace.capture.patches import Patches
@@ -127,9 +126,7 @@ class Recording:
             process = journal_file.describe_process(folder, torch.__version__)
             path, descriptor = journal_file.create_journal(folder, identity[0] if identity else None)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-                raise CommtraceError(f"cannot write to {self._folder or error.filename}: {reason}") from error
+            refuse_unless_full(self._folder or error.filename, error)
             _warn_untraced(self._folder, error.strerror)
             return
         # Short enough that a stall is noticed on time.

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 
 def add_process_count(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +23,16 @@ def torchrun_command(processes: str, words: Sequence[str]) -> list[str]:
         f"--nproc-per-node={processes}",
     ]
     return [sys.executable, "-m", *launcher, "-m", "commtrace", *words]
+
+
+def options_for_ranks(arguments: argparse.Namespace, *left_out: str) -> Iterator[str]:
+    """The options that were given, written out again."""
+    for name, value in vars(arguments).items():
+        if name in ("command", "nproc_per_node", *left_out) or value is None or value is False:
+            continue
+        flag = f"--{name.replace('_', '-')}"
+        for item in value if isinstance(value, list) else [value]:
+            yield flag if item is True else f"{flag}={item}"
 
 
 def _process_count(text: str) -> str:

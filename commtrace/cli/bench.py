@@ -16,7 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from commtrace.bench import sweep
 from commtrace.capture.build import ensure_built
-from commtrace.cli._launch import add_process_count, torchrun_command
+from commtrace.cli._launch import add_process_count, options_for_ranks, torchrun_command
 from commtrace.cli._runs import tell
 from commtrace.errors import CommtraceError
 from commtrace.export import bench_table, terminal
@@ -122,7 +122,7 @@ def _start_ranks(arguments: argparse.Namespace, chosen: sweep.Sweep) -> int:
         raise CommtraceError(f"--nproc-per-node {arguments.nproc_per_node}: {error}") from None
     chosen.cases(world_size)
     choose(arguments.backend, arguments.device, world_size)
-    command = torchrun_command(str(world_size), ["bench", *_options(arguments)])
+    command = torchrun_command(str(world_size), ["bench", *options_for_ranks(arguments)])
     logging.disable(logging.ERROR)
     try:
         torchrun.main(command[command.index(torchrun.__name__) + 1 :])
@@ -136,13 +136,6 @@ def _start_ranks(arguments: argparse.Namespace, chosen: sweep.Sweep) -> int:
     finally:
         logging.disable(logging.NOTSET)
     return 0
-
-
-def _options(arguments: argparse.Namespace) -> Iterator[str]:
-    for name, value in vars(arguments).items():
-        if name not in ("command", "nproc_per_node") and value:
-            for item in value if isinstance(value, list) else [value]:
-                yield f"--{name}" if item is True else f"--{name}={item}"
 
 
 def _run_rank(arguments: argparse.Namespace, chosen: sweep.Sweep) -> int:

@@ -2,7 +2,6 @@
 
 import argparse
 import atexit
-import errno
 import importlib.machinery
 import importlib.util
 import os
@@ -18,8 +17,8 @@ from commtrace.api import Tracer
 from commtrace.capture.build import ensure_built
 from commtrace.capture.fake_world import check_fake_world, enter_fake_world
 from commtrace.capture.imports import ImportWatcher
-from commtrace.capture.limits import check_stall_after, parse_size
-from commtrace.cli._launch import add_process_count, torchrun_command
+from commtrace.capture.limits import check_stall_after, parse_size, refuse_unless_full
+from commtrace.cli._launch import add_process_count, options_for_ranks, torchrun_command
 from commtrace.errors import CommtraceError
 
 
@@ -70,9 +69,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.fake_world_size is not None:
         enter_fake_world(arguments.fake_world_size)
     if arguments.nproc_per_node is not None:
-        command = torchrun_command(
-            arguments.nproc_per_node, ["run", *_options(arguments), *["-m"] * is_module, *words]
-        )
+        options = options_for_ranks(arguments, "module", "script")
+        command = torchrun_command(arguments.nproc_per_node, ["run", *options, *["-m"] * is_module, *words])
         os.execv(command[0], command)
     return _TracedJob(arguments).run(words, is_module)
 
@@ -131,19 +129,6 @@ class _TracedJob:
             print("commtrace: nothing was traced, since the job did not import torch", file=sys.stderr)
 
 
-def _options(arguments: argparse.Namespace) -> list[str]:
-    """The options that each rank needs, written out again."""
-    words = []
-    for name, value in vars(arguments).items():
-        if (
-            name not in ("command", "module", "script", "nproc_per_node")
-            and value is not None
-            and value is not False
-        ):
-            words.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
-    return words
-
-
 def _check_program(words: list[str], is_module: bool) -> None:
     if not words:
         raise CommtraceError("nothing to run; give a script, or -m and a module")
@@ -163,10 +148,7 @@ def _check_writable(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        # A full disk is no reason not to run the job. The tracer warns of it.
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-            raise CommtraceError(f"cannot write to {folder}: {reason}") from error
+        refuse_unless_full(folder, error)
 
 
 def _set_import_root(folder: str) -> None:
