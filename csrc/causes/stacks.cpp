@@ -11,14 +11,15 @@ namespace {
 constexpr size_t kMostStacks = 50'000;
 constexpr size_t kMostUserFrames = 8;
 
-uint64_t keyOf(const CommtraceFrame& frame, bool withOffset = true) {
-  return reinterpret_cast<uintptr_t>(frame.code) +
-         (withOffset ? static_cast<uint64_t>(frame.offset) << 47 : 0);
+// `place` is an offset or a line in the frame's code.
+uint64_t keyOf(const CommtraceFrame& frame, int place) {
+  return reinterpret_cast<uintptr_t>(frame.code) + (static_cast<uint64_t>(place) << 47);
 }
 
+int lineOf(const CommtraceFrame& frame) { return PyCode_Addr2Line(frame.code, frame.offset); }
+
 py::tuple codeAndLine(const CommtraceFrame& frame) {
-  return py::make_tuple(py::handle(reinterpret_cast<PyObject*>(frame.code)),
-                        PyCode_Addr2Line(frame.code, frame.offset));
+  return py::make_tuple(py::handle(reinterpret_cast<PyObject*>(frame.code)), lineOf(frame));
 }
 
 // Python may let another thread in, so no iterator is held across the question.
@@ -37,7 +38,7 @@ CallStack::CallStack(Session& session) {
   count_ = commtraceOwnFrames(frames_.data(), frames_.size());
   uint64_t key = count_;
   for (size_t depth = 0; depth < count_; ++depth) {
-    key = mixHash(key, keyOf(frames_[depth]));
+    key = mixHash(key, keyOf(frames_[depth], frames_[depth].offset));
   }
   bool full = false;
   {
@@ -77,15 +78,16 @@ StackInfo CallStack::describe(Session& session, py::handle describer) const {
   Stacks& stacks = session.stacks;
   std::vector<const CommtraceFrame*> userFrames;
   // The shape leaves out the user's lines, and every frame beyond the user's outermost call into torch.
+  // It goes by lines, because a call's offset moves whenever the interpreter specialises it anew.
   uint64_t running = 0;
   uint64_t shape = 0;
   bool inTorch = true;
   for (size_t depth = 0; depth < count_; ++depth) {
     const CommtraceFrame& frame = frames_[depth];
-    const Role role = remembered(stacks.roles, keyOf(frame, false), [&] {
+    const Role role = remembered(stacks.roles, keyOf(frame, 0), [&] {
       return describer.attr("role")(py::handle(reinterpret_cast<PyObject*>(frame.code))).cast<Role>();
     });
-    running = mixHash(running + 1, keyOf(frame, role != Role::User));
+    running = mixHash(running + 1, keyOf(frame, role == Role::User ? 0 : lineOf(frame)));
     inTorch |= role == Role::Torch || role == Role::Boundary;
     shape = inTorch ? running : shape;
     inTorch &= role != Role::User;
@@ -114,7 +116,7 @@ StackInfo CallStack::describe(Session& session, py::handle describer) const {
 
   std::vector<int64_t> row;
   for (const CommtraceFrame* frame : userFrames) {
-    const auto [function, code, place] = remembered(stacks.lines, keyOf(*frame), [&] {
+    const auto [function, code, place] = remembered(stacks.lines, keyOf(*frame, lineOf(*frame)), [&] {
       return describer.attr("line")(*codeAndLine(*frame)).cast<std::array<Id, 3>>();
     });
     if (row.empty()) {
