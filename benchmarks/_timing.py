@@ -12,7 +12,8 @@ from contextlib import AbstractContextManager
 
 ROUNDS = 61
 _ROUND_NS = 2_000_000
-_WARM_UP_CALLS = 5
+# Starting or stopping any of the tools empties the caches, and makes the interpreter specialise calls anew.
+_WARM_UP_CALLS = 60
 _CALLS_A_ROUND = range(20, 501)
 
 Variant = Callable[[], AbstractContextManager[object]]
@@ -20,7 +21,7 @@ Variant = Callable[[], AbstractContextManager[object]]
 
 def _nanoseconds_a_call(call: Callable[[], object], repeats: int) -> float:
     # The first pass warms up, from the same line.
-    for count in (min(_WARM_UP_CALLS, repeats - 1), repeats):
+    for count in (min(_WARM_UP_CALLS, 3 * (repeats - 1)), repeats):
         start = time.thread_time_ns()
         for _ in range(count):
             call()

@@ -19,7 +19,7 @@ template <class Class>
 using Shared = py::class_<Class, std::shared_ptr<Class>>;
 
 void bindCauses(py::module_& module) {
-  py::class_<Probe>(module, "Probe").def(py::init<int, int>());
+  py::class_<Probe>(module, "Probe").def(py::init<int16_t, uint16_t>());
   py::class_<StackInfo>(module, "StackInfo")
       .def(py::init<>())
       .def_readwrite("cause", &StackInfo::cause)
@@ -34,10 +34,10 @@ void bindCauses(py::module_& module) {
       .def_readwrite("operator_schema", &StackInfo::operatorSchema)
       .def_readwrite("argument_index", &StackInfo::argumentIndex)
       .def_readwrite("arguments", &StackInfo::arguments)
-      .def_readwrite("refiner", &StackInfo::refiner)
-      .def_readwrite("refiner_probes", &StackInfo::refinerProbes);
+      .def_readwrite("mesh", &StackInfo::mesh)
+      .def_readwrite("refiner", &StackInfo::refiner);
   Shared<Mesh>(module, "Mesh").def(py::init<std::unordered_map<Id, Id>>());
-  Shared<Layout>(module, "Layout").def(py::init<Id, std::string, std::string, std::shared_ptr<Mesh>>());
+  Shared<Layout>(module, "Layout").def(py::init<Id, std::shared_ptr<Mesh>, std::string, std::string>());
   Shared<Refinement>(module, "Refinement")
       .def(py::init([](Id cause, Id detail, Id phase, Id stack, Id path, uintptr_t moduleObject,
                        std::shared_ptr<Mesh> mesh, std::shared_ptr<Layout> layout,

@@ -6,6 +6,8 @@
 
 #include <atomic>
 
+#include "hot_path.h"
+
 namespace commtrace {
 
 // One mutex guards all of the tracer's shared state. The GIL comes before it: never take the GIL, run Python
@@ -22,20 +24,26 @@ class Lock {
   static void acquire() {
     int expected = kFree;
     if (!state_.compare_exchange_strong(expected, kHeld, std::memory_order_acquire)) {
-      while (state_.exchange(kAwaited, std::memory_order_acquire) != kFree) {
-        syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, kAwaited, nullptr);
-      }
+      await();
     }
   }
 
   static void release() {
     if (state_.exchange(kFree, std::memory_order_release) == kAwaited) {
-      syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, 1);
+      wake();
     }
   }
 
  private:
   enum { kFree, kHeld, kAwaited };
+
+  COMMTRACE_RARE static void await() {
+    while (state_.exchange(kAwaited, std::memory_order_acquire) != kFree) {
+      syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, kAwaited, nullptr);
+    }
+  }
+  COMMTRACE_RARE static void wake() { syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, 1); }
+
   static inline std::atomic<int> state_{kFree};
 };
 

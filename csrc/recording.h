@@ -17,8 +17,7 @@ namespace commtrace {
 // The next `seq` of each kind in one group.
 struct SeqCounters {
   int64_t collectives = 0;
-  std::unordered_map<int, int64_t> sends;
-  std::unordered_map<int, int64_t> receives;
+  std::unordered_map<int64_t, int64_t> messages;  // sends by the peer, and receives by its complement
 };
 
 class Recording {
@@ -43,7 +42,7 @@ class Recording {
   Journal journal;
   const bool observed;
   std::optional<Heartbeat> heartbeat;
-  std::unordered_map<Id, SeqCounters> counters;
+  FlatMap<Id, SeqCounters> counters;
 
  private:
   void endStep();

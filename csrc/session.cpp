@@ -9,19 +9,11 @@
 namespace commtrace {
 namespace {
 
-// On the heap for good, so that neither exit nor fork runs a session's destructor.
-std::shared_ptr<Session>* currentSession = new std::shared_ptr<Session>;
 uint64_t sessionsMade = 0;
 
 }  // namespace
 
-std::shared_ptr<Session> Session::current() {
-  if (!active()) {
-    return nullptr;
-  }
-  const Lock lock;
-  return *currentSession;
-}
+constinit Session::Held Session::held_;
 
 Session::Session(py::object pythonDescriber) : serial(++sessionsMade) {
   handleForks();
@@ -35,12 +27,12 @@ Session::Session(py::object pythonDescriber) : serial(++sessionsMade) {
 void Session::handleForks() {
   const auto inChild = [] {
     active_ = false;
-    if (*currentSession) {
-      for (const auto& recording : (*currentSession)->recordings) {
+    if (held_.session) {
+      for (const auto& recording : held_.session->recordings) {
         recording->journal.file()->writable = false;
       }
     }
-    currentSession = new std::shared_ptr<Session>;
+    std::construct_at(&held_.session);
     Lock::release();
   };
   [[maybe_unused]] static const int once = pthread_atfork(Lock::acquire, Lock::release, inChild);
@@ -53,7 +45,7 @@ std::shared_ptr<Recording> Session::open(int descriptor, JournalOptions options,
   definitions.supply(lock, recording->journal);
   recordings.push_back(recording);
   observed = observed || isObserved;
-  *currentSession = shared_from_this();
+  held_.session = shared_from_this();
   active_ = true;
   return recording;
 }
@@ -90,8 +82,9 @@ void Session::close(const std::shared_ptr<Recording>& recording, format::State s
     last = recordings.empty();
     if (last) {
       active_ = false;
-      currentSession->reset();
+      held_.session.reset();
       modules.releasePython(lock);
+      meshRefinements.clear();
     }
   }
   if (last) {

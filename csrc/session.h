@@ -21,6 +21,7 @@
 namespace commtrace {
 
 class Redistribution;
+struct Refinement;
 
 struct Phases {
   Id forward, backward, recompute, optimizer, other;
@@ -31,7 +32,9 @@ class Session : public std::enable_shared_from_this<Session> {
   // The one test that a collective pays for while nothing is traced.
   static bool active() { return active_.load(std::memory_order_relaxed); }
   // Null while nothing is traced.
-  static std::shared_ptr<Session> current();
+  static std::shared_ptr<Session> current() { return active() ? (Lock(), held_.session) : nullptr; }
+  // The same, and cheaper, for a thread that holds the GIL.
+  static std::shared_ptr<Session> currentUnderGil() { return held_.session; }
 
   // These need the GIL. The session is current from its first `open` to its last `close`.
   explicit Session(py::object describer);
@@ -67,6 +70,8 @@ class Session : public std::enable_shared_from_this<Session> {
   Groups groups;
   Sites sites;
   Stacks stacks;
+  WordsMap<3, Id> contexts;
+  WeakMap<std::shared_ptr<Refinement>> meshRefinements;
   Modules modules;
   Timelines timelines;
   Layouts layouts;
@@ -74,11 +79,19 @@ class Session : public std::enable_shared_from_this<Session> {
   std::deque<std::pair<int64_t, std::shared_ptr<Redistribution>>> compiledRedistributions;
 
  private:
-  void stop(std::string_view reason);
+  // It has no destructor, so that neither exit nor fork runs a session's.
+  union Held {
+    constexpr Held() : session() {}
+    ~Held() {}
+    std::shared_ptr<Session> session;
+  };
+
+  COMMTRACE_RARE void stop(std::string_view reason);
   void settle();
   static void handleForks();
 
   static inline std::atomic<bool> active_{false};
+  static Held held_;  // changed under both the GIL and the tracer's lock
 };
 
 }  // namespace commtrace

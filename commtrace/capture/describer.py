@@ -63,7 +63,8 @@ class Describer:
         self._code.clear()
         self._refiners.clear()
 
-    def stack(self, lines: Sequence[tuple[CodeType, int]]) -> Any:
+    def stack(self, lines: Sequence[tuple[CodeType, int]]) -> tuple[Any, Sequence[Any]]:
+        """A native StackInfo, and the probes whose values its refiner takes."""
         frames = relevant_frames([Frame(depth, code, line) for depth, (code, line) in enumerate(lines)])
         info = read_stack(frames)
         verdict = self._causes.judge(frames)
@@ -72,8 +73,9 @@ class Describer:
         if verdict.refine is not None:
             info.refiner = next(self._refiner_numbers)
             self._refiners[info.refiner] = verdict.refine
-            info.refiner_probes = verdict.probes
-        return info
+        if verdict.only_reads_mesh:
+            (info.mesh,) = verdict.probes
+        return info, verdict.probes
 
     def refine(self, refiner: int, values: Sequence[Any]) -> Any:
         refine = self._refiners.get(refiner)

@@ -74,7 +74,7 @@ class Names:
             )
         else:
             dimensions = self.mesh(mesh)
-        return load_native().Layout(self._session.layout(row), layout.src, layout.dst, dimensions)
+        return load_native().Layout(self._session.layout(row), dimensions, layout.src, layout.dst)
 
     def _dimensions(self, by_group: dict[str, str]) -> Any:
         return load_native().Mesh({self.text(group): self.text(name) for group, name in by_group.items()})

@@ -1,7 +1,6 @@
 #include "causes/cause.h"
 
 #include <sys/syscall.h>
-#include <torch/csrc/autograd/graph_task.h>
 #include <unistd.h>
 
 #include "session.h"
@@ -15,7 +14,8 @@ Origin originOf(const ModuleInfo* module) {
 
 Id orElse(Id first, Id second) { return first != 0 ? first : second; }
 
-Cause causeInBackward(const Lock& lock, Session& session, const CallStack& stack, const Scope* scope) {
+COMMTRACE_HOT Cause causeInBackward(const Lock& lock, Session& session, const CallStack& stack,
+                                    const Scope* scope) {
   const StackInfo& info = stack.info();
   Cause cause;
   cause.node = stack.node().exists ? session.definitions.string(lock, stack.node().name) : 0;
@@ -47,7 +47,8 @@ Cause causeOutsideBackward(const Session& session, const StackInfo& info, const 
   return cause;
 }
 
-void applyRefinement(const Lock& lock, Session& session, const Refinement& refinement, Cause& cause) {
+COMMTRACE_APART void applyRefinement(const Lock& lock, Session& session, const Refinement& refinement,
+                                     Cause& cause) {
   if (const ModuleInfo* module = session.modules.peek(lock, refinement.moduleObject)) {
     cause.origin.module = module->path;
     if (cause.phase == session.phases.backward) {
@@ -61,6 +62,42 @@ void applyRefinement(const Lock& lock, Session& session, const Refinement& refin
   cause.detail = orElse(refinement.detail, cause.detail);
 }
 
+COMMTRACE_APART std::shared_ptr<Refinement> askRefiner(Session& session, const CallStack& stack) {
+  PyObject* mesh = stack.local(stack.info().mesh);
+  if (const Lock lock; const auto* known = mesh ? session.meshRefinements.find(mesh) : nullptr) {
+    return *known;
+  }
+  const auto question = [&](py::handle describer) {
+    py::list values;
+    for (const Probe probe : session.stacks.refinerProbes[stack.info().refiner]) {
+      PyObject* value = stack.local(probe);
+      values.append(py::handle(value ? value : Py_None));
+    }
+    auto refinement =
+        describer.attr("refine")(stack.info().refiner, values).cast<std::shared_ptr<Refinement>>();
+    if (PyObject* weak = mesh && refinement ? weakReferenceOrNull(mesh) : nullptr) {
+      Lock(), session.meshRefinements.insert(mesh, weak, refinement);
+    }
+    return refinement;
+  };
+  return session.describer.ask(question).value_or(nullptr);
+}
+
+COMMTRACE_RARE Id defineContext(const Lock& lock, Session& session, const Cause& cause,
+                                const std::array<uint64_t, 3>& key) {
+  const std::array<int64_t, 6> row{cause.origin.module, cause.origin.stack, cause.phase,
+                                   cause.node,          cause.cause,        cause.detail};
+  return session.contexts[key] = session.definitions.add(lock, format::Definition::Context, bytesOf(row));
+}
+
+thread_local uint32_t ownThreadId = 0;
+
+COMMTRACE_RARE uint32_t learnThreadId() {
+  // A forked child inherits the forking thread's variables.
+  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { ownThreadId = 0; });
+  return ownThreadId = static_cast<uint32_t>(syscall(SYS_gettid));
+}
+
 }  // namespace
 
 std::vector<Scope>& threadScopes() {
@@ -68,10 +105,10 @@ std::vector<Scope>& threadScopes() {
   return scopes;
 }
 
-const Scope* innermostScope(const Session& session) {
+const Scope* innermostScope(const Session& session, int graphTask) {
   const auto& scopes = threadScopes();
-  const bool current = !scopes.empty() && scopes.back().session == session.serial &&
-                       scopes.back().graphTask == torch::autograd::get_current_graph_task_id();
+  const bool current =
+      !scopes.empty() && scopes.back().session == session.serial && scopes.back().graphTask == graphTask;
   return current ? &scopes.back() : nullptr;
 }
 
@@ -89,38 +126,27 @@ Origin originOfNode(const Lock& lock, Session& session, const RunningNode& node)
 }
 
 std::shared_ptr<Refinement> refine(Session& session, const CallStack& stack) {
-  if (stack.info().refiner < 0) {
+  if (stack.info().refiner < 0) [[likely]] {
     return nullptr;
   }
-  const auto question = [&](py::handle describer) {
-    py::list values;
-    for (const Probe probe : stack.info().refinerProbes) {
-      PyObject* value = stack.local(probe);
-      values.append(py::handle(value ? value : Py_None));
-    }
-    return describer.attr("refine")(stack.info().refiner, values).cast<std::shared_ptr<Refinement>>();
-  };
-  return session.describer.ask(question).value_or(nullptr);
+  return askRefiner(session, stack);
 }
 
 Id Cause::context(const Lock& lock, Session& session) const {
-  const std::array<int64_t, 6> row{origin.module, origin.stack, phase, node, cause, detail};
-  if (lastContext->key != row) {
-    *lastContext = {row, session.definitions.intern(lock, format::Definition::Context, bytesOf(row))};
-  }
-  return lastContext->value;
+  const std::array key{wordOf(origin.module, origin.stack), wordOf(phase, node), wordOf(cause, detail)};
+  const Id* known = valueOf(session.contexts, key);
+  return known ? *known : defineContext(lock, session, *this, key);
 }
 
 Cause findCause(const Lock& lock, Session& session, const CallStack& stack, const Refinement* refinement) {
   const StackInfo& info = stack.info();
-  const Scope* scope = innermostScope(session);
+  const Scope* scope = innermostScope(session, stack.node().graphTask);
   Cause cause = stack.node().inBackward() ? causeInBackward(lock, session, stack, scope)
                                           : causeOutsideBackward(session, info, scope);
-  cause.lastContext = &info.lastContext;
   cause.cause = info.cause;
   cause.detail = info.detail;
   cause.afterOptimizer = stack.local(info.optimizerResult) != nullptr;
-  if (refinement != nullptr) {
+  if (refinement != nullptr) [[unlikely]] {
     applyRefinement(lock, session, *refinement, cause);
   }
   return cause;
@@ -149,17 +175,6 @@ void explainNativeCaller(const Lock& lock, Session& session, const RunningNode& 
   }
 }
 
-uint32_t nativeThreadId() {
-  // Keyed on the process too, because a forked child inherits the forking thread's variables.
-  static std::atomic<int> forks{0};
-  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { ++forks; });
-  thread_local int forksSeen = -1;
-  thread_local uint32_t id = 0;
-  if (forksSeen != forks) {
-    forksSeen = forks;
-    id = static_cast<uint32_t>(syscall(SYS_gettid));
-  }
-  return id;
-}
+uint32_t nativeThreadId() { return ownThreadId != 0 ? ownThreadId : learnThreadId(); }
 
 }  // namespace commtrace

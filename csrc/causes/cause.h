@@ -25,8 +25,8 @@ struct Scope {
 
 // Outermost first.
 std::vector<Scope>& threadScopes();
-// Null unless it began in this session, and in the backward pass that is running, if any.
-const Scope* innermostScope(const Session& session);
+// Null unless it began in this session, and in that backward pass, or with -1 outside any.
+const Scope* innermostScope(const Session& session, int graphTask);
 
 // Where in the forward code the node was made.
 Origin originOfNode(const Lock& lock, Session& session, const RunningNode& node);
@@ -57,17 +57,16 @@ struct Cause {
   Id cause = 0;
   Id detail = 0;
   bool afterOptimizer = false;
-  LastAnswer<6, Id>* lastContext = nullptr;  // of the stack that it came from
 
-  Id context(const Lock& lock, Session& session) const;
+  COMMTRACE_HOT Id context(const Lock& lock, Session& session) const;
 };
 
-Cause findCause(const Lock& lock, Session& session, const CallStack& stack,
-                const Refinement* refinement = nullptr);
+COMMTRACE_HOT Cause findCause(const Lock& lock, Session& session, const CallStack& stack,
+                              const Refinement* refinement = nullptr);
 
 // Names the cause of a collective that no Python frame explains.
-void explainNativeCaller(const Lock& lock, Session& session, const RunningNode& node, Cause& cause,
-                         bool reducesGradients);
+COMMTRACE_APART void explainNativeCaller(const Lock& lock, Session& session, const RunningNode& node,
+                                         Cause& cause, bool reducesGradients);
 
 uint32_t nativeThreadId();
 

@@ -3,18 +3,21 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "causes/cause.h"
+#include "python/tensors.h"
 #include "session.h"
 
 namespace commtrace {
 namespace {
 
+using PyArguments = c10::ArrayRef<PyObject*>;
+
 vectorcallfunc plainCall = nullptr;
 
-Scope scopeLike(const Scope* enclosing, Scope::Kind kind, const Session& session) {
+Scope scopeLike(const Scope* enclosing, Scope::Kind kind, const Session& session, int graphTask) {
   Scope scope = enclosing ? *enclosing : Scope{};
   scope.kind = kind;
   scope.session = session.serial;
-  scope.graphTask = torch::autograd::get_current_graph_task_id();
+  scope.graphTask = graphTask;
   return scope;
 }
 
@@ -29,9 +32,11 @@ class ScopeHolder {
       return;
     }
     auto& scopes = threadScopes();
-    scopes.resize(std::min(scopes.size(), *depth_));
+    while (scopes.size() > *depth_) {
+      scopes.pop_back();
+    }
     const Lock lock;
-    const Scope* enclosing = innermostScope(session_);
+    const Scope* enclosing = innermostScope(session_, graphTask_);
     session_.timelines.enter(lock, enclosing ? enclosing->origin : Origin());
   }
 
@@ -40,6 +45,7 @@ class ScopeHolder {
  protected:
   void push(const Lock& lock, const Scope& scope) {
     depth_ = threadScopes().size();
+    graphTask_ = scope.graphTask;
     threadScopes().push_back(scope);
     session_.timelines.enter(lock, scope.origin);
   }
@@ -48,20 +54,28 @@ class ScopeHolder {
 
  private:
   std::optional<size_t> depth_;
+  int graphTask_ = -1;
 };
 
 struct ModuleCall : ScopeHolder {
   using ScopeHolder::ScopeHolder;
 
-  void started(PyObject* module) {
+  COMMTRACE_HOT void started(PyArguments arguments) {
     const CallStack stack(session_);
-    const Scope scope = scopeLike(innermostScope(session_), Scope::Kind::Module, session_);
-    if (!enter(module, stack.info(), scope, false)) {
-      const py::list methodOwners = scope.module ? py::list() : stack.firstArguments();
-      session_.describer.tell("module", py::handle(module), py::handle(scope.module ? scope.module : Py_None),
-                              methodOwners);
-      enter(module, stack.info(), scope, true);
+    enclosing.set(stack);
+    const int graphTask = stack.node().graphTask;
+    const Scope scope =
+        scopeLike(innermostScope(session_, graphTask), Scope::Kind::Module, session_, graphTask);
+    if (!enter(arguments[0], stack.info(), scope, false)) {
+      locateAndEnter(arguments[0], stack, scope);
     }
+  }
+
+  COMMTRACE_RARE void locateAndEnter(PyObject* module, const CallStack& stack, const Scope& scope) {
+    const py::list methodOwners = scope.module ? py::list() : CallStack::firstArguments();
+    session_.describer.tell("module", py::handle(module), py::handle(scope.module ? scope.module : Py_None),
+                            methodOwners);
+    enter(module, stack.info(), scope, true);
   }
 
   // False if Python must first say where the module stands under the current root.
@@ -86,21 +100,22 @@ struct ModuleCall : ScopeHolder {
     push(lock, scope);
     return true;
   }
+
+  EnclosingStack enclosing;
 };
 
 struct OptimizerStep : ScopeHolder {
   using ScopeHolder::ScopeHolder;
 
-  void started(PyObject* optimizer) {
+  COMMTRACE_APART void started(PyArguments arguments) {
     // One that wraps another, or calls super().step(), is still one step.
     if (std::ranges::count(threadScopes(), Scope::Kind::Optimizer, &Scope::kind) == 0) {
-      weak = py::reinterpret_steal<py::object>(PyWeakref_NewRef(optimizer, nullptr));
-      PyErr_Clear();
+      weak = py::reinterpret_steal<py::object>(weakReferenceOrNull(arguments[0]));
     }
     const RunningNode node;
     const Lock lock;
-    const Scope* enclosing = innermostScope(session_);
-    Scope scope = scopeLike(enclosing, Scope::Kind::Optimizer, session_);
+    const Scope* enclosing = innermostScope(session_, node.graphTask);
+    Scope scope = scopeLike(enclosing, Scope::Kind::Optimizer, session_, node.graphTask);
     if (enclosing == nullptr) {
       scope.origin = originOfNode(lock, session_, node);
     }
@@ -112,7 +127,7 @@ struct OptimizerStep : ScopeHolder {
     }
   }
 
-  void finished() {
+  COMMTRACE_APART void finished() {
     if (!weak) {
       return;
     }
@@ -132,18 +147,24 @@ struct OptimizerStep : ScopeHolder {
 struct Recompute : ScopeHolder {
   using ScopeHolder::ScopeHolder;
 
-  void started(PyObject*) {
+  COMMTRACE_APART void started(PyArguments) {
     const RunningNode node;
     const Lock lock;
-    Scope scope = scopeLike(nullptr, Scope::Kind::Recompute, session_);
+    Scope scope = scopeLike(nullptr, Scope::Kind::Recompute, session_, node.graphTask);
     scope.origin = originOfNode(lock, session_, node);
     push(lock, scope);
   }
 };
 
 struct NodeForward {
-  // Function.apply has just made the node.
-  void started(PyObject*) {
+  // Function.apply has just made the node, which can only run if an input requires a gradient.
+  void started(PyArguments arguments) {
+    if (anyRequiresGrad(arguments.data(), std::ssize(arguments))) {
+      claimNode();
+    }
+  }
+
+  COMMTRACE_HOT void claimNode() {
     const CallStack stack(session);
     const auto refinement = refine(session, stack);
     const Lock lock;
@@ -155,7 +176,7 @@ struct NodeForward {
 };
 
 struct MeshInit {
-  void started(PyObject* self) { mesh = self; }
+  void started(PyArguments arguments) { mesh = arguments[0]; }
   void finished() { session.describer.tell("mesh_created", mesh); }
 
   Session& session;
@@ -163,14 +184,15 @@ struct MeshInit {
 };
 
 template <class Follower>
-PyObject* hookedCall(PyObject* function, PyObject* const* arguments, size_t count, PyObject* keywords) {
-  const auto session = Session::current();
-  if (!session || PyVectorcall_NARGS(count) == 0) {
+COMMTRACE_HOT PyObject* hookedCall(PyObject* function, PyObject* const* arguments, size_t count,
+                                   PyObject* keywords) {
+  const auto session = Session::currentUnderGil();
+  if (!session || PyVectorcall_NARGS(count) == 0) [[unlikely]] {
     return plainCall(function, arguments, count, keywords);
   }
   try {
     Follower follower{*session};
-    session->guard([&] { follower.started(arguments[0]); });
+    session->guard([&] { follower.started(PyArguments(arguments, PyVectorcall_NARGS(count))); });
     // Plain pointers: Python ends a daemon thread by unwinding it without the GIL.
     PyObject* result = plainCall(function, arguments, count, keywords);
     if (result != nullptr) {
@@ -180,8 +202,7 @@ PyObject* hookedCall(PyObject* function, PyObject* const* arguments, size_t coun
     }
     return result;
   } catch (py::error_already_set& interrupt) {
-    interrupt.restore();
-    return nullptr;
+    return raiseInPython(interrupt);
   }
 }
 

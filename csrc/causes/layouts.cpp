@@ -4,27 +4,17 @@
 
 namespace commtrace {
 
-bool Layouts::appendMesh(Key& key, py::handle spec) {
-  static PyObject* const kMesh = attributeName("mesh");
-  const py::object mesh = attributeOrNull(spec, kMesh);
-  const int64_t* serial = mesh ? meshes_.find(mesh.ptr()) : nullptr;
-  if (serial == nullptr) {
-    PyObject* weak = mesh ? PyWeakref_NewRef(mesh.ptr(), nullptr) : nullptr;
-    if (weak == nullptr) {
-      PyErr_Clear();
-      return false;
-    }
-    serial = &meshes_.insert(mesh.ptr(), weak, ++meshesSeen_);
-  }
-  key.push_back(*serial);
-  return true;
+uint64_t Layouts::serialOf(py::handle mesh) {
+  const uint32_t* serial = meshes_.find(mesh.ptr());
+  return serial ? *serial : learnMesh(mesh);
 }
 
-std::optional<int64_t> Layouts::hashOf(Describer& describer, py::handle placement) {
-  KnownPlacement& known = placements_[reinterpret_cast<uintptr_t>(placement.ptr()) % placements_.size()];
-  if (known.object == placement.ptr()) {
-    return known.hash;
-  }
+uint64_t Layouts::learnMesh(py::handle mesh) {
+  PyObject* weak = mesh ? weakReferenceOrNull(mesh.ptr()) : nullptr;
+  return weak ? meshes_.insert(mesh.ptr(), weak, ++meshesSeen_) : 0;
+}
+
+uint64_t Layouts::readPlacement(Describer& describer, py::handle placement, KnownPlacement& known) {
   PyTypeObject* type = Py_TYPE(placement.ptr());
   if (!textAttributes_.contains(type)) {
     const auto names = describer.ask([&](py::handle python) {
@@ -35,7 +25,7 @@ std::optional<int64_t> Layouts::hashOf(Describer& describer, py::handle placemen
       return found;
     });
     if (!names) {
-      return std::nullopt;
+      return 0;
     }
     textAttributes_.emplace(type, *names);
   }
@@ -58,41 +48,51 @@ std::optional<int64_t> Layouts::hashOf(Describer& describer, py::handle placemen
   return hash;
 }
 
-bool Layouts::appendPlacements(Describer& describer, Key& key, py::handle spec) {
-  static PyObject* const kPlacements = attributeName("placements");
-  const py::object placements = attributeOrNull(spec, kPlacements);
-  if (!placements || !PyTuple_Check(placements.ptr())) {
-    return false;
+uint64_t Layouts::hashOfPlacements(Describer& describer, py::handle spec) {
+  const py::object placements = attributeOrNull(spec, kAttribute.placements);
+  if (!placements || !PyTuple_Check(placements.ptr())) [[unlikely]] {
+    return 0;
   }
+  uint64_t hash = 1;
   for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(placements.ptr()); ++index) {
-    const auto hash = hashOf(describer, PyTuple_GET_ITEM(placements.ptr(), index));
-    if (!hash) {
-      return false;
+    PyObject* placement = PyTuple_GET_ITEM(placements.ptr(), index);
+    KnownPlacement& known = placements_[reinterpret_cast<uintptr_t>(placement) % placements_.size()];
+    uint64_t word = known.hash;
+    if (known.object != placement && (word = readPlacement(describer, placement, known)) == 0) [[unlikely]] {
+      return 0;
     }
-    key.push_back(*hash);
+    hash = mixHash(hash, word);
   }
-  return true;
+  return hash;
 }
 
 std::shared_ptr<Layout> Layouts::find(Describer& describer, py::handle src, py::handle dst,
                                       c10::ScalarType dtype, py::handle op, int64_t argumentIndex) {
-  Key key{static_cast<int64_t>(dtype), reinterpret_cast<intptr_t>(op.ptr()), argumentIndex};
-  const bool keyed =
-      appendMesh(key, src) && appendPlacements(describer, key, src) && appendPlacements(describer, key, dst);
-  if (const auto found = layouts_.find(bytesOf(key)); keyed && found != layouts_.end()) {
-    return found->second;
+  const uint64_t mesh = serialOf(attributeOrNull(src, kAttribute.mesh));
+  const Key key{hashOfPlacements(describer, src), hashOfPlacements(describer, dst),
+                reinterpret_cast<uintptr_t>(op.ptr()),
+                wordOf(mesh, static_cast<uint32_t>(argumentIndex) << 8 | static_cast<uint8_t>(dtype))};
+  if (const auto* known = valueOf(layouts_, key)) {
+    return *known;
   }
+  const bool keyed = mesh != 0 && key[0] != 0 && key[1] != 0;
+  return learn(describer, src, dst, dtype, op, argumentIndex, keyed ? &key : nullptr);
+}
+
+std::shared_ptr<Layout> Layouts::learn(Describer& describer, py::handle src, py::handle dst,
+                                       c10::ScalarType dtype, py::handle op, int64_t argumentIndex,
+                                       const Key* key) {
   const auto layout = describer.ask([&](py::handle python) {
     const py::handle type(reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype)));
     return python.attr("layout")(src, dst, type, op ? op : py::handle(Py_None), argumentIndex)
         .cast<std::shared_ptr<Layout>>();
   });
-  if (keyed && layout) {
+  if (key && layout) {
     // A job that slices its mesh anew each step would fill this for ever.
     if (layouts_.size() >= 4096) {
       layouts_.clear();
     }
-    layouts_.emplace(bytesOf(key), *layout);
+    layouts_.emplace(*key, *layout);
   }
   return layout.value_or(nullptr);
 }

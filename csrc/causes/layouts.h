@@ -16,20 +16,23 @@
 namespace commtrace {
 
 struct Mesh {
+  explicit Mesh(const std::unordered_map<Id, Id>& dimensionsByGroup)
+      : dimensions(dimensionsByGroup.begin(), dimensionsByGroup.end()) {}
+
   // The name of the dimension that a group spans, or null. Both are ids of strings.
   Id dimensionOf(Id groupName) const {
-    const auto found = dimensions.find(groupName);
+    const auto found = std::ranges::find(dimensions, groupName, &std::pair<Id, Id>::first);
     return found == dimensions.end() ? 0 : found->second;
   }
 
-  std::unordered_map<Id, Id> dimensions;
+  c10::SmallVector<std::pair<Id, Id>, 4> dimensions;
 };
 
 struct Layout {
   Id id = 0;
+  std::shared_ptr<Mesh> mesh;
   std::string src;
   std::string dst;
-  std::shared_ptr<Mesh> mesh;
 };
 
 // Guarded by the GIL. It reads a few attributes to make its key, as hashing two DTensorSpecs costs more than
@@ -43,22 +46,27 @@ class Layouts {
   void releasePython();
 
  private:
-  using Key = c10::SmallVector<int64_t, 24>;
-
   // Reading an attribute of torch's placements goes through pybind11, so recent ones are known by address.
   struct KnownPlacement {
     PyObject* object = nullptr;  // owned
-    int64_t hash = 0;
+    uint64_t hash = 0;
   };
 
-  std::optional<int64_t> hashOf(Describer& describer, py::handle placement);
-  bool appendMesh(Key& key, py::handle spec);
-  bool appendPlacements(Describer& describer, Key& key, py::handle spec);
+  // Each of these returns 0 for what it cannot read.
+  uint64_t serialOf(py::handle mesh);
+  uint64_t hashOfPlacements(Describer& describer, py::handle spec);
+  COMMTRACE_RARE uint64_t learnMesh(py::handle mesh);
+  COMMTRACE_APART uint64_t readPlacement(Describer& describer, py::handle placement, KnownPlacement& known);
 
-  BytesMap<std::shared_ptr<Layout>> layouts_;
+  using Key = std::array<uint64_t, 4>;
+  COMMTRACE_RARE std::shared_ptr<Layout> learn(Describer& describer, py::handle src, py::handle dst,
+                                               c10::ScalarType dtype, py::handle op, int64_t argumentIndex,
+                                               const Key* key);
+
+  WordsMap<4, std::shared_ptr<Layout>> layouts_;
+  WeakMap<uint32_t> meshes_;
+  uint32_t meshesSeen_ = 0;
   std::array<KnownPlacement, 251> placements_;
-  WeakMap<int64_t> meshes_;
-  int64_t meshesSeen_ = 0;
   // The describer keeps both the types and the names alive.
   std::unordered_map<PyTypeObject*, std::vector<PyObject*>> textAttributes_;
 };

@@ -2,35 +2,34 @@
 
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <torch/csrc/autograd/python_variable.h>
 
 #include "causes/redistribution.h"
+#include "python/tensors.h"
 #include "session.h"
 
 namespace commtrace {
 namespace {
 
-bool isTensor(py::handle object) {
-  return object && PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass));
-}
-
 // The compiler redistributes fake tensors while it traces, and nothing moves.
 bool isOnlyTraced(const at::Tensor& tensor) {
   using c10::impl::TorchDispatchModeKey;
   using c10::impl::TorchDispatchModeTLS;
-  return TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE) ||
-         TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FUNCTIONAL) ||
-         tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
+  if (TorchDispatchModeTLS::any_modes_set()) [[unlikely]] {
+    if (TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE) ||
+        TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FUNCTIONAL)) {
+      return true;
+    }
+  }
+  return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
          (tensor.has_storage() && tensor.storage().device_type() == c10::kMeta);
 }
 
 // The result of an asynchronous collective wraps the tensor that will hold the data.
 // Python objects are passed around, because copying a tensor calls into Python to count the reference.
 py::object dataOf(py::handle object) {
-  static PyObject* const kInner = attributeName("elem");
   const bool wraps =
       isTensor(object) && THPVariable_Unpack(object.ptr()).key_set().has(c10::DispatchKey::Python);
-  py::object inner = wraps ? attributeOrNull(object, kInner) : py::object();
+  py::object inner = wraps ? attributeOrNull(object, kAttribute.elem) : py::object();
   return isTensor(inner) ? std::move(inner) : py::reinterpret_borrow<py::object>(object);
 }
 
@@ -48,14 +47,6 @@ py::handle flatArgument(PyObject* arguments, int64_t index) {
   return {};
 }
 
-bool anyRequiresGrad(PyObject* sequence) {
-  PyObject** items = PySequence_Fast_ITEMS(sequence);
-  return std::any_of(items, items + PySequence_Fast_GET_SIZE(sequence), [](PyObject* item) {
-    return PyList_Check(item) ? anyRequiresGrad(item)
-                              : isTensor(item) && THPVariable_Unpack(item).requires_grad();
-  });
-}
-
 // Each of a DTensor and its local tensor misses in-place changes made through the other.
 int64_t versionOf(py::handle dtensor, const at::Tensor& local) {
   const auto& counter = local.unsafeGetTensorImpl()->version_counter();
@@ -69,17 +60,19 @@ int64_t versionOf(py::handle dtensor, const at::Tensor& local) {
 }
 
 bool readShape(py::handle spec, c10::SmallVector<int64_t, 8>& shape) {
-  static PyObject* const kMeta = attributeName("tensor_meta");
-  static PyObject* const kShape = attributeName("shape");
-  const py::object sizes = attributeOrNull(attributeOrNull(spec, kMeta), kShape);
-  if (!sizes || !PyTuple_Check(sizes.ptr())) {
+  // A named tuple that begins with the shape.
+  const py::object meta = attributeOrNull(spec, kAttribute.tensorMeta);
+  const bool hasFields = meta && PyTuple_Check(meta.ptr()) && PyTuple_GET_SIZE(meta.ptr()) > 0;
+  PyObject* sizes = hasFields ? PyTuple_GET_ITEM(meta.ptr(), 0) : Py_None;
+  if (!PyTuple_Check(sizes)) [[unlikely]] {
     return false;
   }
-  for (const py::handle size : py::reinterpret_borrow<py::tuple>(sizes)) {
-    if (!PyLong_Check(size.ptr())) {
+  for (Py_ssize_t dim = 0; dim < PyTuple_GET_SIZE(sizes); ++dim) {
+    PyObject* size = PyTuple_GET_ITEM(sizes, dim);
+    if (!PyLong_Check(size)) [[unlikely]] {
       return false;
     }
-    shape.push_back(PyLong_AsLongLong(size.ptr()));
+    shape.push_back(PyLong_AsLongLong(size));
   }
   return true;
 }
@@ -87,31 +80,30 @@ bool readShape(py::handle spec, c10::SmallVector<int64_t, 8>& shape) {
 // What the callers' frames know of a redistribution and its own arguments do not.
 struct Request {
   Request(const CallStack& stack, py::handle local) {
-    static PyObject* const kOp = attributeName("op");
-    static PyObject* const kLocal = attributeName("_local_tensor");
     const StackInfo& info = stack.info();
     PyObject* index = stack.local(info.argumentIndex);
     if (index == nullptr || !PyLong_Check(index)) {
       // Before any cast to the dtype of the collective.
       dtensor = stack.local(info.tensor);
-      const py::object own = attributeOrNull(dtensor, kLocal);
+      const py::object own = attributeOrNull(dtensor, kAttribute.localTensor);
       input = dataOf(isTensor(own) ? py::handle(own) : local);
       return;
     }
     input = dataOf(local);
     argumentIndex = PyLong_AsLongLong(index);
-    op = attributeOrNull(stack.local(info.operatorSchema), kOp);
+    op = attributeOrNull(stack.local(info.operatorSchema), kAttribute.op);
     PyObject* arguments = stack.local(info.arguments);
     if (arguments == nullptr || !PyTuple_Check(arguments)) {
       return;
     }
-    madeNode = c10::GradMode::is_enabled() && anyRequiresGrad(arguments);
+    madeNode = c10::GradMode::is_enabled() &&
+               anyRequiresGrad(PySequence_Fast_ITEMS(arguments), PyTuple_GET_SIZE(arguments));
     // Lists of numbers are flattened only for operators that also take a list of tensors.
     const bool inRange = argumentIndex < PyTuple_GET_SIZE(arguments);
     for (const py::handle candidate :
          {flatArgument(arguments, argumentIndex),
           py::handle(inRange ? PyTuple_GET_ITEM(arguments, argumentIndex) : nullptr)}) {
-      if (!dtensor && isTensor(candidate) && attributeOrNull(candidate, kLocal).is(local)) {
+      if (!dtensor && isTensor(candidate) && attributeOrNull(candidate, kAttribute.localTensor).is(local)) {
         dtensor = candidate;
       }
     }
@@ -136,14 +128,16 @@ class TracedRedistribute {
     }
   }
 
-  // Not inlined, so that the frames which it reads do not stay on the stack during the redistribution.
-  [[gnu::noinline]] void begin(py::handle local, py::handle src, py::handle dst) {
+  // Apart from its caller, so that the frames which it reads do not stay on the stack during the
+  // redistribution.
+  COMMTRACE_HOT void begin(py::handle local, py::handle src, py::handle dst) {
     const CallStack stack(session_);
+    enclosing_.set(stack);
     Request request(stack, local);
     auto layout =
         session_.layouts.find(session_.describer, src, dst, THPVariable_Unpack(local.ptr()).scalar_type(),
                               request.op, request.argumentIndex);
-    if (!layout) {
+    if (!layout) [[unlikely]] {
       return;
     }
     c10::SmallVector<int64_t, 8> sizes;
@@ -152,7 +146,7 @@ class TracedRedistribute {
     input_ = std::move(request.input);
     format::Redistribution record{};
     record.inputVersion = versionOf(request.dtensor, input());
-    span_.emplace(*layout);
+    span_ = RedistributionSpan(*layout);
     {
       const Lock lock;
       const Cause cause = findCause(lock, session_, stack, refinement.get());
@@ -172,10 +166,13 @@ class TracedRedistribute {
 
   // `result` is null if it raised.
   void end(PyObject* result) {
-    if (!row_) {
+    if (!row_) [[unlikely]] {
       return;
     }
-    const py::error_scope keepsTheException;
+    std::optional<py::error_scope> keepsTheException;
+    if (result == nullptr) [[unlikely]] {
+      keepsTheException.emplace();
+    }
     const py::object output = dataOf(result);
     const uint32_t digest = row_->communicated ? digestOf(input()) : 0;
     input_ = py::object();
@@ -197,15 +194,16 @@ class TracedRedistribute {
 
   Session& session_;
   Redistribution* outer_;
+  EnclosingStack enclosing_;
   py::object input_;
-  std::optional<RedistributionSpan> span_;
+  RedistributionSpan span_;
   std::optional<Redistribution> row_;
 };
 
 // One of the first three parameters, whether it came by position or by name.
 PyObject* parameterOf(PyObject* const* arguments, Py_ssize_t count, PyObject* keywords, int position) {
   constexpr const char* kNames[] = {"local_tensor", "current_spec", "target_spec"};
-  if (position < count) {
+  if (position < count) [[likely]] {
     return arguments[position];
   }
   for (Py_ssize_t index = 0; keywords != nullptr && index < PyTuple_GET_SIZE(keywords); ++index) {
@@ -217,8 +215,8 @@ PyObject* parameterOf(PyObject* const* arguments, Py_ssize_t count, PyObject* ke
 }
 
 // Python follows these, for the debug layer and to label what the compiler makes of them.
-PyObject* redistributeOnlyTraced(Session& session, const std::array<py::handle, 3>& parameters,
-                                 c10::function_ref<PyObject*()> redistribute) {
+COMMTRACE_RARE PyObject* redistributeOnlyTraced(Session& session, const std::array<py::handle, 3>& parameters,
+                                                c10::function_ref<PyObject*()> redistribute) {
   const auto& [local, src, dst] = parameters;
   session.describer.tell("fake_redistribution_started", local, src, dst);
   auto result = py::reinterpret_steal<py::object>(redistribute());
@@ -227,14 +225,14 @@ PyObject* redistributeOnlyTraced(Session& session, const std::array<py::handle, 
   return result.release().ptr();
 }
 
-PyObject* redistributeTraced(PyObject* original, PyObject* const* arguments, Py_ssize_t count,
-                             PyObject* keywords) {
+COMMTRACE_HOT PyObject* redistributeTraced(PyObject* original, PyObject* const* arguments, Py_ssize_t count,
+                                           PyObject* keywords) {
   const auto redistribute = [&] { return PyObject_Vectorcall(original, arguments, count, keywords); };
-  const auto session = Session::current();
+  const auto session = Session::currentUnderGil();
   const py::handle local = parameterOf(arguments, count, keywords, 0);
   const py::handle src = parameterOf(arguments, count, keywords, 1);
   const py::handle dst = parameterOf(arguments, count, keywords, 2);
-  if (!session || !isTensor(local) || !src || !dst) {
+  if (!session || !isTensor(local) || !src || !dst) [[unlikely]] {
     return redistribute();
   }
   try {
@@ -247,8 +245,7 @@ PyObject* redistributeTraced(PyObject* original, PyObject* const* arguments, Py_
     session->guard([&] { traced.end(result.ptr()); });
     return result.release().ptr();
   } catch (py::error_already_set& interrupt) {
-    interrupt.restore();
-    return nullptr;
+    return raiseInPython(interrupt);
   }
 }
 

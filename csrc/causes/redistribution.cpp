@@ -14,7 +14,7 @@ Redistribution::Redistribution(const Lock& lock, Session& session, const Cause& 
   record.layout = layout_->id;
   record.context = cause.context(lock, session);
   record.thread = nativeThreadId();
-  if (!shape) {
+  if (!shape) [[unlikely]] {
     record.dimensions = Record::kShapeUnknown;
   } else if (shape->size() <= Record::kInlineDimensions &&
              std::ranges::all_of(*shape, [](int64_t size) { return size >= 0 && size <= UINT32_MAX; })) {
@@ -28,7 +28,7 @@ Redistribution::Redistribution(const Lock& lock, Session& session, const Cause& 
     Record stamped = record;
     recording->stamp(lock, stamped, cause.afterOptimizer);
     const auto& row = rows_.emplace_back(Row<Record>{recording, recording->journal.append(stamped)});
-    if (record.dimensions == Record::kShapeAttached) {
+    if (record.dimensions == Record::kShapeAttached) [[unlikely]] {
       recording->journal.attach(format::Attachment::Shape, row.slot.id, bytesOf(*shape));
     }
   }
@@ -79,9 +79,13 @@ int64_t Redistribution::idIn(const Recording& recording) const {
 
 RedistributionSpan::RedistributionSpan(const Layout& layout) {
   if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) {
-    function_.emplace(std::move(*callbacks));
-    function_->before(detail::safeForKineto("redistribute " + layout.src + " -> " + layout.dst));
+    open(std::move(*callbacks), layout);
   }
+}
+
+void RedistributionSpan::open(at::StepCallbacks&& callbacks, const Layout& layout) {
+  function_ = std::make_unique<at::RecordFunction>(std::move(callbacks));
+  function_->before(detail::safeForKineto("redistribute " + layout.src + " -> " + layout.dst));
 }
 
 }  // namespace commtrace

@@ -20,8 +20,9 @@ class Redistribution {
   static Redistribution*& running();
 
   // The row for a collective of compiled code, in which a redistribution is nothing but its collectives.
-  static std::shared_ptr<Redistribution> compiled(const Lock& lock, Session& session, const Cause& cause,
-                                                  const Refinement& refinement);
+  COMMTRACE_APART static std::shared_ptr<Redistribution> compiled(const Lock& lock, Session& session,
+                                                                  const Cause& cause,
+                                                                  const Refinement& refinement);
 
   void end(const Lock&, bool failed, int64_t outputId = -1, uint32_t inputDigest = 0) const;
 
@@ -40,10 +41,13 @@ class Redistribution {
 // Names a redistribution in torch.profiler's trace, while one is active.
 class RedistributionSpan {
  public:
+  RedistributionSpan() = default;
   explicit RedistributionSpan(const Layout& layout);
 
  private:
-  std::optional<at::RecordFunction> function_;
+  COMMTRACE_RARE void open(at::StepCallbacks&& callbacks, const Layout& layout);
+
+  std::unique_ptr<at::RecordFunction> function_;
 };
 
 }  // namespace commtrace

@@ -29,9 +29,12 @@ std::string nameOfNode(const torch::autograd::Node& node) {
 }  // namespace
 
 RunningNode::RunningNode() : graphTask(torch::autograd::get_current_graph_task_id()) {
-  if (!inBackward()) {
-    return;
+  if (inBackward()) {
+    readNode();
   }
+}
+
+void RunningNode::readNode() {
   if (const auto node = torch::autograd::get_current_node()) {
     exists = true;
     name = nameOfNode(*node);

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <string>
 
+#include "hot_path.h"
+
 namespace commtrace {
 
 // What the autograd engine is running on this thread. Asking torch can take the GIL, so this is read before
@@ -20,6 +22,9 @@ struct RunningNode {
   uint64_t sequence = 0;
   // Whose gradient the node accumulates, if it does. Such nodes have no place in the forward order.
   const void* parameter = nullptr;
+
+ private:
+  COMMTRACE_APART void readNode();
 };
 
 }  // namespace commtrace

@@ -16,10 +16,12 @@ uint64_t keyOf(const CommtraceFrame& frame, int place) {
   return reinterpret_cast<uintptr_t>(frame.code) + (static_cast<uint64_t>(place) << 47);
 }
 
-int lineOf(const CommtraceFrame& frame) { return PyCode_Addr2Line(frame.code, frame.offset); }
+py::handle codeOf(const CommtraceFrame& frame) { return reinterpret_cast<PyObject*>(frame.code); }
 
-py::tuple codeAndLine(const CommtraceFrame& frame) {
-  return py::make_tuple(py::handle(reinterpret_cast<PyObject*>(frame.code)), lineOf(frame));
+std::vector<CommtraceFrame> ownFrames() {
+  std::vector<CommtraceFrame> frames(kCommtraceMostFrames);
+  frames.resize(commtraceOwnFrames(frames.data()));
+  return frames;
 }
 
 // Python may let another thread in, so no iterator is held across the question.
@@ -32,61 +34,22 @@ Value remembered(std::unordered_map<uint64_t, Value>& answers, uint64_t key, Que
   return answers[key] = std::move(answer);
 }
 
-}  // namespace
-
-CallStack::CallStack(Session& session) {
-  count_ = commtraceOwnFrames(frames_.data(), frames_.size());
-  uint64_t key = count_;
-  for (size_t depth = 0; depth < count_; ++depth) {
-    key = mixHash(key, keyOf(frames_[depth], frames_[depth].offset));
-  }
-  bool full = false;
-  {
-    const Lock lock;
-    if (const auto found = session.stacks.known.find(key); found != session.stacks.known.end()) {
-      info_ = found->second;
-      return;
-    }
-    full = runsPython() && session.stacks.known.size() >= kMostStacks;
-  }
-  const auto question = [&](py::handle describer) {
-    if (full) {
-      Lock(), session.stacks = Stacks();
-      describer.attr("forget_stacks")();
-    }
-    return describe(session, describer);
-  };
-  info_ = std::make_shared<StackInfo>(runsPython() ? session.describer.ask(question).value_or(StackInfo())
-                                                   : StackInfo());
-  const Lock lock;
-  session.stacks.known[key] = info_;
-}
-
-py::list CallStack::firstArguments() const {
-  py::list arguments;
-  for (size_t depth = count_; depth-- > 0;) {
-    PyObject* first =
-        frames_[depth].code->co_argcount > 0 ? commtraceFrameLocal(&frames_[depth], 0) : nullptr;
-    if (first != nullptr) {
-      arguments.append(py::handle(first));
-    }
-  }
-  return arguments;
-}
-
-StackInfo CallStack::describe(Session& session, py::handle describer) const {
+StackInfo describeOwnStack(Session& session, py::handle describer) {
   Stacks& stacks = session.stacks;
+  const auto lineOf = [&](const CommtraceFrame& frame) {
+    return remembered(stacks.lineNumbers, keyOf(frame, frame.offset),
+                      [&] { return PyCode_Addr2Line(frame.code, frame.offset); });
+  };
+  const std::vector<CommtraceFrame> frames = ownFrames();
   std::vector<const CommtraceFrame*> userFrames;
   // The shape leaves out the user's lines, and every frame beyond the user's outermost call into torch.
   // It goes by lines, because a call's offset moves whenever the interpreter specialises it anew.
   uint64_t running = 0;
   uint64_t shape = 0;
   bool inTorch = true;
-  for (size_t depth = 0; depth < count_; ++depth) {
-    const CommtraceFrame& frame = frames_[depth];
-    const Role role = remembered(stacks.roles, keyOf(frame, 0), [&] {
-      return describer.attr("role")(py::handle(reinterpret_cast<PyObject*>(frame.code))).cast<Role>();
-    });
+  for (const CommtraceFrame& frame : frames) {
+    const Role role = remembered(stacks.roles, keyOf(frame, 0),
+                                 [&] { return describer.attr("role")(codeOf(frame)).cast<Role>(); });
     running = mixHash(running + 1, keyOf(frame, role == Role::User ? 0 : lineOf(frame)));
     inTorch |= role == Role::Torch || role == Role::Boundary;
     shape = inTorch ? running : shape;
@@ -103,21 +66,24 @@ StackInfo CallStack::describe(Session& session, py::handle describer) const {
   if (const auto found = stacks.shapes.find(shape); found != stacks.shapes.end()) {
     info = found->second;
   } else {
-    py::list frames;
-    for (size_t depth = 0; depth < count_; ++depth) {
-      frames.append(codeAndLine(frames_[depth]));
+    py::list lines;
+    for (const CommtraceFrame& frame : frames) {
+      lines.append(py::make_tuple(codeOf(frame), PyCode_Addr2Line(frame.code, frame.offset)));
     }
-    info = describer.attr("stack")(frames).cast<StackInfo>();
+    std::vector<Probe> probes;
+    std::tie(info, probes) = describer.attr("stack")(lines).cast<std::pair<StackInfo, std::vector<Probe>>>();
     // A refiner may use what the shape leaves out.
     if (info.refiner < 0) {
       stacks.shapes[shape] = info;
+    } else {
+      stacks.refinerProbes[info.refiner] = std::move(probes);
     }
   }
 
   std::vector<int64_t> row;
   for (const CommtraceFrame* frame : userFrames) {
     const auto [function, code, place] = remembered(stacks.lines, keyOf(*frame, lineOf(*frame)), [&] {
-      return describer.attr("line")(*codeAndLine(*frame)).cast<std::array<Id, 3>>();
+      return describer.attr("line")(codeOf(*frame), lineOf(*frame)).cast<std::array<Id, 3>>();
     });
     if (row.empty()) {
       row = {function, code};
@@ -126,6 +92,41 @@ StackInfo CallStack::describe(Session& session, py::handle describer) const {
   }
   info.stack = row.empty() ? 0 : session.definitions.intern(Lock(), format::Definition::Stack, bytesOf(row));
   return info;
+}
+
+}  // namespace
+
+CallStack::CallStack(Session& session) : key_(commtraceStackKey(EnclosingStack::current())) {
+  if (const Lock lock; const StackInfo* known = valueOf(session.stacks.known, key_.hash)) {
+    info_ = *known;
+    return;
+  }
+  learn(session);
+}
+
+void CallStack::learn(Session& session) {
+  const auto question = [&](py::handle describer) {
+    if (Lock(), session.stacks.known.size() >= kMostStacks) {
+      Lock(), session.stacks = Stacks();
+      describer.attr("forget_stacks")();
+    }
+    return describeOwnStack(session, describer);
+  };
+  if (runsPython()) {
+    info_ = session.describer.ask(question).value_or(StackInfo());
+  }
+  const Lock lock;
+  session.stacks.known[key_.hash] = info_;
+}
+
+py::list CallStack::firstArguments() {
+  py::list arguments;
+  for (const CommtraceFrame& frame : ownFrames()) {
+    if (PyObject* first = frame.code->co_argcount > 0 ? commtraceFrameLocal(frame.frame, 0, 0) : nullptr) {
+      arguments.insert(0, py::handle(first));
+    }
+  }
+  return arguments;
 }
 
 }  // namespace commtrace

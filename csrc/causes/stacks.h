@@ -2,12 +2,10 @@
 #pragma once
 
 #include <array>
-#include <memory>
 #include <unordered_map>
 #include <vector>
 
 #include "causes/running_node.h"
-#include "collectives/sites.h"
 #include "journal/definitions.h"
 #include "python/describer.h"
 #include "python/frames.h"
@@ -18,11 +16,11 @@ class Session;
 
 // Names a local variable of one of a stack's frames.
 struct Probe {
-  int depth = -1;
-  int slot = 0;
+  int16_t depth = -1;
+  uint16_t slot = 0;
 };
 
-// Filled in by commtrace.capture.stacks, which explains the fields.
+// Filled in by commtrace.capture.stacks, which explains the fields. With its key, it fits one cache line.
 struct StackInfo {
   Id stack = 0;
   Id cause = 0;
@@ -37,36 +35,52 @@ struct StackInfo {
   Probe operatorSchema;
   Probe argumentIndex;
   Probe arguments;
+  Probe mesh;
   int refiner = -1;
-  std::vector<Probe> refinerProbes;
-
-  // Guarded by the tracer's lock.
-  mutable LastAnswer<6, Id> lastContext;
-  mutable LastAnswer<8, Site> lastSite;
 };
+static_assert(sizeof(StackInfo) <= 48);
 
 // The calling thread's stack. It is valid until the caller returns to Python.
 class CallStack {
  public:
-  explicit CallStack(Session& session);
+  COMMTRACE_HOT explicit CallStack(Session& session);
 
-  bool runsPython() const { return count_ > 0; }
-  const StackInfo& info() const { return *info_; }
+  bool runsPython() const { return key_.frame != nullptr; }
+  const StackInfo& info() const { return info_; }
   const RunningNode& node() const { return node_; }
   // The first argument of each frame, outermost first. Needs the GIL.
-  py::list firstArguments() const;
+  COMMTRACE_RARE static py::list firstArguments();
   // Borrowed, and null if unbound.
   PyObject* local(Probe probe) const {
-    return probe.depth < 0 ? nullptr : commtraceFrameLocal(&frames_[probe.depth], probe.slot);
+    return probe.depth < 0 ? nullptr : commtraceFrameLocal(key_.frame, probe.depth, probe.slot);
   }
 
  private:
-  StackInfo describe(Session& session, py::handle describer) const;
+  friend class EnclosingStack;
+
+  COMMTRACE_RARE void learn(Session& session);
 
   RunningNode node_;
-  std::shared_ptr<const StackInfo> info_;
-  size_t count_ = 0;
-  std::array<CommtraceFrame, 256> frames_;
+  CommtraceStackKey key_;
+  StackInfo info_;
+};
+
+// While the call that a stack ends in runs, stacks inside it need not walk its frames again.
+class EnclosingStack {
+ public:
+  EnclosingStack() : outer_(current()) {}
+  EnclosingStack(const EnclosingStack&) = delete;
+  ~EnclosingStack() { current() = outer_; }
+
+  void set(const CallStack& stack) { current() = stack.key_; }
+
+  static CommtraceStackKey& current() {
+    thread_local CommtraceStackKey key{};
+    return key;
+  }
+
+ private:
+  const CommtraceStackKey outer_;
 };
 
 // Whose code a frame runs. Frames beyond a boundary, such as the caller of backward(), are left out.
@@ -74,13 +88,15 @@ enum class Role { User, Torch, Standard, Boundary };
 
 // All are keyed on code addresses and offsets. Python keeps that code alive until it is told to forget it.
 struct Stacks {
-  std::unordered_map<uint64_t, std::shared_ptr<const StackInfo>> known;  // guarded by the tracer's lock
+  FlatMap<uint64_t, StackInfo> known;  // guarded by the tracer's lock
 
   // The parts of stacks, guarded by the GIL. With them, most new stacks need no Python, which takes hundreds
   // of microseconds to read one.
   std::unordered_map<uint64_t, Role> roles;
+  std::unordered_map<uint64_t, int> lineNumbers;
   std::unordered_map<uint64_t, StackInfo> shapes;
   std::unordered_map<uint64_t, std::array<Id, 3>> lines;
+  std::unordered_map<int, std::vector<Probe>> refinerProbes;
 };
 
 }  // namespace commtrace

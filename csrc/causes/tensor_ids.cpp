@@ -2,10 +2,13 @@
 
 #include <cstring>
 
-#include "bytes_map.h"
+#include "maps.h"
 
 namespace commtrace {
 namespace {
+
+// What a digest reads in one place.
+using Piece = std::array<uint64_t, 8>;
 
 bool hasPlainStorage(const at::Tensor& tensor) {
   // Not layout(), which a subclass may answer in Python. Sparse tensors have no storage.
@@ -16,40 +19,36 @@ bool hasPlainStorage(const at::Tensor& tensor) {
 }  // namespace
 
 int64_t TensorIds::of(const Lock&, const at::Tensor& tensor) {
-  if (!hasPlainStorage(tensor)) {
+  if (!hasPlainStorage(tensor)) [[unlikely]] {
     return -1;
   }
   // Past any override of a subclass, which would run Python.
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   uint64_t view = mixHash(static_cast<uint64_t>(tensor.scalar_type()) << 56, impl.storage_offset_default());
-  for (const c10::IntArrayRef extents : {impl.sizes_default(), impl.strides_default()}) {
-    for (const int64_t extent : extents) {
-      view = mixHash(view + 1, extent);
-    }
+  const c10::IntArrayRef sizes = impl.sizes_default(), strides = impl.strides_default();
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    view = mixHash(mixHash(view + 1, sizes[dim]), strides[dim]);
   }
-  const Key key{impl.unsafe_storage().unsafeGetStorageImpl(), view};
+  c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
+  const Key key{storage, view};
   for (const Entry& entry : young_) {
     if (entry.key == key) {
       return entry.id;
     }
   }
   // Its strong references count as one weak one, and ours as another. With no third, it is not in the table.
-  auto weak = impl.unsafe_storage().getWeakStorageImpl();
-  if (weak.weak_use_count() > 2) {
-    if (const auto found = entries_.find(key); found != entries_.end()) {
-      return found->second.id;
-    }
+  auto weak = c10::weak_intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage);
+  if (const Entry* old = weak.weak_use_count() > 2 ? findOld(key) : nullptr) {
+    return old->id;
   }
-  auto place = std::ranges::find_if(young_, [](const Entry& entry) { return entry.storage.expired(); });
-  if (place == young_.end()) {
-    place = std::ranges::min_element(young_, {}, &Entry::id);
-    keep(std::move(*place));
-  }
-  *place = {key, std::move(weak), next_};
+  const auto free = std::ranges::find_if(young_, [](const Entry& entry) { return entry.storage.expired(); });
+  (free != young_.end() ? *free : keepOldest()) = {key, std::move(weak), next_};
   return next_++;
 }
 
-void TensorIds::keep(Entry entry) {
+const TensorIds::Entry* TensorIds::findOld(const Key& key) const { return valueOf(entries_, key); }
+
+TensorIds::Entry& TensorIds::keepOldest() {
   if (entries_.size() >= sweepAt_) {
     std::erase_if(entries_, [](const auto& pair) { return pair.second.storage.expired(); });
     // Ever new views of one long-lived buffer would otherwise pile up. Ids are still never reused.
@@ -58,35 +57,42 @@ void TensorIds::keep(Entry entry) {
     }
     sweepAt_ = 2 * entries_.size() + 64;
   }
-  const Key key = entry.key;
-  entries_.emplace(key, std::move(entry));
+  Entry& oldest = *std::ranges::min_element(young_, {}, &Entry::id);
+  entries_.emplace(Key(oldest.key), std::move(oldest));
+  return oldest;
 }
 
 uint32_t digestOf(const at::Tensor& tensor) {
-  if (!hasPlainStorage(tensor) || tensor.key_set().has(c10::DispatchKey::Python) || !tensor.is_cpu() ||
-      tensor.numel() == 0) {
+  if (!hasPlainStorage(tensor) || tensor.key_set().has(c10::DispatchKey::Python) || !tensor.is_cpu()) {
     return 0;
   }
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const c10::IntArrayRef sizes = impl.sizes_default(), strides = impl.strides_default();
   size_t extent = 1;
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    extent += (tensor.size(dim) - 1) * tensor.stride(dim);
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    extent += (sizes[dim] - 1) * strides[dim];
   }
-  const size_t start = tensor.storage_offset() * tensor.itemsize();
-  const size_t size = extent * tensor.itemsize();
-  const auto* bytes = static_cast<const char*>(tensor.storage().data());
+  const size_t itemSize = impl.itemsize();
+  const size_t start = impl.storage_offset_default() * itemSize;
+  const size_t size = extent * itemSize;
+  const auto* bytes = static_cast<const char*>(impl.unsafe_storage().data());
   // FSDP shrinks the storage of tensors that are still alive.
-  if (bytes == nullptr || start + size > tensor.storage().nbytes()) {
+  if (impl.numel_default() == 0 || bytes == nullptr || start + size > impl.unsafe_storage().nbytes())
+      [[unlikely]] {
     return 0;
   }
-  constexpr size_t kPieces = 16;
-  constexpr size_t kPieceSize = 64;
-  const size_t gap = size > kPieces * kPieceSize ? (size - kPieceSize) / (kPieces - 1) : kPieceSize;
+  bytes += start;
   uint64_t hash = size;
-  for (size_t piece = 0; piece < kPieces && piece * gap < size; ++piece) {
-    uint64_t words[kPieceSize / sizeof(uint64_t)] = {};
-    std::memcpy(words, bytes + start + piece * gap, std::min(kPieceSize, size - piece * gap));
-    for (const uint64_t word : words) {
-      hash = mixHash(hash + 1, word);
+  if (size < sizeof(Piece)) {
+    hash = BytesHash()({bytes, size});
+  } else {
+    constexpr size_t kPieces = 16;
+    const size_t last = size - sizeof(Piece);
+    const size_t gap = std::max((last + kPieces - 2) / (kPieces - 1), sizeof(Piece));
+    for (size_t offset = 0; offset < last + gap; offset += gap) {
+      Piece piece;
+      std::memcpy(&piece, bytes + std::min(offset, last), sizeof(piece));
+      hash = mixHash(hash, WordsHash()(piece));
     }
   }
   return static_cast<uint32_t>(hash >> 32) | 1;

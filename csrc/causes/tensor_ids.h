@@ -15,7 +15,7 @@ namespace commtrace {
 class TensorIds {
  public:
   // -1 for a tensor without storage.
-  int64_t of(const Lock&, const at::Tensor& tensor);
+  COMMTRACE_HOT int64_t of(const Lock&, const at::Tensor& tensor);
 
  private:
   struct Key {
@@ -33,7 +33,9 @@ class TensorIds {
     int64_t id = -1;
   };
 
-  void keep(Entry entry);
+  COMMTRACE_APART const Entry* findOld(const Key& key) const;
+  // Returns the young place that it has freed.
+  COMMTRACE_APART Entry& keepOldest();
 
   // Most tensors die young. Their places here are soon free again, and they never cost an allocation.
   std::array<Entry, 4> young_;

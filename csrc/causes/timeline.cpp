@@ -18,12 +18,19 @@ constexpr size_t kMostThreads = 64;
 
 Timelines::Timeline& Timelines::ofThisThread() {
   const uint64_t thread = at::RecordFunction::currentThreadId();
+  if (thread != latestThread_) {
+    switchTo(thread);
+  }
+  return *latest_;
+}
+
+void Timelines::switchTo(uint64_t thread) {
   if (threads_.size() >= kMostThreads && !threads_.contains(thread)) {
     threads_.erase(std::ranges::min_element(threads_, {}, [](const auto& pair) { return pair.second.used; }));
   }
-  Timeline& timeline = threads_[thread];
-  timeline.used = ++uses_;
-  return timeline;
+  latest_ = &threads_[thread];
+  latest_->used = ++switches_;
+  latestThread_ = thread;
 }
 
 void Timelines::append(Timeline& timeline, const Point& point) {

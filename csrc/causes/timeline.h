@@ -21,13 +21,13 @@ struct Origin {
 class Timelines {
  public:
   // The nodes that this thread makes from now on come from `origin`.
-  void enter(const Lock&, const Origin& origin);
+  COMMTRACE_HOT void enter(const Lock&, const Origin& origin);
   // Only the node that this thread made last comes from `origin`. The first such claim stands.
-  void claimLastNode(const Lock&, const Origin& origin);
+  COMMTRACE_HOT void claimLastNode(const Lock&, const Origin& origin);
   // Empty if the node was made outside any module, before the trace, or too long ago.
   Origin find(const Lock&, uint64_t thread, uint64_t sequence) const;
 
-  void stepEnded(const Lock&);
+  COMMTRACE_APART void stepEnded(const Lock&);
 
  private:
   struct Point {
@@ -42,10 +42,14 @@ class Timelines {
   };
 
   Timeline& ofThisThread();
-  static void append(Timeline& timeline, const Point& point);
+  COMMTRACE_RARE void switchTo(uint64_t thread);
+  COMMTRACE_HOT static void append(Timeline& timeline, const Point& point);
 
   std::unordered_map<uint64_t, Timeline> threads_;
-  uint64_t uses_ = 0;
+  // Nearly always, one thread makes all the nodes.
+  uint64_t latestThread_ = 0;
+  Timeline* latest_ = nullptr;
+  uint64_t switches_ = 0;
 };
 
 }  // namespace commtrace

@@ -8,31 +8,32 @@ namespace {
 using format::Attachment;
 using format::Status;
 
-void attachLists(Journal& journal, int64_t id, const Message& message) {
+// Whether the bytes cannot be told from the elements.
+bool hasOddBytes(const Message& message) {
+  const int64_t size = message.elementSize();
+  return message.in.bytes != message.in.numel * size || message.out.bytes != message.out.numel * size;
+}
+
+COMMTRACE_APART void attachLists(Journal& journal, int64_t id, const Message& message) {
   if (message.in.splits) {
     journal.attach(Attachment::InSplits, id, bytesOf(*message.in.splits));
   }
   if (message.out.splits) {
     journal.attach(Attachment::OutSplits, id, bytesOf(*message.out.splits));
   }
-  const int64_t size = message.elementSize();
-  if (message.in.bytes != message.in.numel * size || message.out.bytes != message.out.numel * size) {
+  if (hasOddBytes(message)) {
     journal.attach(Attachment::Bytes, id, bytesOf(std::array{message.in.bytes, message.out.bytes}));
   }
 }
 
 // Notes the backend's own count in each trace that has not met the group yet.
-void startGroup(Session& session, const Group& group, c10d::ProcessGroup* processGroup,
-                const Message& message) {
-  const auto isNew = [&](const auto& recording) { return !recording->counters.contains(group.id); };
-  if (const Lock lock; std::ranges::none_of(session.recordings, isNew)) {
-    return;
-  }
+COMMTRACE_RARE void startGroup(Session& session, const Group& group, c10d::ProcessGroup* processGroup,
+                               const Message& message) {
   const std::array<int64_t, 1> row{
       processGroup ? backendSequenceOf(*processGroup, message.device.value_or(c10::kCPU).type()) : -1};
   const Lock lock;
   for (const auto& recording : session.recordings) {
-    if (recording->counters.try_emplace(group.id).second) {
+    if (recording->counters.emplace(group.id, SeqCounters()).second) {
       recording->journal.define(format::Definition::GroupStart, group.id, bytesOf(row));
     }
   }
@@ -52,9 +53,11 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
                      : refinement   ? refinement->mesh.get()
                                     : nullptr;
   site_ = session.sites.find(session, message, *group_, processGroup,
-                             mesh ? std::optional(mesh->dimensionOf(group_->nameId)) : std::nullopt,
-                             stack.info().lastSite);
-  startGroup(session, *group_, processGroup, message);
+                             mesh ? std::optional(mesh->dimensionOf(group_->nameId)) : std::nullopt);
+  const auto hasMetGroup = [&](const auto& recording) { return valueOf(recording->counters, group_->id); };
+  if (Lock(), !std::ranges::all_of(session.recordings, hasMetGroup)) {
+    startGroup(session, *group_, processGroup, message);
+  }
 
   format::Collective record{};
   record.inNumel = message.in.numel;
@@ -74,7 +77,7 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
     if (stack.info().madeNode && cause.origin.module == 0) {
       session.timelines.claimLastNode(lock, cause.origin);
     }
-    if (isCompiled) {
+    if (isCompiled) [[unlikely]] {
       compiled_ = Redistribution::compiled(lock, session, cause, *refinement);
       redistribution = compiled_.get();
     }
@@ -88,7 +91,9 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
       own.redistribution = redistribution ? redistribution->idIn(*recording) : -1;
       recording->stamp(lock, own, cause.afterOptimizer);
       // Lists go first, so that a reader of a live file never sees a record without them.
-      attachLists(recording->journal, recording->journal.nextId<format::Collective>(), message);
+      if (message.in.splits || message.out.splits || hasOddBytes(message)) [[unlikely]] {
+        attachLists(recording->journal, recording->journal.nextId<format::Collective>(), message);
+      }
       rows_.push_back({recording, recording->journal.append(own)});
     }
   }
@@ -112,12 +117,16 @@ void Call::tellObservers(Session& session, const Message& message) const {
 }
 
 int64_t* Call::counterIn(Recording& recording) const {
+  SeqCounters* counters = valueOf(recording.counters, group_->id);
+  return counters && op_ != Op::Send && op_ != Op::Recv ? &counters->collectives : rareCounterIn(recording);
+}
+
+int64_t* Call::rareCounterIn(Recording& recording) const {
   SeqCounters& counters = recording.counters[group_->id];
   if (op_ != Op::Send && op_ != Op::Recv) {
     return &counters.collectives;
   }
-  return peer_ < 0 ? nullptr
-                   : &(op_ == Op::Send ? counters.sends : counters.receives)[static_cast<int>(peer_)];
+  return peer_ < 0 ? nullptr : &counters.messages[op_ == Op::Send ? peer_ : ~peer_];
 }
 
 void Call::leaveBackend(const Lock& lock, bool failed) {
@@ -126,7 +135,7 @@ void Call::leaveBackend(const Lock& lock, bool failed) {
     record.blocked += returned_ - issued_;
     record.flags &= ~format::kWaiting;
   });
-  if (compiled_) {
+  if (compiled_) [[unlikely]] {
     compiled_->end(lock, failed);
   }
 }

@@ -14,8 +14,9 @@ namespace commtrace {
 class Call {
  public:
   // Publishes the record. `processGroup` may be null, and `ownSeq` is given, for a custom collective.
-  Call(Session& session, const CallStack& stack, const Message& message, std::shared_ptr<const Group> group,
-       c10d::ProcessGroup* processGroup, std::optional<int64_t> ownSeq);
+  COMMTRACE_HOT Call(Session& session, const CallStack& stack, const Message& message,
+                     std::shared_ptr<const Group> group, c10d::ProcessGroup* processGroup,
+                     std::optional<int64_t> ownSeq);
 
   const Group& group() const { return *group_; }
   const Site& site() const { return site_; }
@@ -27,7 +28,7 @@ class Call {
   // The backend's function has returned. A null Work from a host backend means that the call is also `over`.
   void returned(bool over);
   // The backend's function threw. Unless it `tookPart`, its peers never saw the call, which so has no `seq`.
-  void threw(std::string_view error, bool tookPart);
+  COMMTRACE_RARE void threw(std::string_view error, bool tookPart);
 
   void waitBegan(int64_t time);
   void waitEnded(int64_t began, int64_t time);
@@ -38,15 +39,18 @@ class Call {
   // The first end stands, but a success replaces a failure, since a wait that timed out can be tried again.
   // `time` is 0 if unknown.
   void done(int64_t time, bool exact);
-  void failed(std::string_view error);
+  COMMTRACE_RARE void failed(std::string_view error);
 
   void startedOnDevice(int64_t time);
   // `startExact` says that the span is the collective's own time on the device.
   void doneOnDevice(int64_t start, int64_t end, bool startExact, bool endExact);
 
  private:
-  void tellObservers(Session& session, const Message& message) const;
+  COMMTRACE_RARE void tellObservers(Session& session, const Message& message) const;
+  // Null for a receive whose source is not known yet.
   int64_t* counterIn(Recording& recording) const;
+  // For a send or receive, or a trace that has only just begun.
+  COMMTRACE_APART int64_t* rareCounterIn(Recording& recording) const;
   void leaveBackend(const Lock& lock, bool failed);
   void markDone(const Lock& lock, int64_t time, uint32_t flags);
 

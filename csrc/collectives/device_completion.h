@@ -10,11 +10,11 @@ namespace commtrace {
 class DeviceLaunch {
  public:
   // To be made just before the backend gets the call.
-  DeviceLaunch(Session& session, const Message& message, const Call& call);
+  COMMTRACE_APART DeviceLaunch(Session& session, const Message& message, const Call& call);
 
   // Returns the Work to hand to the caller.
-  c10::intrusive_ptr<c10d::Work> follow(const std::shared_ptr<Call>& call,
-                                        c10::intrusive_ptr<c10d::Work> work);
+  COMMTRACE_APART c10::intrusive_ptr<c10d::Work> follow(const std::shared_ptr<Call>& call,
+                                                        c10::intrusive_ptr<c10d::Work> work);
 
  private:
   std::shared_ptr<Device> device_;

@@ -58,10 +58,10 @@ std::shared_ptr<const Group> defineGroup(const Lock& lock, Session& session, Gro
 }  // namespace
 
 Groups::Entry& Groups::entryOf(c10d::ProcessGroup& group) {
-  if (const auto found = entries_.find(&group); found != entries_.end()) {
-    return found->second;
+  if (Entry* known = valueOf(entries_, &group)) {
+    return *known;
   }
-  std::erase_if(entries_, [](const auto& pair) { return pair.second.weak.expired(); });
+  eraseIf(entries_, [](const Entry& entry) { return entry.weak.expired(); });
   const c10::weak_intrusive_ptr<c10d::ProcessGroup> weak(
       c10::intrusive_ptr<c10d::ProcessGroup>::reclaim_copy(&group));
   return entries_.emplace(&group, Entry{weak, nullptr, 0}).first->second;
@@ -74,10 +74,14 @@ std::shared_ptr<const Group> Groups::find(Session& session, c10d::ProcessGroup& 
   }
   {
     const Lock lock;
-    if (auto known = entryOf(group).group) {
-      return known;
+    if (const Entry* entry = valueOf(entries_, &group); entry && entry->group) {
+      return entry->group;
     }
   }
+  return learn(session, group, runsPython);
+}
+
+std::shared_ptr<const Group> Groups::learn(Session& session, c10d::ProcessGroup& group, bool runsPython) {
   Group found;
   found.rank = group.getRank();
   found.size = group.getSize();

@@ -5,7 +5,6 @@
 #include <memory>
 #include <string>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-#include <unordered_map>
 #include <vector>
 
 #include "journal/definitions.h"
@@ -21,13 +20,13 @@ struct Group {
 
   Id id = 0;
   Id nameId = 0;
-  std::string name;
-  std::string description;
+  // The mesh dimension that it stands for when a call's own mesh is not known. Guarded by the tracer's lock.
+  mutable Id dimension = 0;
   int rank = -1;
   int size = -1;
   std::vector<int64_t> ranks;  // empty if unknown
-  // The mesh dimension that it stands for when a call's own mesh is not known. Guarded by the tracer's lock.
-  mutable Id dimension = 0;
+  std::string name;
+  std::string description;
 };
 
 class Groups {
@@ -51,9 +50,11 @@ class Groups {
     Id dimension;  // kept here until the group is first used
   };
 
+  COMMTRACE_RARE std::shared_ptr<const Group> learn(Session& session, c10d::ProcessGroup& group,
+                                                    bool runsPython);
   Entry& entryOf(c10d::ProcessGroup& group);
 
-  std::unordered_map<const c10d::ProcessGroup*, Entry> entries_;
+  FlatMap<const c10d::ProcessGroup*, Entry> entries_;
   BytesMap<std::shared_ptr<const Group>> foreign_;
 };
 

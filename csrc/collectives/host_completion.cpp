@@ -76,17 +76,18 @@ c10::intrusive_ptr<c10::ivalue::Future> futureOf(c10d::Work& work) {
 }
 
 // Callers test for this type, so it must not be hidden. It is complete from the start.
-bool isFakeWork(const c10d::Work& work) { return std::strstr(typeid(work).name(), "FakeWork") != nullptr; }
-
-}  // namespace
-
-c10::intrusive_ptr<c10d::Work> followOnHost(Session& session, const std::shared_ptr<Call>& call,
-                                            bool fromAnySource, c10::intrusive_ptr<c10d::Work> work) {
-  const bool over = !work || isFakeWork(*work);
-  call->returned(over);
-  if (over) {
-    return work;
+bool isFakeWork(const c10d::Work& work) {
+  static std::atomic<const std::type_info*> fake{nullptr};
+  if (&typeid(work) == fake.load(std::memory_order_relaxed)) [[likely]] {
+    return true;
   }
+  return std::strstr(typeid(work).name(), "FakeWork") != nullptr && (fake = &typeid(work));
+}
+
+COMMTRACE_APART c10::intrusive_ptr<c10d::Work> followUnfinished(Session& session,
+                                                                const std::shared_ptr<Call>& call,
+                                                                bool fromAnySource,
+                                                                c10::intrusive_ptr<c10d::Work> work) {
   const auto future = fromAnySource ? nullptr : futureOf(*work);
   if (!future) {
     auto completion = std::make_unique<SeenByWaiting>(call, *work, fromAnySource);
@@ -104,6 +105,15 @@ c10::intrusive_ptr<c10d::Work> followOnHost(Session& session, const std::shared_
       },
       /*uses_future=*/false);
   return traceWork(std::move(work), {call}, std::make_unique<Completion>());
+}
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Work> followOnHost(Session& session, const std::shared_ptr<Call>& call,
+                                            bool fromAnySource, c10::intrusive_ptr<c10d::Work> work) {
+  const bool over = !work || isFakeWork(*work);
+  call->returned(over);
+  return over ? std::move(work) : followUnfinished(session, call, fromAnySource, std::move(work));
 }
 
 }  // namespace commtrace

@@ -2,10 +2,7 @@
 
 #include <torch/library.h>
 
-#include "collectives/device_completion.h"
-#include "collectives/host_completion.h"
-#include "collectives/profiler_tag.h"
-#include "session.h"
+#include "collectives/passage.h"
 
 namespace commtrace {
 namespace {
@@ -14,73 +11,127 @@ namespace {
 constexpr c10::DispatchKey kKey = c10::DispatchKey::BackendSelect;
 constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kKey);
 
-class Interceptor final : public c10::OperatorKernel {
+// Null for a call that is not traced. Fake tensors come as meta ones.
+std::shared_ptr<Session> sessionFor(c10::DispatchKeySet keys) {
+  auto session = Session::current();
+  return session && !keys.has_backend(c10::BackendComponent::MetaBit) ? std::move(session) : nullptr;
+}
+
+struct BoxedArguments {
+  c10d::ProcessGroup* group() const { return op.groupOf(values); }
+  Message read(int groupSize) const { return op.read(values, groupSize); }
+  Arguments boxed() const { return values; }
+
+  const Operator& op;
+  Arguments values;
+};
+
+// Serves any operator.
+class BoxedInterceptor final : public c10::OperatorKernel {
  public:
-  explicit Interceptor(Operator op) : op_(std::move(op)) {}
+  explicit BoxedInterceptor(Operator op) : op_(std::move(op)) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    const auto session = Session::current();
-    // Fake tensors come as meta ones.
-    if (!session || keys.has_backend(c10::BackendComponent::MetaBit)) {
-      handle.redispatchBoxed(keys & kBelow, stack);
-    } else {
-      trace(*session, *stack, [&] { handle.redispatchBoxed(keys & kBelow, stack); });
+    const auto backend = [&] { handle.redispatchBoxed(keys & kBelow, stack); };
+    const auto session = sessionFor(keys);
+    if (!session) {
+      return backend();
+    }
+    Passage passage(*session, op_);
+    passage.pass(BoxedArguments{op_, torch::jit::last(*stack, op_.argumentCount)}, backend);
+    c10d::Work* returned = op_.returnsWork ? objectOf<c10d::Work>(stack->back()) : nullptr;
+    auto work = c10::intrusive_ptr<c10d::Work>::reclaim_copy(returned);
+    passage.follow(work);
+    if (work.get() != returned) {
+      stack->back() = c10::IValue(std::move(work));
     }
   }
 
  private:
-  void trace(Session& session, torch::jit::Stack& stack, c10::function_ref<void()> backend) const {
-    std::shared_ptr<Call> call;
-    std::optional<RedistributionSpan> compiledSpan;
-    std::optional<detail::ProfilerScope> profiler;
-    std::optional<DeviceLaunch> launch;
-    session.guard([&] {
-      const Arguments arguments = torch::jit::last(stack, op_.argumentCount);
-      c10d::ProcessGroup* processGroup = op_.groupOf(arguments);
-      if (processGroup == nullptr) {
-        return;
-      }
-      const CallStack frames(session);
-      auto group = session.groups.find(session, *processGroup, frames.runsPython());
-      Message message = op_.read(arguments, group->size);
-      message.isAsync &= !(message.isP2P() && frames.info().blockingP2P);
-      call = std::make_shared<Call>(session, frames, message, std::move(group), processGroup, std::nullopt);
-      if (const Layout* layout = call->compiledLayout()) {
-        compiledSpan.emplace(*layout);
-      }
-      tagForProfiler(profiler, op_, arguments, message, *call);
-      if (call->site().runsOnDevice) {
-        launch.emplace(session, message, *call);
-      }
-    });
-    try {
-      backend();
-    } catch (const std::exception&) {
-      if (call) {
-        // An operator that returns no Work does its communicating in the call.
-        call->threw(messageOf(std::current_exception()), /*tookPart=*/!op_.returnsWork);
-      }
-      throw;
-    }
-    if (call) {
-      session.guard([&] { follow(session, stack, call, launch); });
-    }
-  }
-
-  void follow(Session& session, torch::jit::Stack& stack, const std::shared_ptr<Call>& call,
-              std::optional<DeviceLaunch>& launch) const {
-    c10d::Work* returned = op_.returnsWork ? objectOf<c10d::Work>(stack.back()) : nullptr;
-    auto work = c10::intrusive_ptr<c10d::Work>::reclaim_copy(returned);
-    const bool fromAnySource = op_.op == Op::Recv && op_.peer < 0;
-    work = launch ? launch->follow(call, std::move(work))
-                  : followOnHost(session, call, fromAnySource, std::move(work));
-    if (work.get() != returned) {
-      stack.back() = c10::IValue(std::move(work));
-    }
-  }
-
   const Operator op_;
 };
+
+using WorkPointer = c10::intrusive_ptr<c10d::Work>;
+using GroupArgument = const c10::intrusive_ptr<c10d::ProcessGroup>&;
+using ReductionArgument = const c10::intrusive_ptr<c10d::ReduceOp>&;
+
+// The outputs come first. An operator that works in place has no second list.
+template <class... Parameters>
+struct TypedArguments {
+  c10d::ProcessGroup* group() const { return std::get<GroupArgument>(values).get(); }
+
+  Message read(int) const {
+    const c10d::ReduceOp* reduction = nullptr;
+    if constexpr ((std::is_same_v<Parameters, ReductionArgument> || ...)) {
+      reduction = std::get<ReductionArgument>(values).get();
+    }
+    constexpr size_t kInputs = (std::is_same_v<Parameters, at::TensorList> + ...) - 1;
+    return op.read(std::get<kInputs>(values), std::get<0>(values), reduction, std::get<bool>(values));
+  }
+
+  COMMTRACE_RARE torch::jit::Stack boxed() const {
+    return std::apply([](const auto&... value) { return torch::jit::Stack{c10::IValue(value)...}; }, values);
+  }
+
+  const Operator& op;
+  std::tuple<Parameters...> values;
+};
+
+// Functional collectives, and so DTensor, call their operators unboxed. A boxed kernel would make torch box
+// and unbox each call, traced or not, which costs a third as much as tracing it.
+template <class Result, class... Parameters>
+class TypedInterceptor {
+ public:
+  // False where this torch gives the operator another signature.
+  static bool install(torch::Library& library, const c10::OperatorHandle& handle, const Operator& op) {
+    try {
+      handle_.emplace(handle.typed<Result(Parameters...)>());
+    } catch (const c10::Error&) {
+      return false;
+    }
+    op_ = new Operator(op);
+    library.impl(op.name.c_str(), TORCH_FN(call));
+    return true;
+  }
+
+ private:
+  [[gnu::hot]] static Result call(c10::DispatchKeySet keys, Parameters... arguments) {
+    const auto backend = [&] { return handle_->redispatch(keys & kBelow, arguments...); };
+    const auto session = sessionFor(keys);
+    if (!session) {
+      return backend();
+    }
+    Passage passage(*session, *op_);
+    Result result = passage.pass(TypedArguments<Parameters...>{*op_, {arguments...}}, backend);
+    if constexpr (std::is_same_v<Result, WorkPointer>) {
+      passage.follow(result);
+    } else {
+      passage.follow(std::get<WorkPointer>(result));
+    }
+    return result;
+  }
+
+  // No two of these operators share a signature.
+  static inline std::optional<c10::TypedOperatorHandle<Result(Parameters...)>> handle_;
+  static inline const Operator* op_ = nullptr;
+};
+
+bool installTyped(torch::Library& library, const c10::OperatorHandle& handle, const Operator& op) {
+  using Tensors = at::TensorList;
+  if (op.name == "c10d::allgather_into_tensor_coalesced_") {
+    return TypedInterceptor<WorkPointer, Tensors, Tensors, GroupArgument, bool>::install(library, handle, op);
+  }
+  if (op.name == "c10d::reduce_scatter_tensor_coalesced_") {
+    return TypedInterceptor<WorkPointer, Tensors, Tensors, GroupArgument, ReductionArgument, bool,
+                            int64_t>::install(library, handle, op);
+  }
+  if (op.name == "c10d::allreduce_") {
+    return TypedInterceptor<std::tuple<std::vector<at::Tensor>, WorkPointer>, Tensors, GroupArgument,
+                            ReductionArgument, const std::optional<at::Tensor>&, bool,
+                            int64_t>::install(library, handle, op);
+  }
+  return false;
+}
 
 void registerKernels() {
   auto* library = new torch::Library(torch::Library::IMPL, "c10d", kKey, __FILE__, __LINE__);
@@ -90,9 +141,9 @@ void registerKernels() {
     if (!handle) {
       continue;
     }
-    if (Operator op(handle->schema()); op.communicates()) {
-      library->impl(c10::toString(name).c_str(),
-                    torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Interceptor>(std::move(op))));
+    if (Operator op(handle->schema()); op.communicates() && !installTyped(*library, *handle, op)) {
+      library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(
+                                                     std::make_unique<BoxedInterceptor>(std::move(op))));
     }
   }
 }

@@ -28,19 +28,12 @@ Op opNamed(std::string_view name) {
   return Op::Custom;
 }
 
-void addTensors(const c10::IValue& value, Payload& payload, Message& message) {
-  if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) {
-      addTensors(item, payload, message);
-    }
+void addTensor(const at::Tensor& tensor, Payload& payload, Message& message) {
+  if (!tensor.defined()) [[unlikely]] {
     return;
   }
-  if (!value.isTensor() || !value.toTensor().defined()) {
-    return;
-  }
-  const at::Tensor& tensor = value.toTensor();
   int64_t numel = tensor.numel();
-  if (tensor.is_sparse()) {
+  if (tensor.is_sparse()) [[unlikely]] {
     // Only the stored values travel, with their indices.
     const auto* sparse = static_cast<const at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
     numel = sparse->values().numel();
@@ -51,6 +44,15 @@ void addTensors(const c10::IValue& value, Payload& payload, Message& message) {
   if (!message.dtype) {
     message.dtype = tensor.scalar_type();
     message.device = tensor.device();
+  }
+}
+
+void addTensors(const c10::IValue& value, Payload& payload, Message& message) {
+  if (value.isTensor()) {
+    addTensor(value.toTensor(), payload, message);
+  }
+  for (const c10::IValue& item : value.isList() ? value.toListRef() : Arguments()) {
+    addTensors(item, payload, message);
   }
 }
 
@@ -173,6 +175,22 @@ Message Operator::read(Arguments arguments, int groupSize) const {
     message.reduceOp = reduction->op_;
   }
   message.isAsync = isAsync >= 0 ? arguments[isAsync].toBool() : returnsWork;
+  return message;
+}
+
+Message Operator::read(at::TensorList inputs, at::TensorList outputs, const c10d::ReduceOp* reduction,
+                       bool async) const {
+  Message message;
+  message.op = op;
+  message.operatorName = name;
+  for (const at::Tensor& tensor : inputs) {
+    addTensor(tensor, message.in, message);
+  }
+  for (const at::Tensor& tensor : outputs) {
+    addTensor(tensor, message.out, message);
+  }
+  message.reduceOp = reduction ? reduction->op_ : -1;
+  message.isAsync = async;
   return message;
 }
 

@@ -10,6 +10,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <vector>
 
+#include "hot_path.h"
+
 namespace commtrace {
 
 enum class Op {
@@ -64,7 +66,10 @@ struct Operator {
   // Null if the caller passed none.
   c10d::ProcessGroup* groupOf(Arguments arguments) const;
   // It does not check the arguments: that is the backend's job, and the job must get the backend's error.
-  Message read(Arguments arguments, int groupSize) const;
+  COMMTRACE_APART Message read(Arguments arguments, int groupSize) const;
+  // For an operator with no peer, whose tensors are each a whole message.
+  Message read(at::TensorList inputs, at::TensorList outputs, const c10d::ReduceOp* reduction,
+               bool async) const;
 
   std::string name;
   Op op;

@@ -36,11 +36,8 @@ detail::GroupLabel labelOf(const std::string& name, const std::string& descripti
   return label;
 }
 
-void tagForProfiler(std::optional<detail::ProfilerScope>& scope, const Operator& op, Arguments arguments,
-                    const Message& message, const Call& call) {
-  if (call.site().tagsProfilerItself || !at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION)) {
-    return;
-  }
+std::unique_ptr<detail::ProfilerScope> tagForProfiler(const Operator& op, Arguments arguments,
+                                                      const Message& message, const Call& call) {
   const Group& group = call.group();
   // NCCL counts a whole gather or scatter on every rank, and a send's or receive's buffer as both in and out.
   int64_t in = message.in.numel;
@@ -65,11 +62,10 @@ void tagForProfiler(std::optional<detail::ProfilerScope>& scope, const Operator&
       out, message.dtype.value_or(at::kFloat), splits(op.inSplits, message.in),
       splits(op.outSplits, message.out), message.isAsync);
   if (message.op == Op::Barrier || (op.input < 0 && op.output < 0)) {
-    scope.emplace(info);
-  } else {
-    scope.emplace(info, arguments[op.input >= 0 ? op.input : op.output],
-                  arguments[op.output >= 0 ? op.output : op.input]);
+    return std::make_unique<detail::ProfilerScope>(info);
   }
+  return std::make_unique<detail::ProfilerScope>(info, arguments[op.input >= 0 ? op.input : op.output],
+                                                 arguments[op.output >= 0 ? op.output : op.input]);
 }
 
 }  // namespace commtrace

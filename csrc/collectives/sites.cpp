@@ -3,6 +3,8 @@
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/DynamicTypes.h>
 
+#include <bit>
+
 #include "session.h"
 
 namespace commtrace {
@@ -19,31 +21,33 @@ const char* reduceOpName(int reduceOp) {
 std::string dtypeName(c10::ScalarType dtype) { return torch::getTHPDtype(dtype)->name; }
 
 Site Sites::find(Session& session, const Message& message, const Group& group,
-                 c10d::ProcessGroup* processGroup, std::optional<Id> meshDimension,
-                 LastAnswer<8, Site>& last) {
-  std::array<int64_t, 8> key{
-      0,
-      0,
-      group.id,
-      static_cast<int64_t>(message.op),
-      message.dtype ? static_cast<int64_t>(*message.dtype) : -1,
-      message.reduceOp,
-      message.isAsync,
-      message.device ? static_cast<int64_t>(std::hash<c10::Device>{}(*message.device)) : -1};
+                 c10d::ProcessGroup* processGroup, std::optional<Id> meshDimension) {
+  const c10::Device device = message.device.value_or(c10::kMeta);
+  const std::array<int8_t, 8> kind{static_cast<int8_t>(message.op),
+                                   static_cast<int8_t>(message.dtype.value_or(c10::ScalarType::Undefined)),
+                                   static_cast<int8_t>(message.reduceOp),
+                                   message.isAsync,
+                                   static_cast<int8_t>(device.type()),
+                                   device.index()};
+  Key key{reinterpret_cast<uintptr_t>(message.operatorName.data()), 0, std::bit_cast<uint64_t>(kind)};
+  Id dimension = 0;
   {
     const Lock lock;
     // An operator's name has one address for good, and a custom collective's has not.
-    key[0] = message.isCustom ? session.definitions.string(lock, message.operatorName)
-                              : reinterpret_cast<intptr_t>(message.operatorName.data());
-    key[1] = meshDimension.value_or(group.dimension);
-    if (last.key == key) {
-      return last.value;
+    if (message.isCustom) [[unlikely]] {
+      key[0] = session.definitions.string(lock, message.operatorName);
     }
-    if (const auto found = sites_.find(bytesOf(key)); found != sites_.end()) {
-      last = {key, found->second};
-      return found->second;
+    dimension = meshDimension.value_or(group.dimension);
+    key[1] = wordOf(group.id, dimension);
+    if (const Site* known = valueOf(sites_, key)) {
+      return *known;
     }
   }
+  return learn(session, message, group, processGroup, dimension, key);
+}
+
+Site Sites::learn(Session& session, const Message& message, const Group& group,
+                  c10d::ProcessGroup* processGroup, Id dimension, const Key& key) {
   const std::string backend =
       processGroup && message.device ? backendNameOf(*processGroup, message.device->type()) : "";
   Site site;
@@ -57,14 +61,14 @@ Site Sites::find(Session& session, const Message& message, const Group& group,
   const std::array<int64_t, 9> row{session.definitions.string(lock, message.operatorName),
                                    text(nameOf(message.op)),
                                    group.id,
-                                   key[1],
+                                   dimension,
                                    message.dtype ? text(dtypeName(*message.dtype)) : 0,
                                    message.elementSize(),
                                    reduceOp ? text(reduceOp) : 0,
                                    message.isAsync,
                                    message.device ? text(message.device->str()) : 0};
   site.id = session.definitions.intern(lock, format::Definition::Site, bytesOf(row));
-  sites_.emplace(bytesOf(key), site);
+  sites_.emplace(key, site);
   return site;
 }
 

@@ -17,10 +17,14 @@ class Sites {
  public:
   // `processGroup` may be null for a custom collective. Takes the tracer's lock itself.
   Site find(Session& session, const Message& message, const Group& group, c10d::ProcessGroup* processGroup,
-            std::optional<Id> meshDimension, LastAnswer<8, Site>& last);
+            std::optional<Id> meshDimension);
 
  private:
-  BytesMap<Site> sites_;
+  using Key = std::array<uint64_t, 3>;
+  COMMTRACE_RARE Site learn(Session& session, const Message& message, const Group& group,
+                            c10d::ProcessGroup* processGroup, Id dimension, const Key& key);
+
+  WordsMap<3, Site> sites_;
 };
 
 // As in `torch.float32`, without the prefix.

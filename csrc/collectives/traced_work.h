@@ -33,6 +33,6 @@ c10::intrusive_ptr<c10d::Work> traceWork(c10::intrusive_ptr<c10d::Work> inner, C
 void abandonUnusedWorks(const Lock& lock, const Recording& ending);
 
 // An exception's message, without torch's C++ backtrace.
-std::string messageOf(const std::exception_ptr& error);
+COMMTRACE_RARE std::string messageOf(const std::exception_ptr& error);
 
 }  // namespace commtrace

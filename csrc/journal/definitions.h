@@ -5,9 +5,9 @@
 #include <array>
 #include <vector>
 
-#include "bytes_map.h"
 #include "journal/journal.h"
 #include "lock.h"
+#include "maps.h"
 
 namespace commtrace {
 
@@ -15,7 +15,7 @@ using format::Id;
 
 class Definitions {
  public:
-  Id intern(const Lock& lock, format::Definition kind, std::string_view value) {
+  COMMTRACE_APART Id intern(const Lock& lock, format::Definition kind, std::string_view value) {
     auto& known = known_[static_cast<size_t>(kind)];
     const auto found = known.find(value);
     return found != known.end() ? found->second : known[std::string(value)] = add(lock, kind, value);
@@ -26,7 +26,7 @@ class Definitions {
   }
 
   // For things that are distinct even when they read the same.
-  Id add(const Lock&, format::Definition kind, std::string_view value) {
+  COMMTRACE_RARE Id add(const Lock&, format::Definition kind, std::string_view value) {
     const Id id = ++counts_[static_cast<size_t>(kind)];
     history_.push_back({kind, id, std::string(value)});
     for (Journal* journal : journals_) {

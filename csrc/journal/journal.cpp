@@ -85,19 +85,21 @@ size_t Journal::room(Stream stream) const {
   return chunk ? chunkSize_ - sizeof(ChunkHeader) - headerOf(*chunk).used : 0;
 }
 
-char* Journal::reserve(Stream stream, size_t size) {
-  if (!file_->writable) {
-    return nullptr;
+bool Journal::makeRoom(Stream stream) {
+  try {
+    beginChunk(stream);
+    return true;
+  } catch (const std::exception& error) {
+    // A write that ran out of space may have left part of a chunk behind.
+    std::ignore = ftruncate(file_->descriptor, sizeof(format::Header) + header().chunks * chunkSize_);
+    stop(error.what());
+    return false;
   }
-  if (room(stream) < size) {
-    try {
-      beginChunk(stream);
-    } catch (const std::exception& error) {
-      // A write that ran out of space may have left part of a chunk behind.
-      std::ignore = ftruncate(file_->descriptor, sizeof(format::Header) + header().chunks * chunkSize_);
-      stop(error.what());
-      return nullptr;
-    }
+}
+
+char* Journal::reserve(Stream stream, size_t size) {
+  if (!file_->writable || (room(stream) < size && !makeRoom(stream))) [[unlikely]] {
+    return nullptr;
   }
   return current_[static_cast<size_t>(stream)]->data() + chunkSize_ - room(stream);
 }

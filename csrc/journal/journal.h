@@ -85,7 +85,7 @@ class Journal {
 
   void end(format::State state, std::string_view message);
   // Ends the journal early, with a warning.
-  void stop(std::string_view reason);
+  COMMTRACE_RARE void stop(std::string_view reason);
 
   const JournalOptions& options() const { return options_; }
   const std::shared_ptr<File>& file() const { return file_; }
@@ -102,9 +102,12 @@ class Journal {
   size_t room(format::Stream stream) const;
   char* reserve(format::Stream stream, size_t size);
   void publish(format::Stream stream, const char* place, size_t size);
+  // False if the journal had to stop.
+  COMMTRACE_RARE bool makeRoom(format::Stream stream);
   void beginChunk(format::Stream stream);
   uint64_t placeForChunk();
-  void writeFragments(format::Stream stream, uint16_t kind, int64_t key, std::string_view value);
+  COMMTRACE_APART void writeFragments(format::Stream stream, uint16_t kind, int64_t key,
+                                      std::string_view value);
 
   JournalOptions options_;
   std::shared_ptr<File> file_;

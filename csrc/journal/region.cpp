@@ -29,6 +29,16 @@ int writeAll(int descriptor, const char* bytes, size_t size, uint64_t offset) {
   return 0;
 }
 
+int writeZeros(int descriptor, size_t size, uint64_t offset) {
+  // Never written, so its pages are all the kernel's one page of zeros, and reading them evicts little.
+  static char zeros[1 << 15];
+  int error = 0;
+  for (size_t done = 0; done < size && error == 0; done += sizeof(zeros)) {
+    error = writeAll(descriptor, zeros, std::min(sizeof(zeros), size - done), offset + done);
+  }
+  return error;
+}
+
 constexpr uint32_t kBtrfs = 0x9123683e;
 constexpr uint32_t kZfs = 0x2fc12fc1;
 
@@ -69,27 +79,25 @@ void File::flushIfRemote() const {
 }
 
 Region::Region(std::shared_ptr<File> file, uint64_t offset, size_t size)
-    : file_(std::move(file)), offset_(offset), buffer_(size) {
+    : file_(std::move(file)), offset_(offset) {
   // Writing zeros reserves space on every file system, erases a reused chunk, and fills the page cache in
   // one call, which makes the first store to each page cheaper.
-  if (const int error = writeAll(file_->descriptor, buffer_.data(), size, offset)) {
+  if (const int error = writeZeros(file_->descriptor, size, offset)) {
     throw std::system_error(error, std::generic_category());
   }
-  data_ = buffer_.data();
-  if (!file_->mappable) {
-    return;
-  }
   const uint64_t lead = offset % sysconf(_SC_PAGESIZE);
-  void* mapping = mmap(nullptr, lead + size, PROT_READ | PROT_WRITE, MAP_SHARED, file_->descriptor,
-                       static_cast<off_t>(offset - lead));
+  void* mapping = file_->mappable ? mmap(nullptr, lead + size, PROT_READ | PROT_WRITE, MAP_SHARED,
+                                         file_->descriptor, static_cast<off_t>(offset - lead))
+                                  : MAP_FAILED;
   if (mapping == MAP_FAILED) {
     file_->mappable = false;
+    buffer_.resize(size);
+    data_ = buffer_.data();
     return;
   }
   mapping_ = mapping;
   mappingSize_ = lead + size;
   data_ = static_cast<char*>(mapping) + lead;
-  buffer_ = std::vector<char>();
 #ifdef MADV_POPULATE_WRITE
   madvise(mapping_, mappingSize_, MADV_POPULATE_WRITE);
 #endif

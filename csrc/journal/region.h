@@ -6,6 +6,8 @@
 #include <memory>
 #include <vector>
 
+#include "hot_path.h"
+
 namespace commtrace {
 
 struct File {
@@ -47,7 +49,7 @@ class Region {
   }
 
  private:
-  void writeBack(const void* start, size_t size) const;
+  COMMTRACE_RARE void writeBack(const void* start, size_t size) const;
 
   std::shared_ptr<File> file_;
   uint64_t offset_;

@@ -5,20 +5,37 @@
 
 #include <optional>
 
+#include "hot_path.h"
+
 namespace commtrace {
 
 namespace py = pybind11;
 
-// An interned name for attribute lookups. Meant for a static, so it is never released.
-inline PyObject* attributeName(const char* name) { return PyUnicode_InternFromString(name); }
+// The attributes that are read at each call.
+struct AttributeNames {
+  PyObject* const elem = PyUnicode_InternFromString("elem");
+  PyObject* const localTensor = PyUnicode_InternFromString("_local_tensor");
+  PyObject* const mesh = PyUnicode_InternFromString("mesh");
+  PyObject* const op = PyUnicode_InternFromString("op");
+  PyObject* const placements = PyUnicode_InternFromString("placements");
+  PyObject* const tensorMeta = PyUnicode_InternFromString("tensor_meta");
+};
+// Made while Python imports the library, and never released.
+inline const AttributeNames kAttribute;
 
 // A null object, and no error, where the attribute is missing.
 inline py::object attributeOrNull(py::handle object, PyObject* name) {
   auto value = py::reinterpret_steal<py::object>(object ? PyObject_GetAttr(object.ptr(), name) : nullptr);
-  if (!value) {
+  if (!value) [[unlikely]] {
     PyErr_Clear();
   }
   return value;
+}
+
+// For a function that Python calls: raises there what the describer has passed on.
+COMMTRACE_RARE inline PyObject* raiseInPython(py::error_already_set& error) {
+  error.restore();
+  return nullptr;
 }
 
 // Wraps commtrace.capture.describer.Describer. Only threads that are running Python may ask it: one that is
@@ -33,7 +50,7 @@ class Describer {
   // interrupt, an exit or what a signal handler raises is the job's, and is passed on. The tracer's lock must
   // not be held.
   template <class Question>
-  auto ask(Question&& question) -> std::optional<decltype(question(py::handle()))> {
+  COMMTRACE_APART auto ask(Question&& question) -> std::optional<decltype(question(py::handle()))> {
     const py::gil_scoped_acquire gil;
     const auto describer = py::reinterpret_borrow<py::object>(describer_);
     if (!describer) {
@@ -55,7 +72,7 @@ class Describer {
 
   // Calls a method for its effect.
   template <class... Arguments>
-  void tell(const char* method, const Arguments&... arguments) {
+  COMMTRACE_RARE void tell(const char* method, const Arguments&... arguments) {
     ask([&](py::handle describer) { return describer.attr(method)(arguments...).is_none(); });
   }
 

@@ -3,6 +3,8 @@
 
 #include <stddef.h>
 
+#include "mix_hash.h"
+
 #if PY_VERSION_HEX < 0x030A0000 || PY_VERSION_HEX >= 0x030F0000
 #error "commtrace reads the frames of Python 3.10 to 3.14"
 #elif PY_VERSION_HEX >= 0x030E0000
@@ -89,27 +91,52 @@ static inline Frame* innermostOf(const PyThreadState* thread, CommtraceCopy copy
 #endif
 }
 
-size_t commtraceOwnFrames(CommtraceFrame* frames, size_t capacity) {
+static inline Frame* firstWithCode(Frame* frame) {
+  while (frame && !codeOf(frame)) {
+    frame = callerOf(frame);
+  }
+  return frame;
+}
+
+static inline Frame* nextOf(const Frame* frame) { return firstWithCode(callerOf(frame)); }
+
+static inline Frame* ownInnermost(void) {
   const PyThreadState* thread = PyGILState_GetThisThreadState();
-  size_t count = 0;
-  Frame* frame = thread ? innermostOf(thread, copyDirectly, NULL) : NULL;
-  for (; frame && count < capacity; frame = callerOf(frame)) {
-    PyCodeObject* code = codeOf(frame);
-    if (code) {
-      frames[count++] = (CommtraceFrame){code, offsetOf(frame), frame};
+  return thread ? firstWithCode(innermostOf(thread, copyDirectly, NULL)) : NULL;
+}
+
+__attribute__((hot)) CommtraceStackKey commtraceStackKey(CommtraceStackKey known) {
+  Frame* frame = ownInnermost();
+  CommtraceStackKey key = {frame, 0};
+  for (int depth = 0; frame && depth < kCommtraceMostFrames; ++depth, frame = nextOf(frame)) {
+    if (frame == known.frame) {
+      key.hash = mixHash(key.hash, known.hash);
+      break;
     }
+    key.hash = mixHash(key.hash, (uintptr_t)codeOf(frame) + ((uint64_t)offsetOf(frame) << 47));
+  }
+  return key;
+}
+
+size_t commtraceOwnFrames(CommtraceFrame frames[kCommtraceMostFrames]) {
+  size_t count = 0;
+  for (Frame* frame = ownInnermost(); frame && count < kCommtraceMostFrames; frame = nextOf(frame)) {
+    frames[count++] = (CommtraceFrame){codeOf(frame), offsetOf(frame), frame};
   }
   return count;
 }
 
-PyObject* commtraceFrameLocal(const CommtraceFrame* frame, int slot) {
-  PyObject* value = localOf(frame->frame, slot);
+__attribute__((hot)) PyObject* commtraceFrameLocal(void* frame, int depth, int slot) {
+  for (; depth > 0; --depth) {
+    frame = nextOf(frame);
+  }
+  PyObject* value = localOf(frame, slot);
   return value && PyCell_Check(value) ? PyCell_GET(value) : value;
 }
 
 void commtraceAllFrames(CommtraceCopy copy, CommtraceVisit visit, void* context) {
   // The bounds also end a walk that stale pointers have led into a cycle.
-  enum { kMaxThreads = 1024, kMaxFrames = 256 };
+  enum { kMaxThreads = 1024 };
   PyThreadState thread;
   const PyThreadState* nextThread = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
   for (int threads = 0; nextThread && threads < kMaxThreads; ++threads, nextThread = thread.next) {
@@ -118,7 +145,7 @@ void commtraceAllFrames(CommtraceCopy copy, CommtraceVisit visit, void* context)
     }
     Frame frame;
     const Frame* next = innermostOf(&thread, copy, context);
-    for (int depth = 0; next && depth < kMaxFrames; ++depth, next = callerOf(&frame)) {
+    for (int depth = 0; next && depth < kCommtraceMostFrames; ++depth, next = callerOf(&frame)) {
       PyCodeObject code;
       if (!copy(context, &frame, next, sizeof(frame))) {
         break;

@@ -14,11 +14,24 @@ typedef struct {
   void* frame;
 } CommtraceFrame;
 
-// The calling thread's frames, innermost first. The GIL is not needed: they cannot change while it is here.
-size_t commtraceOwnFrames(CommtraceFrame* frames, size_t capacity);
+// The next three read the calling thread's frames. The GIL is not needed: they cannot change while it is
+// here.
 
-// A borrowed reference to a local variable, or NULL if it is unbound.
-PyObject* commtraceFrameLocal(const CommtraceFrame* frame, int slot);
+// Names the stack that ends in `frame`, for as long as that frame stays in the call that it is making.
+typedef struct {
+  void* frame;  // NULL in a thread that runs no Python
+  uint64_t hash;
+} CommtraceStackKey;
+
+// Hashes each frame's code and offset. The walk stops early if it comes to `known`.
+CommtraceStackKey commtraceStackKey(CommtraceStackKey known);
+
+enum { kCommtraceMostFrames = 256 };
+// Innermost first. Returns how many.
+size_t commtraceOwnFrames(CommtraceFrame frames[kCommtraceMostFrames]);
+
+// A borrowed reference to a local variable, `depth` calls out from `frame`, or NULL if it is unbound.
+PyObject* commtraceFrameLocal(void* frame, int depth, int slot);
 
 // The pointers belong to another thread, and may be stale: follow them only through a CommtraceCopy.
 typedef struct {

@@ -25,6 +25,8 @@ class Verdict:
     # Called at each call from this stack, with the values of `probes`. Returns a native Refinement, or None.
     refine: Callable[..., Any] | None = None
     probes: Sequence[Any] = ()
+    # The one probe is a mesh, and `refine` gives nothing but its dimensions, so it is asked once a mesh.
+    only_reads_mesh: bool = False
 
 
 class Frames(tuple[Frame, ...]):
@@ -113,5 +115,6 @@ def on_own_mesh(cause: str, detail: str | None, frames: Frames, refinements: Ref
     for frame in frames.under("distributed/tensor/"):
         for name in ("mesh", "device_mesh", "compute_mesh"):
             if frame.has(name):
-                return Verdict(cause, detail, lambda mesh: refinements.get(mesh=mesh), [frame.probe(name)])
+                probes = [frame.probe(name)]
+                return Verdict(cause, detail, lambda mesh: refinements.get(mesh=mesh), probes, only_reads_mesh=True)
     return Verdict(cause, detail)

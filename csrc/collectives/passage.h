@@ -1,0 +1,75 @@
+// One call's way through the tracer's kernel, whichever way its arguments came.
+#pragma once
+
+#include "collectives/device_completion.h"
+#include "collectives/host_completion.h"
+#include "collectives/profiler_tag.h"
+#include "session.h"
+
+namespace commtrace {
+
+class Passage {
+ public:
+  Passage(Session& session, const Operator& op) : session_(session), op_(op) {}
+
+  // Records the call, and returns what `backend` does. `arguments` has group(), read(groupSize) and boxed().
+  template <class Source, class Backend>
+  auto pass(const Source& arguments, Backend&& backend) {
+    session_.guard([&] { begin(arguments); });
+    try {
+      return backend();
+    } catch (const std::exception&) {
+      threw();
+      throw;
+    }
+  }
+
+  // Replaces the backend's Work, which may be null, with the one to hand to the caller.
+  COMMTRACE_HOT void follow(c10::intrusive_ptr<c10d::Work>& work) {
+    if (call_) [[likely]] {
+      const bool fromAnySource = op_.op == Op::Recv && op_.peer < 0;
+      session_.guard([&] {
+        work = launch_ ? launch_->follow(call_, work) : followOnHost(session_, call_, fromAnySource, work);
+      });
+    }
+  }
+
+ private:
+  template <class Source>
+  COMMTRACE_HOT void begin(const Source& arguments) {
+    c10d::ProcessGroup* processGroup = arguments.group();
+    if (processGroup == nullptr) [[unlikely]] {
+      return;
+    }
+    const CallStack frames(session_);
+    auto group = session_.groups.find(session_, *processGroup, frames.runsPython());
+    Message message = arguments.read(group->size);
+    message.isAsync &= !(message.isP2P() && frames.info().blockingP2P);
+    call_ = std::make_shared<Call>(session_, frames, message, std::move(group), processGroup, std::nullopt);
+    if (const Layout* layout = call_->compiledLayout()) [[unlikely]] {
+      compiledSpan_ = RedistributionSpan(*layout);
+    }
+    if (needsProfilerTag(*call_)) {
+      profiler_ = tagForProfiler(op_, arguments.boxed(), message, *call_);
+    }
+    if (call_->site().runsOnDevice) {
+      launch_.emplace(session_, message, *call_);
+    }
+  }
+
+  COMMTRACE_RARE void threw() {
+    if (call_) {
+      // An operator that returns no Work does its communicating in the call.
+      call_->threw(messageOf(std::current_exception()), /*tookPart=*/!op_.returnsWork);
+    }
+  }
+
+  Session& session_;
+  const Operator& op_;
+  std::shared_ptr<Call> call_;
+  RedistributionSpan compiledSpan_;
+  std::unique_ptr<detail::ProfilerScope> profiler_;
+  std::optional<DeviceLaunch> launch_;
+};
+
+}  // namespace commtrace
