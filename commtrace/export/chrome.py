@@ -10,8 +10,6 @@ import polars as pl
 
 from commtrace.export.timeline import Batch, Rank, Timeline
 
-_COUNTER_BATCH = 65_536
-
 
 def write_chrome(timeline: Timeline, file: BinaryIO | gzip.GzipFile) -> None:
     # Times are microseconds in doubles, which cannot hold an epoch's nanoseconds.
@@ -22,7 +20,7 @@ def write_chrome(timeline: Timeline, file: BinaryIO | gzip.GzipFile) -> None:
     for rank in timeline.ranks:
         for events in _rank_events(timeline, rank, tids):
             file.write(separator)
-            file.write(events.encode())
+            file.write(events)
             separator = b",\n"
     file.write(b"\n]}\n")
 
@@ -32,20 +30,22 @@ def write_chrome_gzip(timeline: Timeline, file: BinaryIO) -> None:
         write_chrome(timeline, compressed)
 
 
-def _rank_events(timeline: Timeline, rank: Rank, tids: Iterator[int]) -> Iterator[str]:
-    def metadata(kind: str, tid: int, **arguments: Any) -> str:
-        return json.dumps({"ph": "M", "name": kind, "pid": rank.number, "tid": tid, "args": arguments})
+def _rank_events(timeline: Timeline, rank: Rank, tids: Iterator[int]) -> Iterator[bytes]:
+    def metadata(kind: str, tid: int, **arguments: Any) -> bytes:
+        event = {"ph": "M", "name": kind, "pid": rank.number, "tid": tid, "args": arguments}
+        return json.dumps(event).encode()
 
     # Chrome follows the sort index. Perfetto ignores it and compares names, so the number is padded.
     yield metadata("process_name", 0, name=f"rank {rank.number:0{len(str(timeline.last_rank))}}")
     yield metadata("process_sort_index", 0, sort_index=rank.number)
     for track in rank.tracks:
-        for lane in track.lanes():
-            tid = next(tids)
-            yield metadata("thread_name", tid, name=track.name)
-            yield metadata("thread_sort_index", tid, sort_index=tid)
-            for batch in lane:
-                yield _events(batch, timeline.start_ns, rank.number, tid)
+        lane_tids: list[int] = []
+        for batch in track.batches:
+            for tid in itertools.islice(tids, batch.lanes - len(lane_tids)):
+                lane_tids.append(tid)
+                yield metadata("thread_name", tid, name=track.name)
+                yield metadata("thread_sort_index", tid, sort_index=tid)
+            yield _events(batch, timeline.start_ns, rank.number, lane_tids[0])
     for counter in rank.counters:
         event = pl.struct(
             ph=pl.lit("C"),
@@ -54,16 +54,16 @@ def _rank_events(timeline: Timeline, rank: Rank, tids: Iterator[int]) -> Iterato
             ts=(pl.col("time_ns") - timeline.start_ns) / 1000,
             args=pl.struct(bytes="value"),
         )
-        for samples in counter.samples.iter_slices(_COUNTER_BATCH):
+        for samples in counter.batches:
             yield _joined(samples.select(event.struct.json_encode()).to_series())
 
 
-def _events(batch: Batch, base_ns: int, pid: int, tid: int) -> str:
+def _events(batch: Batch, base_ns: int, pid: int, first_tid: int) -> bytes:
     slices = batch.slices.with_row_index("slice").with_columns(
         ts=(pl.col("start_ns") - base_ns) / 1000,
         dur=(pl.col("end_ns") - pl.col("start_ns")) / 1000,
         pid=pid,
-        tid=tid,
+        tid=pl.col("lane") + first_tid,
     )
     # Apart, so that a slice does not carry a null for each argument of the other categories.
     events = [_slice_events(alike, batch.arguments) for alike in slices.partition_by("category")]
@@ -90,5 +90,5 @@ def _slice_events(slices: pl.DataFrame, arguments: pl.DataFrame) -> pl.DataFrame
     return slices.select("slice", text=events.to_struct().struct.json_encode())
 
 
-def _joined(events: pl.Series) -> str:
-    return events.str.join(",\n").item()
+def _joined(events: pl.Series) -> bytes:
+    return events.str.join(",\n").cast(pl.Binary).item()

@@ -13,6 +13,7 @@ from commtrace.export import chrome, table_files
 from commtrace.export.output import replacing
 from commtrace.export.run_timeline import lay_out
 from commtrace.export.timeline import Rank, Timeline, Track
+from commtrace.export.windows import windows
 from commtrace.tables.schema import Tables
 
 # A slice with its arguments takes about 2 kB in the UI's engine, and a browser tab gives that about 2 GB.
@@ -64,9 +65,11 @@ def size_warning(tables: Tables, extra_tracks: Iterable[Track] = ()) -> str | No
     """What to tell the user if the timeline is more than Perfetto's UI can load, with filters that fit."""
     # Each item of a list is an argument too, and a large all-to-all has thousands.
     items = pl.sum_horizontal(pl.col(pl.List(pl.Int64)).list.len())
+    load = 1 + items / _ARGUMENTS_A_SLICE
+    parts = [rows for table in (tables.collectives, tables.redistributions) for _, rows in windows(table)]
     loads = pl.concat(
-        table.lazy().group_by("rank", "step").agg(load=(1 + items / _ARGUMENTS_A_SLICE).sum()).collect()
-        for table in (tables.collectives, tables.redistributions)
+        rows.select("rank", "step", load=load).group_by("rank", "step").sum()
+        for rows in parts or [tables.collectives]
     )
     extra = sum(track.slices.height for track in extra_tracks)
     if loads["load"].sum() + extra <= _MOST_SLICES:

@@ -15,11 +15,10 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
     TrackEvent,
 )
 
-from commtrace.export.timeline import Batch, Counter, Timeline
+from commtrace.export.timeline import Batch, Counter, Lanes, Timeline
 
 _SEQUENCE = 1
 _MOST_INTERNED = 100_000
-_COUNTER_BATCH = 16_384
 
 
 def write_perfetto(timeline: Timeline, file: BinaryIO) -> None:
@@ -30,9 +29,7 @@ def write_perfetto(timeline: Timeline, file: BinaryIO) -> None:
     for rank in timeline.ranks:
         parent = writer.add_track(f"rank {rank.number}", root)
         for track in rank.tracks:
-            for lane in track.lanes():
-                # Lanes share their track's name, by which the UI merges them.
-                writer.write_lane(writer.add_track(track.name, parent), lane)
+            writer.write_lanes(track, parent)
         for counter in rank.counters:
             writer.write_counter(counter, parent)
 
@@ -58,32 +55,35 @@ class _Writer:
         return uuid
 
     def write_counter(self, counter: Counter, parent: int) -> None:
-        if counter.samples.is_empty():
-            return
         unit = CounterDescriptor(unit=CounterDescriptor.UNIT_SIZE_BYTES)
-        uuid = self.add_track(counter.name, parent, counter=unit)
-        for samples in counter.samples.select("time_ns", "value").iter_slices(_COUNTER_BATCH):
+        uuid = None
+        for samples in counter.batches:
+            uuid = uuid or self.add_track(counter.name, parent, counter=unit)
             trace = Trace()
-            for time_ns, value in samples.iter_rows():
+            for time_ns, value in zip(samples["time_ns"], samples["value"], strict=True):
                 self._add_event(trace, time_ns, uuid, TrackEvent.TYPE_COUNTER).counter_value = value
             self._file.write(trace.SerializeToString())
 
-    def write_lane(self, uuid: int, batches: Iterator[Batch]) -> None:
-        open_ends: list[int] = []
+    def write_lanes(self, track: Lanes, parent: int) -> None:
+        lanes: list[tuple[int, list[int]]] = []  # each one's uuid, and the ends of its open slices
 
-        def close_until(trace: Trace, time_ns: float) -> None:
+        def close_until(trace: Trace, time_ns: float, uuid: int, open_ends: list[int]) -> None:
             # At equal times Perfetto keeps the file's order, so an end must precede the next begin.
             while open_ends and open_ends[-1] <= time_ns:
                 self._add_event(trace, open_ends.pop(), uuid, TrackEvent.TYPE_SLICE_END)
 
-        for batch in batches:
+        for batch in track.batches:
+            while len(lanes) < batch.lanes:
+                # Lanes share their track's name, by which the UI merges them.
+                lanes.append((self.add_track(track.name, parent), []))
             arrows = defaultdict(list)
             for position, arrow, role in batch.arrows.iter_rows():
                 arrows[position].append((arrow, role))
             trace = Trace()
-            rows = zip(batch.slices["start_ns"], batch.slices["end_ns"], self._describe(batch), strict=True)
-            for position, (start_ns, end_ns, description) in enumerate(rows):
-                close_until(trace, start_ns)
+            rows = zip(*batch.slices.select("lane", "start_ns", "end_ns"), self._describe(batch), strict=True)
+            for position, (lane, start_ns, end_ns, description) in enumerate(rows):
+                uuid, open_ends = lanes[lane]
+                close_until(trace, start_ns, uuid, open_ends)
                 kind = TrackEvent.TYPE_SLICE_BEGIN if end_ns > start_ns else TrackEvent.TYPE_INSTANT
                 event = self._add_event(trace, start_ns, uuid, kind)
                 event.MergeFromString(description)
@@ -93,7 +93,8 @@ class _Writer:
                     open_ends.append(end_ns)
             self._file.write(trace.SerializeToString())
         trace = Trace()
-        close_until(trace, float("inf"))
+        for uuid, open_ends in lanes:
+            close_until(trace, float("inf"), uuid, open_ends)
         self._file.write(trace.SerializeToString())
 
     def _add_event(self, trace: Trace, time_ns: int, uuid: int, kind: Any) -> TrackEvent:

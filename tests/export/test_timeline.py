@@ -7,7 +7,7 @@ import random
 import polars as pl
 import pytest
 
-from commtrace.export import perfetto, timeline
+from commtrace.export import lanes, perfetto
 from commtrace.export.formats import export
 from commtrace.export.timeline import Track
 from commtrace.tables.schema import public
@@ -157,7 +157,7 @@ def test_chrome_orders_ranks_by_index_and_by_name(tmp_path):
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_extra_tracks_keep_their_slices_however_they_overlap(suffix, tmp_path, monkeypatch):
-    monkeypatch.setattr(timeline, "_BATCH_CELLS", 100)
+    monkeypatch.setattr(lanes, "_BATCH_CELLS", 100)
     monkeypatch.setattr(perfetto, "_MOST_INTERNED", 20)
     generator = random.Random(0)
     hour = 3_600_000_000_000

@@ -1,0 +1,64 @@
+"""Cuts tables into windows of rows, so that an export works on a few at a time however long the run is."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import polars as pl
+
+from commtrace.analysis.calls import NEVER
+
+_WINDOW_ROWS = 16_384
+_MOST_MERGED = 16
+
+_Content = TypeVar("_Content")
+
+
+def windows(table: pl.DataFrame) -> Iterator[tuple[int, pl.DataFrame]]:
+    """Views of consecutive rows, each with the number of its first."""
+    return ((first, window_at(table, first)) for first in range(0, table.height, _WINDOW_ROWS))
+
+
+def window_at(table: pl.DataFrame, first: int) -> pl.DataFrame:
+    return table.slice(first, _WINDOW_ROWS)
+
+
+class Share(NamedTuple):
+    """A track's part of some consecutive rows."""
+
+    rows: range
+    size: int  # at most this many of them are its own
+    start_ns: int
+
+
+def merged(shares: list[Share]) -> list[Share]:
+    """Joins neighbours up to a window's size. Each has a fixed cost, which many sparse tracks multiply."""
+    result = shares[:1]
+    for share in shares[1:]:
+        last = result[-1]
+        rows, size = range(last.rows.start, share.rows.stop), last.size + share.size
+        is_small = size <= _WINDOW_ROWS and len(rows) <= _MOST_MERGED * _WINDOW_ROWS
+        if is_small and last.rows.stop == share.rows.start:
+            result[-1] = Share(rows, size, min(last.start_ns, share.start_ns))
+        else:
+            result.append(share)
+    return result
+
+
+@dataclass(frozen=True)
+class Piece(Generic[_Content]):
+    """What some rows add to a track or a counter. It is made only when its time comes."""
+
+    start_ns: int  # nothing in it is earlier
+    make: Callable[[], _Content]
+
+
+def in_time_order(pieces: Iterable[Piece[_Content]]) -> Iterator[tuple[_Content, int]]:
+    """Each piece's content, and the time before which no later piece has anything.
+
+    Rows are in order of issue, which is only nearly that of time. Whoever holds back the rows at or after
+    that time, until the next piece, sees them all in order.
+    """
+    ordered = sorted(pieces, key=lambda piece: piece.start_ns)
+    for following, piece in enumerate(ordered, 1):
+        yield piece.make(), ordered[following].start_ns if following < len(ordered) else NEVER
