@@ -2,15 +2,20 @@
 
 import codecs
 import io
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any, BinaryIO, cast
 
 import polars as pl
+from polars.io.plugins import register_io_source
 
+from commtrace.export.windows import windows
 from commtrace.tables.schema import public
 
 _BATCH_ROWS = 8192
+# A row group is encoded whole, and leaves about 200 kB in memory until the file's footer is written.
+_ROW_GROUP_ROWS = 65_536
 
 # What makes a spreadsheet evaluate a cell. The apostrophe is there so that the guard can be undone.
 _NEEDS_GUARD = r"^(\s*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]|['\t\r\n])"
@@ -32,11 +37,11 @@ class _Sink(io.RawIOBase):
 
 
 def write_parquet(table: pl.DataFrame, file: BinaryIO) -> None:
-    schema = public(table.clear()).schema
-    batches = table.lazy().map_batches(public, schema=schema, streamable=True, projection_pushdown=False)
+    # Given the table itself, Polars converts far ahead of what it has written.
+    batches = register_io_source(lambda *_: _batches(table), schema=public(table.clear()).schema)
     sink = _Sink(file)
     try:
-        batches.sink_parquet(cast(BinaryIO, sink))
+        batches.sink_parquet(cast(BinaryIO, sink), row_group_size=_ROW_GROUP_ROWS)
     except (OSError, pl.exceptions.ComputeError) as error:
         raise sink.error or error from None
 
@@ -65,7 +70,8 @@ def _batches(table: pl.DataFrame) -> Iterator[pl.DataFrame]:
 
 def _is_ascii(table: pl.DataFrame) -> bool:
     texts = table.select(pl.col(pl.Categorical, pl.String)).select(pl.exclude("^_.*$"))
-    return all(text.isascii() for column in texts for text in column.unique().drop_nulls())
+    columns = itertools.chain.from_iterable(rows for _, rows in windows(texts))
+    return all(text.isascii() for column in columns for text in column.unique().drop_nulls())
 
 
 def _as_json(lists: pl.Series) -> pl.Series:
