@@ -44,22 +44,28 @@ struct WordsHash {
   }
 };
 
-// A hit reads one cache line, where std::unordered_map reads three. An insertion moves the other entries.
-template <class Key, class Value>
-using FlatMap = ska::flat_hash_map<Key, Value>;
+// The first entry that a lookup comes to is nearly always the one.
+struct LikelyEqual {
+  template <class Key>
+  bool operator()(const Key& first, const Key& second) const {
+    return C10_LIKELY(first == second);
+  }
 
-// std::array's own comparison calls memcmp.
-struct WordsEqual {
+  // std::array's own comparison calls memcmp.
   template <size_t Count>
   bool operator()(const std::array<uint64_t, Count>& first, const std::array<uint64_t, Count>& second) const {
     return [&]<size_t... Index>(std::index_sequence<Index...>) {
-      return ((first[Index] ^ second[Index]) | ...) == 0;
+      return C10_LIKELY(((first[Index] ^ second[Index]) | ...) == 0);
     }(std::make_index_sequence<Count>());
   }
 };
 
+// A hit reads one cache line, where std::unordered_map reads three. An insertion moves the other entries.
+template <class Key, class Value>
+using FlatMap = ska::flat_hash_map<Key, Value, std::hash<Key>, LikelyEqual>;
+
 template <size_t Count, class Value>
-using WordsMap = ska::flat_hash_map<std::array<uint64_t, Count>, Value, WordsHash, WordsEqual>;
+using WordsMap = ska::flat_hash_map<std::array<uint64_t, Count>, Value, WordsHash, LikelyEqual>;
 
 inline uint64_t wordOf(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
 
@@ -67,7 +73,7 @@ inline uint64_t wordOf(uint32_t high, uint32_t low) { return uint64_t{high} << 3
 template <class Map>
 auto* valueOf(Map& map, const typename Map::key_type& key) {
   const auto found = map.find(key);
-  return found != map.end() ? &found->second : nullptr;
+  return C10_LIKELY(found != map.end()) ? &found->second : nullptr;
 }
 
 template <class Map, class Test>

@@ -157,14 +157,8 @@ struct Recompute : ScopeHolder {
 };
 
 struct NodeForward {
-  // Function.apply has just made the node, which can only run if an input requires a gradient.
-  void started(PyArguments arguments) {
-    if (anyRequiresGrad(arguments.data(), std::ssize(arguments))) {
-      claimNode();
-    }
-  }
-
-  COMMTRACE_HOT void claimNode() {
+  // Function.apply has just made the node.
+  COMMTRACE_HOT void started(PyArguments) {
     const CallStack stack(session);
     const auto refinement = refine(session, stack);
     const Lock lock;
@@ -206,6 +200,14 @@ COMMTRACE_HOT PyObject* hookedCall(PyObject* function, PyObject* const* argument
   }
 }
 
+// A node can only run if an input requires a gradient.
+COMMTRACE_HOT PyObject* hookedForward(PyObject* function, PyObject* const* arguments, size_t count,
+                                      PyObject* keywords) {
+  const vectorcallfunc call =
+      anyRequiresGrad(arguments, PyVectorcall_NARGS(count)) ? hookedCall<NodeForward> : plainCall;
+  return call(function, arguments, count, keywords);
+}
+
 void setCall(py::handle function, vectorcallfunc call) {
   auto* object = reinterpret_cast<PyFunctionObject*>(function.ptr());
 #if PY_VERSION_HEX >= 0x030C0000
@@ -226,7 +228,7 @@ void hookFunction(py::handle function, Hook hook) {
     plainCall = PyVectorcall_Function(function.ptr());
   }
   constexpr vectorcallfunc kCalls[] = {hookedCall<ModuleCall>, hookedCall<OptimizerStep>,
-                                       hookedCall<Recompute>, hookedCall<NodeForward>, hookedCall<MeshInit>};
+                                       hookedCall<Recompute>, hookedForward, hookedCall<MeshInit>};
   setCall(function, kCalls[static_cast<size_t>(hook)]);
 }
 

@@ -41,7 +41,9 @@ uint64_t Layouts::readPlacement(Describer& describer, py::handle placement, Know
   }
   // Others may change, or hold a tensor, as an embedding's mask does.
   const std::string_view kind = type->tp_name;
-  if (kind == "Shard" || kind == "Replicate" || kind == "Partial") {
+  if (kind == "Replicate" && textAttributes_[type].empty()) {
+    replicate_ = type;
+  } else if (kind == "Shard" || kind == "Partial") {
     known.hash = hash;
     Py_XSETREF(known.object, placement.inc_ref().ptr());
   }
@@ -56,10 +58,14 @@ uint64_t Layouts::hashOfPlacements(Describer& describer, py::handle spec) {
   uint64_t hash = 1;
   for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(placements.ptr()); ++index) {
     PyObject* placement = PyTuple_GET_ITEM(placements.ptr(), index);
-    KnownPlacement& known = placements_[reinterpret_cast<uintptr_t>(placement) % placements_.size()];
-    uint64_t word = known.hash;
-    if (known.object != placement && (word = readPlacement(describer, placement, known)) == 0) [[unlikely]] {
-      return 0;
+    uint64_t word = reinterpret_cast<uintptr_t>(Py_TYPE(placement));
+    if (Py_TYPE(placement) != replicate_) {
+      KnownPlacement& known = placements_[reinterpret_cast<uintptr_t>(placement) % placements_.size()];
+      word = known.hash;
+      if (known.object != placement && (word = readPlacement(describer, placement, known)) == 0)
+          [[unlikely]] {
+        return 0;
+      }
     }
     hash = mixHash(hash, word);
   }

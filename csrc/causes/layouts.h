@@ -66,6 +66,8 @@ class Layouts {
   WordsMap<4, std::shared_ptr<Layout>> layouts_;
   WeakMap<uint32_t> meshes_;
   uint32_t meshesSeen_ = 0;
+  // Its instances are all alike.
+  PyTypeObject* replicate_ = nullptr;
   std::array<KnownPlacement, 251> placements_;
   // The describer keeps both the types and the names alive.
   std::unordered_map<PyTypeObject*, std::vector<PyObject*>> textAttributes_;

@@ -20,8 +20,9 @@ bool isOnlyTraced(const at::Tensor& tensor) {
       return true;
     }
   }
-  return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
-         (tensor.has_storage() && tensor.storage().device_type() == c10::kMeta);
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  return impl.has_symbolic_sizes_strides() ||
+         (impl.unsafe_storage() && impl.unsafe_storage().device_type() == c10::kMeta);
 }
 
 // The result of an asynchronous collective wraps the tensor that will hold the data.
@@ -50,7 +51,7 @@ py::handle flatArgument(PyObject* arguments, int64_t index) {
 // Each of a DTensor and its local tensor misses in-place changes made through the other.
 int64_t versionOf(py::handle dtensor, const at::Tensor& local) {
   const auto& counter = local.unsafeGetTensorImpl()->version_counter();
-  if (!counter.enabled()) {
+  if (!counter.enabled()) [[unlikely]] {
     return -1;
   }
   const auto* outer = isTensor(dtensor)
@@ -93,19 +94,20 @@ struct Request {
     argumentIndex = PyLong_AsLongLong(index);
     op = attributeOrNull(stack.local(info.operatorSchema), kAttribute.op);
     PyObject* arguments = stack.local(info.arguments);
-    if (arguments == nullptr || !PyTuple_Check(arguments)) {
+    if (arguments == nullptr || !PyTuple_Check(arguments)) [[unlikely]] {
       return;
     }
     madeNode = c10::GradMode::is_enabled() &&
                anyRequiresGrad(PySequence_Fast_ITEMS(arguments), PyTuple_GET_SIZE(arguments));
-    // Lists of numbers are flattened only for operators that also take a list of tensors.
-    const bool inRange = argumentIndex < PyTuple_GET_SIZE(arguments);
-    for (const py::handle candidate :
-         {flatArgument(arguments, argumentIndex),
-          py::handle(inRange ? PyTuple_GET_ITEM(arguments, argumentIndex) : nullptr)}) {
-      if (!dtensor && isTensor(candidate) && attributeOrNull(candidate, kAttribute.localTensor).is(local)) {
-        dtensor = candidate;
-      }
+    const auto holdsLocal = [&](py::handle candidate) {
+      return isTensor(candidate) && attributeOrNull(candidate, kAttribute.localTensor).is(local);
+    };
+    if (const py::handle flat = flatArgument(arguments, argumentIndex); holdsLocal(flat)) [[likely]] {
+      dtensor = flat;
+    } else if (argumentIndex < PyTuple_GET_SIZE(arguments) &&
+               holdsLocal(PyTuple_GET_ITEM(arguments, argumentIndex))) {
+      // Lists of numbers are flattened only for operators that also take a list of tensors.
+      dtensor = PyTuple_GET_ITEM(arguments, argumentIndex);
     }
   }
 
@@ -123,7 +125,7 @@ class TracedRedistribute {
   ~TracedRedistribute() {
     Redistribution::running() = outer_;
     // Python ends a daemon thread by unwinding it without the GIL.
-    if (input_ && !PyGILState_Check()) {
+    if (input_ && !PyGILState_Check()) [[unlikely]] {
       input_.release();
     }
   }
@@ -157,7 +159,7 @@ class TracedRedistribute {
       Redistribution::running() = &row_.emplace(lock, session_, cause, std::move(layout), shape, record);
     }
     for (const auto& [recording, slot] : row_->rows()) {
-      if (recording->observed) {
+      if (recording->observed) [[unlikely]] {
         session_.describer.tell("redistribution_started", recording, slot.id, row_->layout().src,
                                 row_->layout().dst, request.argumentIndex);
       }
@@ -183,7 +185,7 @@ class TracedRedistribute {
                 digest);
     }
     for (const auto& row : row_->rows()) {
-      if (row.recording->observed) {
+      if (row.recording->observed) [[unlikely]] {
         session_.describer.tell("redistribution_ended", row.recording, result == nullptr);
       }
     }

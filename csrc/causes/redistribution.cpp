@@ -14,14 +14,14 @@ Redistribution::Redistribution(const Lock& lock, Session& session, const Cause& 
   record.layout = layout_->id;
   record.context = cause.context(lock, session);
   record.thread = nativeThreadId();
-  if (!shape) [[unlikely]] {
-    record.dimensions = Record::kShapeUnknown;
-  } else if (shape->size() <= Record::kInlineDimensions &&
-             std::ranges::all_of(*shape, [](int64_t size) { return size >= 0 && size <= UINT32_MAX; })) {
-    record.dimensions = static_cast<int16_t>(shape->size());
-    std::ranges::copy(*shape, record.shape);
-  } else {
-    record.dimensions = Record::kShapeAttached;
+  record.dimensions = shape ? Record::kShapeAttached : Record::kShapeUnknown;
+  if (shape && shape->size() <= Record::kInlineDimensions) [[likely]] {
+    uint64_t allBits = 0;
+    for (size_t dim = 0; dim < shape->size(); ++dim) {
+      allBits |= (*shape)[dim];
+      record.shape[dim] = static_cast<uint32_t>((*shape)[dim]);
+    }
+    record.dimensions = allBits <= UINT32_MAX ? static_cast<int16_t>(shape->size()) : record.dimensions;
   }
   record.start = now();
   for (const auto& recording : session.recordings) {
@@ -70,7 +70,7 @@ void Redistribution::end(const Lock&, bool failed, int64_t outputId, uint32_t in
 
 int64_t Redistribution::idIn(const Recording& recording) const {
   for (const auto& row : rows_) {
-    if (row.recording.get() == &recording) {
+    if (row.recording.get() == &recording) [[likely]] {
       return row.slot.id;
     }
   }

@@ -11,9 +11,9 @@ namespace {
 using Piece = std::array<uint64_t, 8>;
 
 bool hasPlainStorage(const at::Tensor& tensor) {
-  // Not layout(), which a subclass may answer in Python. Sparse tensors have no storage.
-  return tensor.defined() && tensor.has_storage() && !tensor.is_nested() &&
-         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+  // Not layout(), which a subclass may answer in Python. Sparse and undefined tensors have no storage.
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  return C10_LIKELY(impl.unsafe_storage() && !impl.is_nested() && !impl.has_symbolic_sizes_strides());
 }
 
 }  // namespace
@@ -83,7 +83,7 @@ uint32_t digestOf(const at::Tensor& tensor) {
   }
   bytes += start;
   uint64_t hash = size;
-  if (size < sizeof(Piece)) {
+  if (size < sizeof(Piece)) [[unlikely]] {
     hash = BytesHash()({bytes, size});
   } else {
     constexpr size_t kPieces = 16;

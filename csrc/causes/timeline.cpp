@@ -68,7 +68,13 @@ Origin Timelines::find(const Lock&, uint64_t thread, uint64_t sequence) const {
     return {};
   }
   const auto& points = found->second.points;
-  const auto after = std::ranges::upper_bound(points, sequence, {}, &Point::sequence);
+  // Nearly every node is of the latest step, whose points are still in the processor's caches.
+  size_t recent = 64;
+  while (recent < points.size() && points[points.size() - recent].sequence > sequence) {
+    recent *= 4;
+  }
+  const auto first = points.end() - std::min(recent, points.size());
+  const auto after = std::ranges::upper_bound(first, points.end(), sequence, {}, &Point::sequence);
   return after == points.begin() ? Origin() : std::prev(after)->origin;
 }
 

@@ -11,7 +11,7 @@ using format::Status;
 // Whether the bytes cannot be told from the elements.
 bool hasOddBytes(const Message& message) {
   const int64_t size = message.elementSize();
-  return message.in.bytes != message.in.numel * size || message.out.bytes != message.out.numel * size;
+  return ((message.in.bytes - message.in.numel * size) | (message.out.bytes - message.out.numel * size)) != 0;
 }
 
 COMMTRACE_APART void attachLists(Journal& journal, int64_t id, const Message& message) {
@@ -70,11 +70,11 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
   {
     const Lock lock;
     Cause cause = findCause(lock, session, stack, refinement.get());
-    if (cause.cause == 0) {
+    if (cause.cause == 0) [[unlikely]] {
       explainNativeCaller(lock, session, stack.node(), cause, message.dtype != c10::kInt);
     }
     // Outside a module, this line is all that the call's backward could point to.
-    if (stack.info().madeNode && cause.origin.module == 0) {
+    if (stack.info().madeNode && cause.origin.module == 0) [[unlikely]] {
       session.timelines.claimLastNode(lock, cause.origin);
     }
     if (isCompiled) [[unlikely]] {
@@ -100,7 +100,7 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
   if (redistribution != nullptr) {
     redistribution->communicated = true;
   }
-  if (session.observed && stack.runsPython()) {
+  if (session.observed && stack.runsPython()) [[unlikely]] {
     tellObservers(session, message);
   }
 }
@@ -118,7 +118,10 @@ void Call::tellObservers(Session& session, const Message& message) const {
 
 int64_t* Call::counterIn(Recording& recording) const {
   SeqCounters* counters = valueOf(recording.counters, group_->id);
-  return counters && op_ != Op::Send && op_ != Op::Recv ? &counters->collectives : rareCounterIn(recording);
+  if (counters && op_ != Op::Send && op_ != Op::Recv) [[likely]] {
+    return &counters->collectives;
+  }
+  return rareCounterIn(recording);
 }
 
 int64_t* Call::rareCounterIn(Recording& recording) const {
@@ -202,7 +205,7 @@ void Call::sourceFound(int member) {
 
 void Call::markDone(const Lock& lock, int64_t time, uint32_t flags) {
   update(lock, [&](format::Collective& record) {
-    if (record.status != Status::Done) {
+    if (record.status != Status::Done) [[likely]] {
       record.done = time;
       record.flags = (record.flags & ~format::kDoneExact) | flags;
       format::publish(record.status, Status::Done);

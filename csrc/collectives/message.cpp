@@ -41,7 +41,7 @@ void addTensor(const at::Tensor& tensor, Payload& payload, Message& message) {
   }
   payload.numel += numel;
   payload.bytes += numel * tensor.element_size();
-  if (!message.dtype) {
+  if (!message.dtype) [[likely]] {
     message.dtype = tensor.scalar_type();
     message.device = tensor.device();
   }

@@ -20,7 +20,7 @@ struct Slot {
   // Does nothing once the record has been dropped or the journal has ended.
   template <class Change>
   void update(Change&& change) const {
-    if (chunk && chunk->writable()) {
+    if (chunk && chunk->writable()) [[likely]] {
       change(*record);
       chunk->commit(record, sizeof(Record));
       ++chunk->file().progress;

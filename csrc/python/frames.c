@@ -92,7 +92,7 @@ static inline Frame* innermostOf(const PyThreadState* thread, CommtraceCopy copy
 }
 
 static inline Frame* firstWithCode(Frame* frame) {
-  while (frame && !codeOf(frame)) {
+  while (__builtin_expect(frame && !codeOf(frame), 0)) {
     frame = callerOf(frame);
   }
   return frame;
