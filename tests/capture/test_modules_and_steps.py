@@ -239,6 +239,26 @@ def test_nested_traces_each_count_from_their_own_start():
     assert rows(inner, "source")[0] == (line,)
 
 
+def test_the_same_frames_inside_a_module_or_redistribution_keep_each_callers_line(mesh):
+    model, x = nn.Sequential(nn.Sequential(Leaf())), DTensor.from_local(torch.ones(1), mesh, [Shard(0)])
+    with commtrace.trace() as tracer:
+        for _ in range(2):
+            lines = [next_line(offset) for offset in range(1, 5)]
+            model(torch.ones(1))
+            model(torch.ones(1))
+            x.full_tensor()
+            x.full_tensor()
+    here = [[line for line in stack if line in lines] for (stack,) in rows(tracer, "stack")]
+    assert here == [[line] for line in lines] * 2
+
+
+def test_backward_finds_nodes_from_far_back():
+    model = nn.Sequential(*(Leaf() for _ in range(700)))
+    with commtrace.trace() as tracer:
+        model(torch.ones(1, requires_grad=True)).sum().backward()
+    assert rows(tracer, "module", phase="backward") == [(str(index),) for index in reversed(range(700))]
+
+
 def test_a_module_costs_no_python_call():
     model = nn.Sequential(nn.Identity(), Leaf())
 

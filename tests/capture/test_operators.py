@@ -241,3 +241,14 @@ def test_every_c10d_operator_with_a_group_has_the_kernel(fake_world):
     ]
     assert len(names) >= 20
     assert set(left_alone) <= {"c10d::check_for_nan"}
+
+
+@pytest.mark.parametrize(
+    "name", ["allreduce_", "allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_"]
+)
+def test_dtensors_operators_are_not_boxed_on_our_account(fake_world, name):
+    with commtrace.trace():
+        pass
+    table = torch._C._dispatch_dump(f"c10d::{name}").splitlines()
+    (kernel,) = (line for line in table if line.startswith("BackendSelect:"))
+    assert "unboxed" in kernel

@@ -2,15 +2,18 @@ import os
 import sys
 import traceback
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import loss_parallel
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import commtrace
+from commtrace.capture.describer import Describer
 from commtrace.capture.placements import format_placements
 from tests.capture.helpers import next_line, rows
 
@@ -161,6 +164,19 @@ def test_versions_and_digests_show_changes_in_place(mesh):
     assert table["_input_digest"].rle_id().to_list() == [0, 0, 0, 0, 1, 1, 2, 2, 3, 3]
 
 
+@pytest.mark.parametrize("size", [1, 7, 63, 64, 65, 1000, 1024, 1025, 70_001])
+def test_a_digest_reads_all_of_a_small_input_and_both_ends_of_a_large_one(mesh, size):
+    local = torch.zeros(size, dtype=torch.uint8)
+    x = DTensor.from_local(local, mesh, [Shard(0)])
+    places = range(size) if size <= 1024 else (0, size - 1)
+    with commtrace.trace() as tracer:
+        x.full_tensor()
+        for place in places:
+            local.data[place] = 1
+            x.full_tensor()
+    assert tracer.run._tables.redistributions["_input_digest"].n_unique() == len(places) + 1
+
+
 def test_inference_tensors_have_no_version(mesh):
     with commtrace.trace() as tracer, torch.inference_mode():
         sharded(mesh, 8, 2).full_tensor()
@@ -226,6 +242,36 @@ def test_a_repeated_redistribution_runs_none_of_our_python(mesh):
             local.grad = None
     assert files
     assert not [name for name in files if name.startswith(os.path.dirname(commtrace.__file__))]
+
+
+def test_warming_up_makes_no_stack_new_to_python(mesh):
+    """The interpreter moves a call's offset when it specialises it."""
+    x, described = sharded(mesh, 8, 8), []
+    with (
+        mock.patch.object(Describer, "stack", autospec=True, side_effect=Describer.stack) as describe,
+        commtrace.trace(),
+    ):
+        for _ in range(200):
+            torch.mm(x, x).full_tensor()
+            described.append(describe.call_count)
+    assert described[0] == described[-1] > 0
+
+
+def test_each_mesh_of_loss_parallel_is_asked_about_once_and_names_its_own_calls(fake_world):
+    names = [f"tp{number}" for number in range(6)]
+    with (
+        mock.patch.object(Describer, "refine", autospec=True, side_effect=Describer.refine) as refine,
+        commtrace.trace() as tracer,
+    ):
+        for name in names:
+            logits = DTensor.from_local(
+                torch.ones(2, 2), init_device_mesh("cpu", (8,), mesh_dim_names=(name,)), [Shard(1)]
+            )
+            for _ in range(2):
+                with loss_parallel():
+                    torch.nn.functional.cross_entropy(logits, torch.zeros(2, dtype=torch.long))
+    assert rows(tracer, "mesh_dim", cause="loss_parallel") == [(name,) for name in names for _ in range(6)]
+    assert refine.call_count <= 3 * len(names)
 
 
 def test_an_unnamed_mesh_borrows_no_name(mesh):

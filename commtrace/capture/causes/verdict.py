@@ -116,5 +116,7 @@ def on_own_mesh(cause: str, detail: str | None, frames: Frames, refinements: Ref
         for name in ("mesh", "device_mesh", "compute_mesh"):
             if frame.has(name):
                 probes = [frame.probe(name)]
-                return Verdict(cause, detail, lambda mesh: refinements.get(mesh=mesh), probes, only_reads_mesh=True)
+                return Verdict(
+                    cause, detail, lambda mesh: refinements.get(mesh=mesh), probes, only_reads_mesh=True
+                )
     return Verdict(cause, detail)
