@@ -21,7 +21,7 @@ Variant = Callable[[], AbstractContextManager[object]]
 
 def _nanoseconds_a_call(call: Callable[[], object], repeats: int) -> float:
     # The first pass warms up, from the same line.
-    for count in (min(_WARM_UP_CALLS, 3 * (repeats - 1)), repeats):
+    for count in (min(_WARM_UP_CALLS, repeats - 1), repeats):
         start = time.thread_time_ns()
         for _ in range(count):
             call()
@@ -52,7 +52,10 @@ def sample_microseconds(
 
 
 def median_microseconds(
-    call: Callable[[], object], variants: Mapping[str, Variant], rounds: int = ROUNDS
+    call: Callable[[], object],
+    variants: Mapping[str, Variant],
+    rounds: int = ROUNDS,
+    repeats: int | None = None,
 ) -> dict[str, float]:
-    samples = sample_microseconds(call, variants, rounds)
+    samples = sample_microseconds(call, variants, rounds, repeats)
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -1,6 +1,6 @@
 """What tracing adds to a job, beside torch.profiler, CommDebugMode, torch's DebugMode and Flight Recorder.
 
-    python benchmarks/overhead.py [calls] [step] [gloo] [idle] [size] [--rounds N]
+    python benchmarks/overhead.py [calls] [step] [gloo] [nccl] [idle] [size] [--rounds N]
 
 commtrace runs as it does by default: the journal on disk, with module, phase and source line.
 """
@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,11 @@ PEERS: dict[str, Variant] = {
 }
 # A ratio of 1.01 needs more rounds to show than the peers' do.
 FINE_ROUNDS = 5
+# The journal grows by 372 redistributions at a time. Shorter rounds would leave that cost out of the median.
+CALLS_A_ROUND = 380
+STEPS_A_ROUND = 6
+# Each call, and one that never reaches the tracer's kernels.
+IDLE = {"dist.all_reduce": "t + t", "redistribute, S(0) to R": "DTensor add, no communication"}
 
 
 @contextmanager
@@ -57,8 +62,9 @@ def show(title: str, headings: list[str], rows: list[list[str]]) -> None:
 def compare(
     calls: Mapping[str, Callable[[], object]],
     rounds: int,
-    repeats: int | None = None,
+    repeats: int = CALLS_A_ROUND,
     peer_repeats: int | None = None,
+    peers: Sequence[str] = tuple(PEERS),
 ) -> None:
     rows = []
     for name, call in calls.items():
@@ -68,11 +74,12 @@ def compare(
         pairs = {key: list(zip(fine[key], fine["plain"], strict=True)) for key in ("ours", "again")}
         ratio = {key: statistics.median(time / plain for time, plain in pair) for key, pair in pairs.items()}
         added = statistics.median(time - plain for time, plain in pairs["ours"])
-        coarse = sample_microseconds(call, {"plain": nullcontext, **PEERS}, rounds, peer_repeats)
-        peers = [statistics.median(coarse[peer]) - statistics.median(coarse["plain"]) for peer in PEERS]
+        variants = {"plain": nullcontext, **{peer: PEERS[peer] for peer in peers}}
+        coarse = sample_microseconds(call, variants, rounds, peer_repeats)
+        theirs = [statistics.median(coarse[peer]) - statistics.median(coarse["plain"]) for peer in peers]
         cells = [f"{statistics.median(fine['plain']):,.1f}", f"{ratio['ours']:.3f}", f"{ratio['again']:.3f}"]
-        rows.append([name, *cells, f"{added:,.2f}", *(f"{peer:,.1f}" for peer in peers)])
-    show("Microseconds added to a call", ["Call", "Untraced", "Ratio", "Noise", "commtrace", *PEERS], rows)
+        rows.append([name, *cells, f"{added:,.2f}", *(f"{peer:,.1f}" for peer in theirs)])
+    show("Microseconds added to a call", ["Call", "Untraced", "Ratio", "Noise", "commtrace", *peers], rows)
 
 
 def calls(rounds: int) -> None:
@@ -83,7 +90,9 @@ def calls(rounds: int) -> None:
 def step(rounds: int) -> None:
     with training_step() as train:
         # CommDebugMode raises in a second step, so the peers get one a round.
-        compare({"tp_sp.py step": train}, rounds, repeats=2, peer_repeats=1)
+        compare({"tp_sp.py step": train}, rounds // 2 + 1, repeats=STEPS_A_ROUND, peer_repeats=1)
+        first = median_microseconds(train, {"plain": nullcontext, "ours": traced}, rounds, repeats=1)
+    print(f"A trace's first step takes {first['ours'] / first['plain']:.2f} times an untraced one.")
 
 
 def in_fresh_process(part: str, rounds: int, **environment: str) -> subprocess.Popen[str]:
@@ -125,32 +134,43 @@ def gloo(rounds: int) -> None:
     show("Microseconds of CPU added on Gloo", ["Call", "Untraced", "commtrace", "Flight Recorder"], [row])
 
 
+def nccl(rounds: int) -> None:
+    """The calling thread's time on one rank, whose collectives only copy."""
+    if not torch.cuda.is_available():
+        print("There is no GPU, so NCCL is not measured.")
+        return
+    dist.init_process_group("nccl", rank=0, world_size=1, store=dist.HashStore(), device_id=0)
+    tensor, output = torch.ones(64, device="cuda"), torch.empty(64, device="cuda")
+    gather = partial(dist.all_gather_into_tensor, output, tensor)
+    calls = {"NCCL all-gather": gather, "NCCL all-gather and wait()": lambda: gather(async_op=True).wait()}
+    compare(calls, rounds, peers=["torch.profiler"])
+    dist.destroy_process_group()
+
+
 def _idle_process(rounds: int) -> None:
     """The kernels cannot be removed, so before and after cannot be interleaved. A call that never reaches
     them is timed beside each, to cancel drift."""
-    with fake_world(8):
-        tensor = torch.ones(8, 8)
+    with standard_calls() as standard:
 
-        def relative_time() -> tuple[float, float]:
-            pairs = [
-                [
-                    median_microseconds(call, {"": nullcontext}, rounds=1)[""]
-                    for call in (partial(dist.all_reduce, tensor), partial(torch.add, tensor, tensor))
-                ]
-                for _ in range(rounds)
-            ]
-            return statistics.median(ours for ours, _ in pairs), statistics.median(a / b for a, b in pairs)
+        def microseconds(name: str) -> float:
+            return median_microseconds(standard[name], {"": nullcontext}, rounds=1)[""]
 
-        before, relative_before = relative_time()
+        def times(name: str) -> tuple[float, float]:
+            pairs = [(microseconds(name), microseconds(IDLE[name])) for _ in range(FINE_ROUNDS * rounds)]
+            return statistics.median(own for own, _ in pairs), statistics.median(a / b for a, b in pairs)
+
+        before = {name: times(name) for name in IDLE}
         with traced():
-            dist.all_reduce(tensor)
-        print(before, before * (relative_time()[1] / relative_before - 1))
+            standard["dist.all_reduce"]()
+        for name, (time_before, relative) in before.items():
+            print(f"{name};{time_before:.2f};{time_before * (times(name)[1] / relative - 1):.2f}")
 
 
 def idle(rounds: int) -> None:
-    before, added = map(float, in_fresh_process("_idle_process", rounds).communicate()[0].split())
-    row = ["dist.all_reduce", f"{before:.2f}", f"{added:.2f}"]
-    show("Microseconds added after the tracer has exited", ["Call", "Never traced", "Added"], [row])
+    rows = [
+        line.split(";") for line in in_fresh_process("_idle_process", rounds).communicate()[0].splitlines()
+    ]
+    show("Microseconds added after the tracer has exited", ["Call", "Never traced", "Added"], rows)
 
 
 def size(rounds: int) -> None:
@@ -170,7 +190,7 @@ def size(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (calls, step, gloo, idle, size, _gloo_rank, _idle_process)}
+    parts = {part.__name__: part for part in (calls, step, gloo, nccl, idle, size, _gloo_rank, _idle_process)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=[name for name in parts if not name.startswith("_")])
     parser.add_argument("--rounds", type=int, default=ROUNDS)

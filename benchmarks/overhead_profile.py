@@ -22,7 +22,7 @@ from _calls import standard_calls, training_step
 
 import commtrace
 
-ROUNDS = 20
+ROUNDS = 150
 PR_SET_NAME = 15
 PLACES = {
     "_native": "commtrace",
@@ -30,6 +30,7 @@ PLACES = {
     "python": "Python",
     "libtorch": "torch",
     "libc10": "torch",
+    "[kernel": "the kernel",
 }
 
 
@@ -47,7 +48,7 @@ def profile(title: str, call: Callable[[], object], repeats: int) -> None:
         time.sleep(1)
         for name, variant in [("plain", nullcontext), ("traced", commtrace.trace)] * ROUNDS:
             with variant():
-                for label, count in (("warm-up", repeats // 4), (name, repeats)):
+                for label, count in (("warm-up", repeats // 2), (name, repeats)):
                     name_thread(label)
                     for _ in range(count):
                         call()
@@ -76,4 +77,4 @@ if __name__ == "__main__":
     with standard_calls() as calls:
         profile("mm with an implicit gather", calls["mm with an implicit gather"], 400)
     with training_step() as step:
-        profile("tp_sp.py step", step, 4)
+        profile("tp_sp.py step", step, 6)
