@@ -19,7 +19,7 @@ _CALLS_A_ROUND = range(20, 501)
 Variant = Callable[[], AbstractContextManager[object]]
 
 
-def _nanoseconds_a_call(call: Callable[[], object], repeats: int) -> float:
+def nanoseconds_a_call(call: Callable[[], object], repeats: int) -> float:
     # The first pass warms up, from the same line.
     for count in (min(_WARM_UP_CALLS, repeats - 1), repeats):
         start = time.thread_time_ns()
@@ -33,7 +33,7 @@ def sample_microseconds(
 ) -> dict[str, list[float]]:
     """What `call` takes in each round, inside each variant's context. Entering and leaving is not timed."""
     if repeats is None:
-        fitting = int(_ROUND_NS / max(_nanoseconds_a_call(call, _CALLS_A_ROUND[0]), 1))
+        fitting = int(_ROUND_NS / max(nanoseconds_a_call(call, _CALLS_A_ROUND[0]), 1))
         repeats = min(max(fitting, _CALLS_A_ROUND[0]), _CALLS_A_ROUND[-1])
     names = list(variants)
     samples: dict[str, list[float]] = {name: [] for name in names}
@@ -45,7 +45,7 @@ def sample_microseconds(
             first = number % len(names)
             for name in names[first:] + names[:first]:
                 with variants[name]():
-                    samples[name].append(_nanoseconds_a_call(call, repeats) / 1000)
+                    samples[name].append(nanoseconds_a_call(call, repeats) / 1000)
     finally:
         gc.unfreeze()
     return samples

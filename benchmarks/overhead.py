@@ -22,7 +22,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from _calls import fake_world, standard_calls, training_step
-from _timing import ROUNDS, Variant, median_microseconds, sample_microseconds
+from _timing import ROUNDS, Variant, median_microseconds, nanoseconds_a_call, sample_microseconds
 from rich.console import Console
 from rich.table import Column, Table
 from torch.distributed.tensor.debug import CommDebugMode
@@ -153,12 +153,13 @@ def _idle_process(rounds: int) -> None:
     with standard_calls() as standard:
 
         def microseconds(name: str) -> float:
-            return median_microseconds(standard[name], {"": nullcontext}, rounds=1)[""]
+            return nanoseconds_a_call(standard[name], 100) / 1000
 
         def times(name: str) -> tuple[float, float]:
             pairs = [(microseconds(name), microseconds(IDLE[name])) for _ in range(FINE_ROUNDS * rounds)]
             return statistics.median(own for own, _ in pairs), statistics.median(a / b for a, b in pairs)
 
+        gc.freeze()
         before = {name: times(name) for name in IDLE}
         with traced():
             standard["dist.all_reduce"]()

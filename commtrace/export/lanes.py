@@ -29,9 +29,8 @@ class Slices(NamedTuple):
     just before that slice's end.
     """
 
-    spans: (
-        pl.DataFrame
-    )  # row, name, category, start_ns, end_ns; of two with equal times, the lower row encloses
+    # row, name, category, start_ns, end_ns; of two with equal times, the lower row encloses
+    spans: pl.DataFrame
     arrows: pl.DataFrame = ARROWS.to_frame()
 
 

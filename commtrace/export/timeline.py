@@ -27,9 +27,8 @@ class Batch:
 
     slices: pl.DataFrame  # lane, name, category, start_ns, end_ns
     arguments: pl.DataFrame  # in public form: a row a slice, or no columns
-    arrows: (
-        pl.DataFrame
-    )  # slice, id, role; `slice` counts from the batch's start, and what does not leave enters
+    # slice, id, role; `slice` counts from the batch's start, and what does not leave enters
+    arrows: pl.DataFrame
     lanes: int  # how many the track has needed so far
 
 
