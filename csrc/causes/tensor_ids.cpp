@@ -42,7 +42,7 @@ int64_t TensorIds::of(const Lock&, const at::Tensor& tensor) {
     return old->id;
   }
   const auto free = std::ranges::find_if(young_, [](const Entry& entry) { return entry.storage.expired(); });
-  (free != young_.end() ? *free : keepOldest()) = {key, std::move(weak), next_};
+  (free != young_.end() ? *free : keepOldest()) = Entry{key, std::move(weak), next_};
   return next_++;
 }
 
