@@ -70,9 +70,10 @@ class EnclosingStack {
  public:
   EnclosingStack() : outer_(current()) {}
   EnclosingStack(const EnclosingStack&) = delete;
-  ~EnclosingStack() { current() = outer_; }
+  // Greenlets share a thread and end their calls in any order. The outer call may then be over already.
+  ~EnclosingStack() { current() = current().frame == own_ ? outer_ : CommtraceStackKey{}; }
 
-  void set(const CallStack& stack) { current() = stack.key_; }
+  void set(const CallStack& stack) { own_ = (current() = stack.key_).frame; }
 
   static CommtraceStackKey& current() {
     thread_local CommtraceStackKey key{};
@@ -81,6 +82,7 @@ class EnclosingStack {
 
  private:
   const CommtraceStackKey outer_;
+  void* own_ = outer_.frame;
 };
 
 // Whose code a frame runs. Frames beyond a boundary, such as the caller of backward(), are left out.

@@ -3,6 +3,7 @@ import sys
 import threading
 import weakref
 
+import greenlet
 import pytest
 import torch
 import torch.distributed as dist
@@ -250,6 +251,39 @@ def test_the_same_frames_inside_a_module_or_redistribution_keep_each_callers_lin
             x.full_tensor()
     here = [[line for line in stack if line in lines] for (stack,) in rows(tracer, "stack")]
     assert here == [[line] for line in lines] * 2
+
+
+class Switch(nn.Module):
+    def forward(self, other):
+        other.switch()
+
+
+def call_with_frame_of(slots, function):
+    """Moves the addresses of the frames inside."""
+    names = {}
+    exec("def call(f):\n" + "".join(f" v{slot} = 0\n" for slot in range(slots)) + " f()", names)
+    names["call"](function)
+
+
+def test_modules_that_greenlets_leave_out_of_order_give_no_later_call_a_wrong_line():
+    def overlap():
+        main = greenlet.getcurrent()
+        other = greenlet.greenlet(lambda: Switch()(main))
+        Switch()(other)
+        other.switch()
+
+    def reduce():
+        dist.all_reduce(torch.ones(1))
+
+    with commtrace.trace() as tracer:
+        call_with_frame_of(30, overlap)
+        for slots in range(90):
+            lines = [next_line(1), next_line(2)]
+            call_with_frame_of(slots, reduce)
+            call_with_frame_of(slots, reduce)
+    assert [[line for line in stack if line in lines] for (stack,) in rows(tracer, "stack")] == [
+        [line] for line in lines
+    ] * 90
 
 
 def test_backward_finds_nodes_from_far_back():
