@@ -22,28 +22,29 @@ _NEEDS_GUARD = r"^(\s*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]|['\t\r\n])"
 
 
 class _Sink(io.RawIOBase):
-    """Keeps the reason why a write failed, which Polars reports as a malformed file."""
+    """Keeps a failed write from Polars, which calls it a malformed file, and in 1.32 aborts at exit."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.error: OSError | None = None
 
     def write(self, data: Any) -> int:
-        try:
-            return self._file.write(data)
-        except OSError as error:
-            self.error = error
-            raise
+        if self.error is None:
+            try:
+                return self._file.write(data)
+            except OSError as error:
+                self.error = error
+        return len(data)
 
 
 def write_parquet(table: pl.DataFrame, file: BinaryIO) -> None:
-    # Given the table itself, Polars converts far ahead of what it has written.
-    batches = register_io_source(lambda *_: _batches(table), schema=public(table.clear()).schema)
     sink = _Sink(file)
-    try:
-        batches.sink_parquet(cast(BinaryIO, sink), row_group_size=_ROW_GROUP_ROWS)
-    except (OSError, pl.exceptions.ComputeError) as error:
-        raise sink.error or error from None
+    # Given the table itself, Polars converts far ahead of what it has written.
+    batches = itertools.takewhile(lambda _: sink.error is None, _batches(table))
+    source = register_io_source(lambda *_: batches, schema=public(table.clear()).schema)
+    source.sink_parquet(cast(BinaryIO, sink), row_group_size=_ROW_GROUP_ROWS)
+    if sink.error is not None:
+        raise sink.error
 
 
 def write_jsonl(table: pl.DataFrame, file: BinaryIO) -> None:
