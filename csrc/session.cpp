@@ -44,6 +44,7 @@ std::shared_ptr<Recording> Session::open(int descriptor, JournalOptions options,
   const Lock lock;
   definitions.supply(lock, recording->journal);
   recordings.push_back(recording);
+  ++tracesOpened;
   observed = observed || isObserved;
   held_.session = shared_from_this();
   active_ = true;

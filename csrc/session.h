@@ -59,6 +59,7 @@ class Session : public std::enable_shared_from_this<Session> {
   const uint64_t serial;
   Describer describer;
   std::atomic<bool> observed{false};
+  std::atomic<uint32_t> tracesOpened{0};
   // Calls whose future will report their end.
   const std::shared_ptr<std::atomic<int>> awaitedFutures = std::make_shared<std::atomic<int>>(0);
   Devices devices;

@@ -73,7 +73,7 @@ bool readShape(py::handle spec, c10::SmallVector<int64_t, 8>& shape) {
     if (!PyLong_Check(size)) [[unlikely]] {
       return false;
     }
-    shape.push_back(PyLong_AsLongLong(size));
+    shape.push_back(PyLong_AsSsize_t(size));
   }
   return true;
 }
@@ -91,7 +91,7 @@ struct Request {
       return;
     }
     input = dataOf(local);
-    argumentIndex = PyLong_AsLongLong(index);
+    argumentIndex = PyLong_AsSsize_t(index);
     op = attributeOrNull(stack.local(info.operatorSchema), kAttribute.op);
     PyObject* arguments = stack.local(info.arguments);
     if (arguments == nullptr || !PyTuple_Check(arguments)) [[unlikely]] {
@@ -120,19 +120,18 @@ struct Request {
 
 class TracedRedistribute {
  public:
-  explicit TracedRedistribute(Session& session) : session_(session), outer_(Redistribution::running()) {}
+  explicit TracedRedistribute(Session& session) : session_(session) {}
   TracedRedistribute(const TracedRedistribute&) = delete;
   ~TracedRedistribute() {
-    Redistribution::running() = outer_;
+    // As for EnclosingStack, the outer one may be over already.
+    running_ = running_ == (row_ ? &*row_ : outer_) ? outer_ : nullptr;
     // Python ends a daemon thread by unwinding it without the GIL.
     if (input_ && !PyGILState_Check()) [[unlikely]] {
       input_.release();
     }
   }
 
-  // Apart from its caller, so that the frames which it reads do not stay on the stack during the
-  // redistribution.
-  COMMTRACE_HOT void begin(py::handle local, py::handle src, py::handle dst) {
+  void begin(py::handle local, py::handle src, py::handle dst) {
     const CallStack stack(session_);
     enclosing_.set(stack);
     Request request(stack, local);
@@ -156,7 +155,7 @@ class TracedRedistribute {
         session_.timelines.claimLastNode(lock, cause.origin);
       }
       record.inputId = session_.tensorIds.of(lock, input());
-      Redistribution::running() = &row_.emplace(lock, session_, cause, std::move(layout), shape, record);
+      running_ = &row_.emplace(lock, session_, cause, std::move(layout), shape, record);
     }
     for (const auto& [recording, slot] : row_->rows()) {
       if (recording->observed) [[unlikely]] {
@@ -195,7 +194,8 @@ class TracedRedistribute {
   const at::Tensor& input() const { return THPVariable_Unpack(input_.ptr()); }
 
   Session& session_;
-  Redistribution* outer_;
+  Redistribution*& running_ = Redistribution::running();
+  Redistribution* const outer_ = running_;
   EnclosingStack enclosing_;
   py::object input_;
   RedistributionSpan span_;

@@ -68,12 +68,12 @@ class CallStack {
 // While the call that a stack ends in runs, stacks inside it need not walk its frames again.
 class EnclosingStack {
  public:
-  EnclosingStack() : outer_(current()) {}
+  EnclosingStack() = default;
   EnclosingStack(const EnclosingStack&) = delete;
   // Greenlets share a thread and end their calls in any order. The outer call may then be over already.
-  ~EnclosingStack() { current() = current().frame == own_ ? outer_ : CommtraceStackKey{}; }
+  ~EnclosingStack() { current_ = current_.frame == own_ ? outer_ : CommtraceStackKey{}; }
 
-  void set(const CallStack& stack) { own_ = (current() = stack.key_).frame; }
+  void set(const CallStack& stack) { own_ = (current_ = stack.key_).frame; }
 
   static CommtraceStackKey& current() {
     thread_local CommtraceStackKey key{};
@@ -81,7 +81,8 @@ class EnclosingStack {
   }
 
  private:
-  const CommtraceStackKey outer_;
+  CommtraceStackKey& current_ = current();
+  const CommtraceStackKey outer_ = current_;
   void* own_ = outer_.frame;
 };
 

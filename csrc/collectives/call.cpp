@@ -32,6 +32,7 @@ COMMTRACE_RARE void startGroup(Session& session, const Group& group, c10d::Proce
   const std::array<int64_t, 1> row{
       processGroup ? backendSequenceOf(*processGroup, message.device.value_or(c10::kCPU).type()) : -1};
   const Lock lock;
+  group.tracesMet = session.tracesOpened.load();
   for (const auto& recording : session.recordings) {
     if (recording->counters.emplace(group.id, SeqCounters()).second) {
       recording->journal.define(format::Definition::GroupStart, group.id, bytesOf(row));
@@ -54,8 +55,7 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
                                     : nullptr;
   site_ = session.sites.find(session, message, *group_, processGroup,
                              mesh ? std::optional(mesh->dimensionOf(group_->nameId)) : std::nullopt);
-  const auto hasMetGroup = [&](const auto& recording) { return valueOf(recording->counters, group_->id); };
-  if (Lock(), !std::ranges::all_of(session.recordings, hasMetGroup)) {
+  if (group_->tracesMet != session.tracesOpened) {
     startGroup(session, *group_, processGroup, message);
   }
 

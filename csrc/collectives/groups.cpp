@@ -43,8 +43,9 @@ std::vector<int64_t> membersKnownToBackend(c10d::ProcessGroup& group, const std:
   });
 }
 
-std::shared_ptr<const Group> defineGroup(const Lock& lock, Session& session, Group group,
+std::shared_ptr<const Group> defineGroup(const Lock& lock, Session& session, std::shared_ptr<Group> made,
                                          const std::string& backend) {
+  Group& group = *made;
   const auto textOrNull = [&](const std::string& text) {
     return text.empty() ? 0 : session.definitions.string(lock, text);
   };
@@ -52,7 +53,7 @@ std::shared_ptr<const Group> defineGroup(const Lock& lock, Session& session, Gro
   std::vector<int64_t> row{group.nameId, textOrNull(group.description), textOrNull(backend), group.size};
   row.insert(row.end(), group.ranks.begin(), group.ranks.end());
   group.id = session.definitions.add(lock, format::Definition::Group, bytesOf(row));
-  return std::make_shared<const Group>(std::move(group));
+  return made;
 }
 
 }  // namespace
@@ -82,7 +83,8 @@ std::shared_ptr<const Group> Groups::find(Session& session, c10d::ProcessGroup& 
 }
 
 std::shared_ptr<const Group> Groups::learn(Session& session, c10d::ProcessGroup& group, bool runsPython) {
-  Group found;
+  const auto made = std::make_shared<Group>();
+  Group& found = *made;
   found.rank = group.getRank();
   found.size = group.getSize();
   if (group.hasBackends()) {
@@ -102,7 +104,7 @@ std::shared_ptr<const Group> Groups::learn(Session& session, c10d::ProcessGroup&
   const Lock lock;
   Entry& entry = entryOf(group);
   found.dimension = entry.dimension;
-  return entry.group ? entry.group : entry.group = defineGroup(lock, session, std::move(found), backend);
+  return entry.group ? entry.group : entry.group = defineGroup(lock, session, made, backend);
 }
 
 void Groups::setDimension(const Lock&, c10d::ProcessGroup& group, Id dimension) {
@@ -118,10 +120,10 @@ std::shared_ptr<const Group> Groups::foreign(Session& session, const std::string
   const Lock lock;
   auto& known = foreign_[name];
   if (!known) {
-    Group group;
-    group.name = name;
-    group.description = description;
-    known = defineGroup(lock, session, std::move(group), "");
+    const auto group = std::make_shared<Group>();
+    group->name = name;
+    group->description = description;
+    known = defineGroup(lock, session, group, "");
   }
   return known;
 }

@@ -22,6 +22,8 @@ struct Group {
   Id nameId = 0;
   // The mesh dimension that it stands for when a call's own mesh is not known. Guarded by the tracer's lock.
   mutable Id dimension = 0;
+  // The session's `tracesOpened` when the group's start was last noted in them.
+  mutable std::atomic<uint32_t> tracesMet{0};
   int rank = -1;
   int size = -1;
   std::vector<int64_t> ranks;  // empty if unknown

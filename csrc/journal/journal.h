@@ -56,6 +56,9 @@ class Journal {
     }
     std::memcpy(place, &record, sizeof(Record));
     publish(Record::kStream, place, sizeof(Record));
+    // Otherwise the next record's stores would miss the cache, and the lock's release would wait for them.
+    __builtin_prefetch(place + sizeof(Record) + 64, 1);
+    __builtin_prefetch(place + 2 * sizeof(Record), 1);
     uint64_t& written = header().written[stream - 1];
     const auto id = static_cast<int64_t>(written++);
     headerRegion_.commit(&written, sizeof(written));
