@@ -1,4 +1,4 @@
-"""Real Gloo processes over loopback: pools that tests share, and whole jobs of their own."""
+"""Real processes over loopback: pools that tests share, and whole jobs of their own."""
 
 import multiprocessing.connection
 import os
@@ -71,14 +71,25 @@ def launch(world_size, *words, **options):
     return outputs
 
 
-def _serve(rank, world_size, store, connection):
+def take_a_gpu(rank, world_size):
+    """Ranks share GPUs where there are too few. NCCL allows that only between hosts, so each poses as one."""
+    import torch
+
+    if torch.cuda.device_count() < world_size:
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def _serve(rank, world_size, backend, store, connection):
     os.environ.update(LOOPBACK)
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
+    if backend == "nccl":
+        take_a_gpu(rank, world_size)
     dist.init_process_group(
-        "gloo",
+        backend,
         init_method=f"file://{store}",
         rank=rank,
         world_size=world_size,
@@ -95,8 +106,9 @@ def _serve(rank, world_size, store, connection):
 class Pool:
     """Ranks that keep their default group from one test to the next, and start afresh after a failure."""
 
-    def __init__(self, world_size):
+    def __init__(self, world_size, backend="gloo"):
         self.world_size = world_size
+        self._backend = backend
         self._workers = []
 
     def run(self, function, *arguments):
@@ -132,8 +144,9 @@ class Pool:
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
+            store = f"{self._folder.name}/store"
             process = context.Process(
-                target=_serve, args=(rank, self.world_size, f"{self._folder.name}/store", theirs)
+                target=_serve, args=(rank, self.world_size, self._backend, store, theirs)
             )
             process.start()
             theirs.close()

@@ -1,4 +1,6 @@
-"""The same promises as test_device.py, on a real GPU. One device is enough."""
+"""What tests/capture/test_device.py shows on a simulated device, on a real one."""
+
+import time
 
 import pytest
 import torch
@@ -70,3 +72,20 @@ def test_nccls_own_profiler_tag_is_not_doubled(tensor):
         torch.cuda.synchronize()
     tags = named(profiler_events(profile), "record_param_comms")
     assert [tag["args"]["Collective name"] for tag in tags].count("allreduce") == 1
+
+
+def test_a_capture_is_unharmed_while_an_earlier_call_is_still_polled(tensor):
+    output, graph = torch.zeros_like(tensor), torch.cuda.CUDAGraph()
+    with commtrace.trace() as tracer:
+        torch.cuda._sleep(BUSY_CYCLES)
+        dist.all_gather_into_tensor(output, tensor)
+        # Not torch.cuda.graph(), which would first wait for the device.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()
+            output.add_(1)
+            time.sleep(0.5)
+            graph.capture_end()
+        torch.cuda.synchronize()
+    graph.replay()
+    assert torch.equal(output, tensor + 1)
+    assert rows(tracer)[0]["device_ns"] > 0

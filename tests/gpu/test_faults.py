@@ -1,0 +1,54 @@
+"""Faults planted in two NCCL ranks. The answer must name the planted rank and line."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.analysis.test_real_jobs import output_of, problems_in, until
+from tests.support.generated_runs import MS
+from tests.support.ranks import TIMEOUT, launch, started
+
+pytestmark = pytest.mark.gpu
+
+PLANTED = "-m", "tests.gpu.planted"
+
+
+def marked_lines(job):
+    lines = enumerate(Path(__file__).with_name("planted.py").read_text().splitlines(), 1)
+    return [f"planted.py:{number}" for number, line in lines if f"  # {job}: " in line]
+
+
+def assert_named(problems, job, kind, ranks):
+    (problem,) = problems
+    assert (problem.kind, problem.ranks) == (kind, ranks), problem.message
+    assert all(line in problem.message for line in marked_lines(job)), problem.message
+
+
+@pytest.mark.parametrize(
+    ("job", "kind", "ranks"),
+    [
+        ("absent", "never_arrived", [1]),
+        ("absent_and_asynchronous", "never_arrived", [1]),
+        ("host_runs_ahead", "never_arrived", [1]),
+        ("operation", "operation_mismatch", [0, 1]),
+    ],
+)
+def test_hang_is_named_with_its_rank_and_line(tmp_path, job, kind, ranks):
+    with started(2, *PLANTED, tmp_path, job) as processes:
+        until(lambda: len(list(tmp_path.iterdir())) == 2 or processes[0].poll() is not None)
+        assert_named(until(lambda: problems_in(tmp_path)), job, kind, ranks)
+
+
+def test_rank_that_the_watchdog_kills_is_not_the_one_blamed(tmp_path):
+    with started(2, *PLANTED, tmp_path, "timed_out") as processes:
+        assert "timeout" in processes[0].communicate(timeout=TIMEOUT)[0]
+    assert_named(problems_in(tmp_path), "timed_out", "never_arrived", [1])
+
+
+@pytest.mark.parametrize("job", ["late_host", "late_device"])
+def test_late_rank_is_blamed(tmp_path, capsys, job):
+    launch(2, *PLANTED, tmp_path, job)
+    (straggler,) = output_of(capsys, "report", tmp_path)[1]["stragglers"]
+    assert (straggler["rank"], straggler["steps"]) == (1, [4])
+    assert straggler["source"].endswith(marked_lines(job)[0])
+    assert straggler["lost_ns"] > 300 * MS
