@@ -133,7 +133,6 @@ void bindSession(py::module_& module) {
 
 // Methods of ProcessGroup. They are native so that Dynamo finds no frame of ours to compile.
 void bindBatches(py::module_& module) {
-  using WorkPointer = c10::intrusive_ptr<c10d::Work>;
   module.def("wrap_start_coalescing", [](py::object original, py::handle type) {
     const auto start = [original](const py::args& arguments, const py::kwargs& keywords) {
       original(*arguments, **keywords);

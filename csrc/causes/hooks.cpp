@@ -9,8 +9,6 @@
 namespace commtrace {
 namespace {
 
-using PyArguments = c10::ArrayRef<PyObject*>;
-
 vectorcallfunc plainCall = nullptr;
 
 Scope scopeLike(const Scope* enclosing, Scope::Kind kind, const Session& session, int graphTask) {
@@ -60,14 +58,14 @@ class ScopeHolder {
 struct ModuleCall : ScopeHolder {
   using ScopeHolder::ScopeHolder;
 
-  COMMTRACE_HOT void started(PyArguments arguments) {
+  COMMTRACE_HOT void started(PyObject* module) {
     const CallStack stack(session_);
     enclosing.set(stack);
     const int graphTask = stack.node().graphTask;
     const Scope scope =
         scopeLike(innermostScope(session_, graphTask), Scope::Kind::Module, session_, graphTask);
-    if (!enter(arguments[0], stack.info(), scope, false)) {
-      locateAndEnter(arguments[0], stack, scope);
+    if (!enter(module, stack.info(), scope, false)) {
+      locateAndEnter(module, stack, scope);
     }
   }
 
@@ -107,10 +105,10 @@ struct ModuleCall : ScopeHolder {
 struct OptimizerStep : ScopeHolder {
   using ScopeHolder::ScopeHolder;
 
-  COMMTRACE_APART void started(PyArguments arguments) {
+  COMMTRACE_APART void started(PyObject* optimizer) {
     // One that wraps another, or calls super().step(), is still one step.
     if (std::ranges::count(threadScopes(), Scope::Kind::Optimizer, &Scope::kind) == 0) {
-      weak = py::reinterpret_steal<py::object>(weakReferenceOrNull(arguments[0]));
+      weak = py::reinterpret_steal<py::object>(weakReferenceOrNull(optimizer));
     }
     const RunningNode node;
     const Lock lock;
@@ -147,7 +145,7 @@ struct OptimizerStep : ScopeHolder {
 struct Recompute : ScopeHolder {
   using ScopeHolder::ScopeHolder;
 
-  COMMTRACE_APART void started(PyArguments) {
+  COMMTRACE_APART void started(PyObject*) {
     const RunningNode node;
     const Lock lock;
     Scope scope = scopeLike(nullptr, Scope::Kind::Recompute, session_, node.graphTask);
@@ -158,7 +156,7 @@ struct Recompute : ScopeHolder {
 
 struct NodeForward {
   // Function.apply has just made the node.
-  COMMTRACE_HOT void started(PyArguments) {
+  COMMTRACE_HOT void started(PyObject*) {
     const CallStack stack(session);
     const auto refinement = refine(session, stack);
     const Lock lock;
@@ -170,7 +168,7 @@ struct NodeForward {
 };
 
 struct MeshInit {
-  void started(PyArguments arguments) { mesh = arguments[0]; }
+  void started(PyObject* self) { mesh = self; }
   void finished() { session.describer.tell("mesh_created", mesh); }
 
   Session& session;
@@ -186,7 +184,7 @@ COMMTRACE_HOT PyObject* hookedCall(PyObject* function, PyObject* const* argument
   }
   try {
     Follower follower{*session};
-    session->guard([&] { follower.started(PyArguments(arguments, PyVectorcall_NARGS(count))); });
+    session->guard([&] { follower.started(arguments[0]); });
     // Plain pointers: Python ends a daemon thread by unwinding it without the GIL.
     PyObject* result = plainCall(function, arguments, count, keywords);
     if (result != nullptr) {

@@ -66,6 +66,7 @@ StackInfo describeOwnStack(Session& session, py::handle describer) {
   if (const auto found = stacks.shapes.find(shape); found != stacks.shapes.end()) {
     info = found->second;
   } else {
+    // Not lineOf(): code beyond a boundary is not kept alive, so its address must not be remembered.
     py::list lines;
     for (const CommtraceFrame& frame : frames) {
       lines.append(py::make_tuple(codeOf(frame), PyCode_Addr2Line(frame.code, frame.offset)));

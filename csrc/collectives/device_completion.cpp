@@ -8,8 +8,6 @@
 namespace commtrace {
 namespace {
 
-using WorkPointer = c10::intrusive_ptr<c10d::Work>;
-
 // One launch on the device, which may carry several calls. The job's threads add marks, and the device's
 // watcher turns them into times.
 class DeviceSpan {

@@ -51,7 +51,6 @@ class BoxedInterceptor final : public c10::OperatorKernel {
   const Operator op_;
 };
 
-using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 using GroupArgument = const c10::intrusive_ptr<c10d::ProcessGroup>&;
 using ReductionArgument = const c10::intrusive_ptr<c10d::ReduceOp>&;
 

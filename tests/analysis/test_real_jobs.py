@@ -44,8 +44,8 @@ FAULTS = {
 HEALTHY_WORKLOADS = ["ddp-2", "pipeline-2", "tp_sp-2", "compiled_tp-2", "moe-4", "hsdp-4"]
 
 
-def marked_lines(job):
-    lines = enumerate(PLANTED.read_text().splitlines(), 1)
+def marked_lines(job, planted=PLANTED):
+    lines = enumerate(planted.read_text().splitlines(), 1)
     return [f"planted.py:{number}" for number, line in lines if f"  # {job}: " in line]
 
 

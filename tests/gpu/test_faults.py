@@ -4,24 +4,20 @@ from pathlib import Path
 
 import pytest
 
-from tests.analysis.test_real_jobs import output_of, problems_in, until
+from tests.analysis.test_real_jobs import marked_lines, output_of, problems_in, until
 from tests.support.generated_runs import MS
 from tests.support.ranks import TIMEOUT, launch, started
 
 pytestmark = pytest.mark.gpu
 
 PLANTED = "-m", "tests.gpu.planted"
-
-
-def marked_lines(job):
-    lines = enumerate(Path(__file__).with_name("planted.py").read_text().splitlines(), 1)
-    return [f"planted.py:{number}" for number, line in lines if f"  # {job}: " in line]
+SOURCE = Path(__file__).with_name("planted.py")
 
 
 def assert_named(problems, job, kind, ranks):
     (problem,) = problems
     assert (problem.kind, problem.ranks) == (kind, ranks), problem.message
-    assert all(line in problem.message for line in marked_lines(job)), problem.message
+    assert all(line in problem.message for line in marked_lines(job, SOURCE)), problem.message
 
 
 @pytest.mark.parametrize(
@@ -50,5 +46,5 @@ def test_late_rank_is_blamed(tmp_path, capsys, job):
     launch(2, *PLANTED, tmp_path, job)
     (straggler,) = output_of(capsys, "report", tmp_path)[1]["stragglers"]
     assert (straggler["rank"], straggler["steps"]) == (1, [4])
-    assert straggler["source"].endswith(marked_lines(job)[0])
+    assert straggler["source"].endswith(marked_lines(job, SOURCE)[0])
     assert straggler["lost_ns"] > 300 * MS
