@@ -19,7 +19,7 @@ HERE = Path(__file__).resolve().parent
 class BuildNativeTracer(build_ext):
     def run(self) -> None:
         sys.path.insert(0, str(HERE))
-        from commtrace.capture.build import compile_library, library_name
+        from commtrace.capture.native.build import compile_library, library_name
         from commtrace.errors import CommtraceError
 
         package = (HERE if self.inplace else Path(self.build_lib)) / "commtrace"

@@ -139,6 +139,6 @@ def step() -> None:
 
 def get_include() -> str:
     """The folder that holds `param_comms.h`, for an extension's include path."""
-    from commtrace.capture.build import source_folder
+    from commtrace.capture.native.build import source_folder
 
     return str(source_folder())

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import pytest
 
-from commtrace.capture import build
+from commtrace.capture.native import build
 from tests.support.ranks import ROOT, command, environment
 
 # Stands in for the minute of real compiling. It logs each link, and then writes the library it was asked for.
@@ -20,7 +20,7 @@ for output; do :; done
 case "$*" in *-shared*) echo link >> "$LINKS"; sleep "${PAUSE:-0.5}";; esac
 echo built > "$output"
 """
-BUILD = "from commtrace.capture.build import ensure_built; print(ensure_built())"
+BUILD = "from commtrace.capture.native.build import ensure_built; print(ensure_built())"
 
 
 @pytest.fixture

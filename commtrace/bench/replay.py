@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from commtrace.bench.trial import Call
-from commtrace.capture.torch_internals import require
+from commtrace.capture.compat.torch_internals import require
 
 # For each c10d operator: the ProcessGroup method that calls it, and the class of its options.
 _METHODS = {

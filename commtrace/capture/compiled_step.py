@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from commtrace.capture.torch_internals import keep_in_order
+from commtrace.capture.compat.torch_internals import keep_in_order
 
 
 @torch.library.custom_op("commtrace::step", mutates_args=())

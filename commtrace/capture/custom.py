@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commtrace.capture import torch_internals
-from commtrace.capture.native import load_native
+from commtrace.capture.compat import torch_internals
+from commtrace.capture.native.loader import load_native
 from commtrace.errors import CommtraceError
 
 Tensors = torch.Tensor | Sequence[torch.Tensor] | None

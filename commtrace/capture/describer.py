@@ -9,17 +9,17 @@ from typing import Any
 
 from torch import nn
 
-from commtrace.capture import torch_internals
 from commtrace.capture.causes import Causes
 from commtrace.capture.causes.compiled import labels
-from commtrace.capture.frames import Frame
-from commtrace.capture.meshes import MeshNames
-from commtrace.capture.modules import ModulePaths
-from commtrace.capture.names import LayoutText, Names, SourceLine
-from commtrace.capture.native import load_native
+from commtrace.capture.compat import torch_internals
+from commtrace.capture.context.frames import Frame
+from commtrace.capture.context.meshes import MeshNames
+from commtrace.capture.context.modules import ModulePaths
+from commtrace.capture.context.names import LayoutText, Names, SourceLine
+from commtrace.capture.context.placements import TEXT_ATTRIBUTES, format_placements
+from commtrace.capture.context.stacks import read_stack, relevant_frames, role_of
+from commtrace.capture.native.loader import load_native
 from commtrace.capture.observer import CollectiveTag, Observer
-from commtrace.capture.placements import TEXT_ATTRIBUTES, format_placements
-from commtrace.capture.stacks import read_stack, relevant_frames, role_of
 
 
 def layout_text(src: Any, dst: Any, dtype: Any, op: Any, arg_index: int | None) -> LayoutText:

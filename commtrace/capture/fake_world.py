@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from commtrace.capture.imports import ImportWatcher
+from commtrace.capture.compat.imports import ImportWatcher
 from commtrace.errors import CommtraceError
 
 # torch keeps a dictionary entry for every rank of every group.
@@ -77,7 +77,7 @@ def _prepare_backend() -> Any:
     import torch
     import torch.testing._internal.distributed.fake_pg
 
-    from commtrace.capture.torch_internals import require
+    from commtrace.capture.compat.torch_internals import require
 
     work_of = require(torch, "_C._distributed_c10d._create_work_from_future")
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from commtrace._version import __version__
-from commtrace.capture.user_code import library_roots, package_roots
+from commtrace.capture.context.user_code import library_roots, package_roots
 
 _PROCESS_FIELD_SIZE = 3072
 

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commtrace.capture import journal_file, torch_internals
+from commtrace.capture import journal_file
+from commtrace.capture.compat import torch_internals
+from commtrace.capture.compat.patches import Patches
 from commtrace.capture.describer import Describer
 from commtrace.capture.limits import check_stall_after, parse_size, refuse_unless_full
-from commtrace.capture.native import load_native
+from commtrace.capture.native.loader import load_native
 from commtrace.capture.observer import Observer
-from commtrace.capture.patches import Patches
 from commtrace.errors import CommtraceError
 
 _HEARTBEAT_PERIOD = 0.5

@@ -15,7 +15,7 @@ import polars as pl
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from commtrace.bench import sweep
-from commtrace.capture.build import ensure_built
+from commtrace.capture.native.build import ensure_built
 from commtrace.cli._launch import add_process_count, options_for_ranks, torchrun_command
 from commtrace.cli._runs import tell
 from commtrace.errors import CommtraceError

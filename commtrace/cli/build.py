@@ -1,6 +1,6 @@
 import argparse
 
-from commtrace.capture.native import load_native
+from commtrace.capture.native.loader import load_native
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import subprocess
 from importlib import resources
 from pathlib import Path
 
-from commtrace.capture.build import ensure_built
+from commtrace.capture.native.build import ensure_built
 from commtrace.cli import main
 from commtrace.cli._launch import torchrun_command
 from commtrace.errors import CommtraceError

@@ -14,10 +14,10 @@ from pathlib import Path
 from types import ModuleType
 
 from commtrace.api import Tracer
-from commtrace.capture.build import ensure_built
+from commtrace.capture.compat.imports import ImportWatcher
 from commtrace.capture.fake_world import check_fake_world, enter_fake_world
-from commtrace.capture.imports import ImportWatcher
 from commtrace.capture.limits import check_stall_after, parse_size, refuse_unless_full
+from commtrace.capture.native.build import ensure_built
 from commtrace.cli._launch import add_process_count, options_for_ranks, torchrun_command
 from commtrace.errors import CommtraceError
 

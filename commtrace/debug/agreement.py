@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 
-from commtrace.capture.placements import format_placements
+from commtrace.capture.context.placements import format_placements
 
 _RTOL_BY_ITEM_SIZE = {1: 0.25, 2: 3e-2, 4: 1e-4, 8: 1e-7}
 _PLOTTED_ELEMENTS = 2000

@@ -17,8 +17,8 @@ import torch
 from torch.distributed import ReduceOp
 from torch.distributed.tensor import DTensor, Placement
 
+from commtrace.capture.context.placements import format_placement, format_placements
 from commtrace.capture.observer import CollectiveTag
-from commtrace.capture.placements import format_placement, format_placements
 from commtrace.debug import internals
 
 _DTYPE_FAMILIES = {"bfloat": "bf", "bits": "b", "complex": "c", "float": "f", "int": "i", "uint": "u"}

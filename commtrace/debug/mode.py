@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any
 
 from commtrace.api import Run
-from commtrace.capture.placements import format_placements
+from commtrace.capture.context.placements import format_placements
 from commtrace.debug import calls, internals
 from commtrace.debug.formatting import format_error
 from commtrace.debug.recorder import FunctionMode, OperatorMode, Recorder

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 import commtrace
-from commtrace.capture.native import load_native
+from commtrace.capture.native.loader import load_native
 from tests.support.ranks import free_port
 
 JOBS = {}

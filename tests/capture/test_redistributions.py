@@ -13,8 +13,8 @@ from torch.distributed.tensor.parallel import loss_parallel
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import commtrace
+from commtrace.capture.context.placements import format_placements
 from commtrace.capture.describer import Describer
-from commtrace.capture.placements import format_placements
 from tests.capture.helpers import next_line, rows
 
 

@@ -13,9 +13,9 @@ from commtrace.capture.causes.fsdp import judge_fsdp1, judge_fsdp2
 from commtrace.capture.causes.libraries import judge_library, judge_the_rest
 from commtrace.capture.causes.pipeline import judge_pipeline
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
-from commtrace.capture.frames import Frame
-from commtrace.capture.modules import ModulePaths
-from commtrace.capture.names import Names
+from commtrace.capture.context.frames import Frame
+from commtrace.capture.context.modules import ModulePaths
+from commtrace.capture.context.names import Names
 
 # The first to answer wins, so a part of torch comes before those that call it.
 _RULES = (

@@ -4,7 +4,7 @@ from typing import Any
 
 from commtrace.capture.causes.fsdp import FSDP, STATE_DICT_FILES
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict, on_own_mesh
-from commtrace.capture.torch_internals import REDISTRIBUTE_FUNCTION
+from commtrace.capture.compat.torch_internals import REDISTRIBUTE_FUNCTION
 
 _TENSOR = "distributed/tensor/"
 _CONTEXT_PARALLEL = _TENSOR + "experimental/_context_parallel/"

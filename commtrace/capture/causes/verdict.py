@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from commtrace.capture.frames import Frame
-from commtrace.capture.modules import ModulePaths
-from commtrace.capture.names import Names
-from commtrace.capture.native import load_native
+from commtrace.capture.context.frames import Frame
+from commtrace.capture.context.modules import ModulePaths
+from commtrace.capture.context.names import Names
+from commtrace.capture.native.loader import load_native
 
 _MOST_CACHED = 8192
 # These only pass on a call that somebody else made.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from commtrace.capture.modules import join_path
-from commtrace.capture.names import SourceLine
-from commtrace.capture.user_code import is_user_file
+from commtrace.capture.context.modules import join_path
+from commtrace.capture.context.names import SourceLine
+from commtrace.capture.context.user_code import is_user_file
 
 # The key in a node's `meta`. Its value is plain data, because torch may pickle it.
 ORIGIN = "commtrace_origin"

@@ -13,7 +13,7 @@ from torch import fx
 from torch.fx import traceback as fx_traceback
 
 from commtrace.capture.causes.compiled.compilations import ORIGIN, Origin
-from commtrace.capture.names import LayoutText
+from commtrace.capture.context.names import LayoutText
 
 REDISTRIBUTION = "commtrace_redistribution"
 COPIED_KEYS = (ORIGIN, REDISTRIBUTION)

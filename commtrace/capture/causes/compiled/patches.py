@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from commtrace.capture.causes.compiled import compilations, inductor, labels
-from commtrace.capture.torch_internals import require
+from commtrace.capture.compat.torch_internals import require
 
 if TYPE_CHECKING:
-    from commtrace.capture.patches import Patches
+    from commtrace.capture.compat.patches import Patches
 
 _AOT = "torch._functorch._aot_autograd."
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from commtrace.capture import torch_internals
 from commtrace.capture.causes.compiled.compilations import Compilation, Place, compilations
 from commtrace.capture.causes.compiled.inductor import LABELS
 from commtrace.capture.causes.compiled.labels import Label, is_collective, label_of
 from commtrace.capture.causes.verdict import Frames, Stack, Verdict, is_module_call, is_users_call
-from commtrace.capture.frames import Frame
-from commtrace.capture.modules import ModulePaths, join_path
-from commtrace.capture.names import LayoutText, Names, SourceLine
-from commtrace.capture.native import load_native
-from commtrace.capture.user_code import is_inductor_file
+from commtrace.capture.compat import torch_internals
+from commtrace.capture.context.frames import Frame
+from commtrace.capture.context.modules import ModulePaths, join_path
+from commtrace.capture.context.names import LayoutText, Names, SourceLine
+from commtrace.capture.context.user_code import is_inductor_file
+from commtrace.capture.native.loader import load_native
 
 # Nothing says when an autograd node is freed. This many cover the layers and microbatches of a large step.
 _MOST_CALLS = 1 << 14

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from commtrace.errors import CommtraceError
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(__file__).resolve().parents[2]
 # Between two collectives Python evicts our code from the processor's caches, so each indirection is a miss.
 _DIRECT_CALLS = ["-fvisibility=hidden", "-fno-plt", "-fno-semantic-interposition"]
 _FLAGS = ["-O2", "-fPIC", *_DIRECT_CALLS, "-Wall", "-Wextra", "-DNDEBUG"]

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commtrace.capture import torch_internals
 from commtrace.capture.causes import pipeline
 from commtrace.capture.causes.compiled.patches import follow_compiler
-from commtrace.capture.imports import ImportWatcher
-from commtrace.capture.native import load_native
-from commtrace.capture.torch_internals import REDISTRIBUTE_FUNCTION, require
+from commtrace.capture.compat import torch_internals
+from commtrace.capture.compat.imports import ImportWatcher
+from commtrace.capture.compat.torch_internals import REDISTRIBUTE_FUNCTION, require
+from commtrace.capture.native.loader import load_native
 from commtrace.errors import CommtraceError
 
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from commtrace.capture import torch_internals
+from commtrace.capture.compat import torch_internals
 
 
 def dimensions_by_group(mesh: Any) -> dict[str, str]:

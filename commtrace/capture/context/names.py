@@ -4,8 +4,8 @@ import linecache
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from commtrace.capture.meshes import dimensions_by_group
-from commtrace.capture.native import load_native
+from commtrace.capture.context.meshes import dimensions_by_group
+from commtrace.capture.native.loader import load_native
 
 _MOST_FRAMES = 8
 _LONGEST_CODE = 200

@@ -5,7 +5,7 @@ import importlib.util
 import sys
 from typing import Any
 
-from commtrace.capture.build import ensure_built
+from commtrace.capture.native.build import ensure_built
 from commtrace.errors import CommtraceError
 
 

@@ -6,9 +6,9 @@ from functools import cached_property
 from types import CodeType
 from typing import Any
 
-from commtrace.capture.names import SourceLine
-from commtrace.capture.native import load_native
-from commtrace.capture.user_code import FX_CODE, TORCH_ROOT, is_inductor_file, is_user_file
+from commtrace.capture.context.names import SourceLine
+from commtrace.capture.context.user_code import FX_CODE, TORCH_ROOT, is_inductor_file, is_user_file
+from commtrace.capture.native.loader import load_native
 
 
 @dataclass

@@ -9,8 +9,10 @@ import sysconfig
 import torch
 import typing_extensions
 
+import commtrace
+
 TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
-COMMTRACE_ROOT = os.path.dirname(os.path.dirname(__file__)) + os.sep
+COMMTRACE_ROOT = os.path.dirname(commtrace.__file__) + os.sep
 
 # Code that has no file: the interpreter's own, and what FX generates.
 FX_CODE = "<eval_with_key>"

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import Any
 
-from commtrace.capture.frames import Frame
-from commtrace.capture.native import load_native
-from commtrace.capture.user_code import COMMTRACE_ROOT, is_standard_file
+from commtrace.capture.context.frames import Frame
+from commtrace.capture.context.user_code import COMMTRACE_ROOT, is_standard_file
+from commtrace.capture.native.loader import load_native
 
 _CHECKPOINT = "utils/checkpoint.py"
 _DISPATCH = "distributed/tensor/_dispatch.py"

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from commtrace.capture import torch_internals
-from commtrace.capture.names import Names
+from commtrace.capture.compat import torch_internals
+from commtrace.capture.context.names import Names
 
 
 class _Place(NamedTuple):

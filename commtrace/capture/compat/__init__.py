@@ -1,0 +1,1 @@
+"""What the tracer needs of torch's private API, and the patches that it applies."""

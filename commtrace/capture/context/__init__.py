@@ -1,0 +1,1 @@
+"""Where a call comes from: its stack, module and mesh."""
