@@ -21,13 +21,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from commtrace.analysis.overlap import overlap
+from commtrace.analysis.graph.overlap import overlap
 from commtrace.tables.reader import read
 
 # The kernel's own figure for this program. `ru_maxrss` would count the parent's memory too.
 _MEASURE = """
 import sys
-from commtrace.analysis.overlap import overlap
+from commtrace.analysis.graph.overlap import overlap
 from commtrace.tables.reader import read
 tables = read(sys.argv[1])
 overlap(tables)

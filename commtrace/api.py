@@ -20,7 +20,7 @@ class Run:
     """A traced job's tables, as Polars DataFrames. Made by `load` and `Tracer.run`."""
 
     def __init__(self, tables: Tables) -> None:
-        from commtrace.analysis.join import join_ranks
+        from commtrace.analysis.join.ranks import join_ranks
 
         self._tables = join_ranks(tables)
 

@@ -2,7 +2,7 @@
 
 from types import TracebackType
 
-from commtrace.analysis.budget import breaches, parse_limits
+from commtrace.analysis.totals.budget import breaches, parse_limits
 from commtrace.api import Tracer
 from commtrace.errors import CommtraceError
 from commtrace.export.budget import describe

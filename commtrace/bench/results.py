@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.cost import BUS_FACTOR, MESSAGE_BYTES
+from commtrace.analysis.join.cost import BUS_FACTOR, MESSAGE_BYTES
 from commtrace.bench.cases import Case, layout_text
 
 RESULTS = pl.Schema(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from commtrace.analysis.join import join_ranks
+from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.select import Numbers, select
 from commtrace.errors import CommtraceError
 from commtrace.export import terminal

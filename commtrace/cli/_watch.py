@@ -10,7 +10,7 @@ from pathlib import Path
 import polars as pl
 
 from commtrace.analysis.calls import IS_DONE
-from commtrace.analysis.waits import SECOND, last_activity, patience_ns
+from commtrace.analysis.problems.waits import SECOND, last_activity, patience_ns
 from commtrace.errors import CommtraceError
 from commtrace.tables.journal.header import Header, read_header
 from commtrace.tables.schema import Tables

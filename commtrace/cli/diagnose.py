@@ -7,8 +7,8 @@ from dataclasses import asdict
 
 from rich.text import Text
 
-from commtrace.analysis.diagnosis import diagnose
-from commtrace.analysis.problems import Problem
+from commtrace.analysis.problems.diagnosis import diagnose
+from commtrace.analysis.problems.problem import Problem
 from commtrace.cli import _runs
 from commtrace.cli._watch import watch
 from commtrace.export import terminal

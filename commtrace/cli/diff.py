@@ -5,7 +5,7 @@ import json
 import re
 from fractions import Fraction
 
-from commtrace.analysis.diff import COLUMNS, Side, compare
+from commtrace.analysis.totals.diff import COLUMNS, Side, compare
 from commtrace.cli import _runs
 from commtrace.errors import CommtraceError
 from commtrace.export import terminal

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from commtrace.analysis.budget import Breach
+from commtrace.analysis.totals.budget import Breach
 from commtrace.export import terminal
 from commtrace.export.sections import Row, listed
 from commtrace.export.sections.redistributions import forced_by

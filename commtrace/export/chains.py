@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from commtrace.analysis.calls import NEVER, is_op, match_count
-from commtrace.analysis.totals import CALL_START
+from commtrace.analysis.totals.sums import CALL_START
 from commtrace.tables.schema import Tables
 
 _SORTED_ROWS = 32_768

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.totals import rows_of_rank
+from commtrace.analysis.totals.sums import rows_of_rank
 from commtrace.errors import CommtraceError
 from commtrace.export.timeline import Track
 from commtrace.tables.kineto.slices import read_slices

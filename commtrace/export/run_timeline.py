@@ -10,7 +10,7 @@ from functools import partial
 
 import polars as pl
 
-from commtrace.analysis.totals import CALL_START
+from commtrace.analysis.totals.sums import CALL_START
 from commtrace.export.chains import Chains
 from commtrace.export.lanes import Arguments, Slices, in_lanes
 from commtrace.export.rank_slices import Place, RankSlices

@@ -5,9 +5,9 @@ from dataclasses import replace
 import polars as pl
 import pytest
 
-from commtrace.analysis.exposure import TIMES, exposure_by_step
-from commtrace.analysis.join import join_ranks
-from commtrace.analysis.traffic import traffic_matrix
+from commtrace.analysis.graph.exposure import TIMES, exposure_by_step
+from commtrace.analysis.join.ranks import join_ranks
+from commtrace.analysis.totals.traffic import traffic_matrix
 from tests.support.generated_runs import MS, SECOND, US, Clock, Job
 
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from commtrace.analysis.diagnosis import diagnose
-from commtrace.analysis.join import join_ranks
+from commtrace.analysis.join.ranks import join_ranks
+from commtrace.analysis.problems.diagnosis import diagnose
 from tests.analysis.test_join import hosts, mixed_calls
 from tests.support.generated_runs import MS, SECOND, Job
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from commtrace.analysis.join import join_ranks
+from commtrace.analysis.join.ranks import join_ranks
 from commtrace.tables import schema
 from tests.support.generated_runs import MS, SECOND, US, Clock, Job
 

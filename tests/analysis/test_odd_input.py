@@ -7,11 +7,11 @@ from dataclasses import replace
 import polars as pl
 import pytest
 
-from commtrace.analysis.diagnosis import diagnose
-from commtrace.analysis.exposure import exposure_by_step
-from commtrace.analysis.join import join_ranks
-from commtrace.analysis.stragglers import find_stragglers
-from commtrace.analysis.traffic import traffic_matrix
+from commtrace.analysis.graph.exposure import exposure_by_step
+from commtrace.analysis.join.ranks import join_ranks
+from commtrace.analysis.problems.diagnosis import diagnose
+from commtrace.analysis.slowdowns.stragglers import find_stragglers
+from commtrace.analysis.totals.traffic import traffic_matrix
 from tests.analysis.test_join import hosts, mixed_calls
 from tests.support.generated_runs import SECOND, Job
 

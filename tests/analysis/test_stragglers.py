@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from commtrace.analysis.join import join_ranks
-from commtrace.analysis.stragglers import find_stragglers
+from commtrace.analysis.join.ranks import join_ranks
+from commtrace.analysis.slowdowns.stragglers import find_stragglers
 from tests.support.generated_runs import MS, SECOND, Clock, Job
 
 

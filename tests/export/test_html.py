@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from commtrace.analysis.join import join_ranks
+from commtrace.analysis.join.ranks import join_ranks
 from commtrace.export import terminal
 from commtrace.export.html.page import write_page
 from commtrace.export.report import summarise

@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 from rich.cells import cell_len
 
-from commtrace.analysis.join import join_ranks
+from commtrace.analysis.join.ranks import join_ranks
 from commtrace.export import terminal
 from commtrace.export.report import render, summarise
 from commtrace.export.sections import Subject

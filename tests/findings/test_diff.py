@@ -4,7 +4,7 @@ from fractions import Fraction
 import pytest
 
 import commtrace
-from commtrace.analysis.diff import Side, compare
+from commtrace.analysis.totals.diff import Side, compare
 from tests.findings.support import as_json, cli
 from tests.support.generated_runs import US, Job
 

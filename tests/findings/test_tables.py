@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from commtrace.analysis.findings import find_findings
-from commtrace.analysis.join import join_ranks
+from commtrace.analysis.join.ranks import join_ranks
 from commtrace.tables import schema
 from commtrace.tables.reader import read
 from tests.support.generated_runs import MS, US, Job

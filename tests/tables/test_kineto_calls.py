@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from commtrace.analysis.overlap import overlap
+from commtrace.analysis.graph.overlap import overlap
 from commtrace.tables import schema
 from commtrace.tables.reader import read
 from tests.support.ranks import ROOT, command

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from commtrace.analysis.calls import batches, group_size, on_backend
-from commtrace.analysis.totals import CALL_BYTES, CALL_START, rows_of_rank
+from commtrace.analysis.totals.sums import CALL_BYTES, CALL_START, rows_of_rank
 from commtrace.tables.schema import Tables
 
 IS_FREE = pl.col("is_free")

@@ -6,7 +6,7 @@ import polars as pl
 
 from commtrace.analysis.calls import group_size, is_op
 from commtrace.analysis.findings.evidence import IS_DIRECT, IS_FREE, Evidence, Finding, split
-from commtrace.analysis.totals import CALL_BYTES
+from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.tables.schema import Tables
 
 # Times the mean of the other members.

@@ -18,7 +18,7 @@ from commtrace.analysis.findings.evidence import (
     split,
     tensor_of,
 )
-from commtrace.analysis.totals import rows_of_rank
+from commtrace.analysis.totals.sums import rows_of_rank
 from commtrace.tables.schema import Tables
 
 # The tracer hashes all of an input up to this size, and samples of a larger one.

@@ -8,9 +8,9 @@ import numpy as np
 import plotly.graph_objects as go
 import polars as pl
 
-from commtrace.analysis.exposure import exposure_by_step
-from commtrace.analysis.totals import module_totals
-from commtrace.analysis.traffic import traffic_matrix
+from commtrace.analysis.graph.exposure import exposure_by_step
+from commtrace.analysis.totals.sums import module_totals
+from commtrace.analysis.totals.traffic import traffic_matrix
 from commtrace.export import terminal
 from commtrace.export.sections import Subject, costliest_first
 

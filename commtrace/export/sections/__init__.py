@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.text import Text
 
-from commtrace.analysis.totals import subtotals
+from commtrace.analysis.totals.sums import subtotals
 from commtrace.export import terminal
 from commtrace.tables.schema import Tables, public
 

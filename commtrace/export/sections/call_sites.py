@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from commtrace.analysis.totals import call_sites
+from commtrace.analysis.totals.sums import call_sites
 from commtrace.export import terminal
 from commtrace.export.sections import (
     SHOWN_ROWS,

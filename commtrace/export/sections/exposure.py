@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 from rich.console import RenderableType
 
-from commtrace.analysis.exposure import TIMES, exposure_by_step
+from commtrace.analysis.graph.exposure import TIMES, exposure_by_step
 from commtrace.export import terminal
 from commtrace.export.sections import SHOWN_ROWS, Report, Row, Subject, rest_of
 

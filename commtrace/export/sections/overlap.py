@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from commtrace.analysis.overlap import overlap
+from commtrace.analysis.graph.overlap import overlap
 from commtrace.export import terminal
 from commtrace.export.sections import SHOWN_ROWS, Report, Subject, rest_of
 

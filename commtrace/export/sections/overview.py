@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 from rich.console import RenderableType
 
-from commtrace.analysis.totals import CALL_BYTES
+from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.export import terminal
 from commtrace.export.sections import Report, Subject, listed
 from commtrace.tables.text import counted, name_ranks

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from commtrace.analysis.totals import redistribution_totals
+from commtrace.analysis.totals.sums import redistribution_totals
 from commtrace.export import terminal
 from commtrace.export.sections import (
     SHOWN_ROWS,

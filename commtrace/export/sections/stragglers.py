@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from commtrace.analysis.select import Numbers
-from commtrace.analysis.stragglers import find_stragglers
+from commtrace.analysis.slowdowns.stragglers import find_stragglers
 from commtrace.export import terminal
 from commtrace.export.sections import SHOWN_ROWS, Report, Row, Subject, described, listed, rest_of
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from commtrace.analysis.traffic import traffic_matrix
+from commtrace.analysis.totals.traffic import traffic_matrix
 from commtrace.export import terminal
 from commtrace.export.sections import Report, Subject
 

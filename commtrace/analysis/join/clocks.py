@@ -17,7 +17,7 @@ from commtrace.analysis.calls import (
     dependencies,
     match_count,
 )
-from commtrace.analysis.clock_fit import Evidence, Offset, fit_offset
+from commtrace.analysis.join.clock_fit import Evidence, Offset, fit_offset
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import name_ranks
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-from commtrace.analysis.accounts import Accounts
-from commtrace.analysis.problems import Problem, Wording
-from commtrace.analysis.waits import Standing, Wait
+from commtrace.analysis.problems.explanations import Accounts
+from commtrace.analysis.problems.problem import Problem, Wording
+from commtrace.analysis.problems.waits import Standing, Wait
 
 _GONE = ("dead", "frozen", "raised")
 _SMALL_BYTES = 16 * 2**20  # no working network needs seconds for this

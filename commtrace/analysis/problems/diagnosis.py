@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 import polars as pl
 
 from commtrace.analysis.calls import IS_DONE, IS_POINT_TO_POINT, is_op, on_backend
-from commtrace.analysis.hangs import Hangs
-from commtrace.analysis.mismatches import find_mismatches
-from commtrace.analysis.problems import Problem, Wording
-from commtrace.analysis.waits import Standing, standings
+from commtrace.analysis.problems.hangs import Hangs
+from commtrace.analysis.problems.mismatches import find_mismatches
+from commtrace.analysis.problems.problem import Problem, Wording
+from commtrace.analysis.problems.waits import Standing, standings
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import counted
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from commtrace.analysis.totals import CALL_BYTES
+from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.errors import CommtraceError
 
 _OPS = (

@@ -10,7 +10,6 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from commtrace.analysis.activity import Activity, activities, new_time
 from commtrace.analysis.calls import (
     ALWAYS,
     IS_DONE,
@@ -23,6 +22,7 @@ from commtrace.analysis.calls import (
     integers,
     match_count,
 )
+from commtrace.analysis.graph.activity import Activity, activities, new_time
 from commtrace.tables.schema import Tables
 
 MESSAGES = -1  # the stream of all sends and receives. Any other is the code of a group

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.activity import Activity, activities
 from commtrace.analysis.calls import (
     IS_POINT_TO_POINT,
     Floats,
@@ -16,7 +15,8 @@ from commtrace.analysis.calls import (
     integers,
     match_count,
 )
-from commtrace.analysis.delays import MESSAGES, find_delays
+from commtrace.analysis.graph.activity import Activity, activities
+from commtrace.analysis.slowdowns.delays import MESSAGES, find_delays
 from commtrace.tables.schema import Tables
 
 # One delay counts from the first figure, which a garbage collection stays under. Noise raises that.

@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.activity import activities, new_time
 from commtrace.analysis.calls import Ints, integers, on_backend
+from commtrace.analysis.graph.activity import activities, new_time
 from commtrace.tables.schema import Tables
 
 TIMES = ("communication_ns", "exposed_ns", "overlapped_ns", "unobserved_ns")

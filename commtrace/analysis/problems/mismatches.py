@@ -19,7 +19,7 @@ from commtrace.analysis.calls import (
     is_op,
     match_count,
 )
-from commtrace.analysis.problems import Call, Problem, Wording, abridged
+from commtrace.analysis.problems.problem import Call, Problem, Wording, abridged
 from commtrace.tables.schema import Tables
 
 _COMPARED = pl.col("match_id").is_not_null() & ~is_op("custom")

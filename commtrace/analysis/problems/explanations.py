@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from commtrace.analysis.problems import Call, Problem, Wording, abridged, one_line, seconds
-from commtrace.analysis.waits import Standing, Wait
+from commtrace.analysis.problems.problem import Call, Problem, Wording, abridged, one_line, seconds
+from commtrace.analysis.problems.waits import Standing, Wait
 from commtrace.tables.text import name_ranks
 
 _MOST_RANKS_DESCRIBED = 4

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from commtrace.analysis.clocks import on_one_clock
-from commtrace.analysis.cost import costs
-from commtrace.analysis.matching import match
+from commtrace.analysis.join.clocks import on_one_clock
+from commtrace.analysis.join.cost import costs
+from commtrace.analysis.join.matching import match
 from commtrace.tables.schema import Tables
 
 

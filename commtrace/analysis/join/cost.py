@@ -17,7 +17,7 @@ from commtrace.analysis.calls import (
     match_count,
     on_backend,
 )
-from commtrace.analysis.clocks import ClockErrors
+from commtrace.analysis.join.clocks import ClockErrors
 from commtrace.tables.schema import Tables
 
 _SIZE = pl.col("size")

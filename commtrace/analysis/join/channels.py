@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.alignment import Sequence, comparable, find_shift
 from commtrace.analysis.calls import IS_POINT_TO_POINT, batches, is_op, on_backend
-from commtrace.analysis.clocks import ClockErrors
+from commtrace.analysis.join.alignment import Sequence, comparable, find_shift
+from commtrace.analysis.join.clocks import ClockErrors
 from commtrace.tables.schema import Tables
 
 _PAIR = ["group", "sender", "receiver"]

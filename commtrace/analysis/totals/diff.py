@@ -10,7 +10,7 @@ import polars as pl
 
 from commtrace.analysis.calls import batches, on_backend
 from commtrace.analysis.select import Numbers
-from commtrace.analysis.totals import CALL_BYTES, CALL_START
+from commtrace.analysis.totals.sums import CALL_BYTES, CALL_START
 from commtrace.errors import CommtraceError
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import name_ranks

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.alignment import Sequence, comparable, find_shift
 from commtrace.analysis.calls import NEVER, Ints, batches, clock_numbers, integers, is_op
-from commtrace.analysis.channels import Channels
-from commtrace.analysis.clocks import on_one_clock
+from commtrace.analysis.join.alignment import Sequence, comparable, find_shift
+from commtrace.analysis.join.channels import Channels
+from commtrace.analysis.join.clocks import on_one_clock
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import name_ranks
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from commtrace.analysis.calls import IS_DONE, IS_POINT_TO_POINT, batches, by_rank, is_op, on_backend
-from commtrace.analysis.problems import Call, Wording
+from commtrace.analysis.problems.problem import Call, Wording
 from commtrace.tables.schema import Tables
 
 SECOND = 10**9

@@ -1,0 +1,1 @@
+"""When ranks worked, and when communication held them."""

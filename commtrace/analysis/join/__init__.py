@@ -1,0 +1,1 @@
+"""Joins the ranks: matching, clocks and cost."""

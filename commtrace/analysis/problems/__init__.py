@@ -1,0 +1,1 @@
+"""Hangs, deaths and mismatches."""

@@ -1,0 +1,1 @@
+"""Sums over a run, and comparisons of them."""
