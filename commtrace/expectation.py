@@ -5,7 +5,7 @@ from types import TracebackType
 from commtrace.analysis.totals.budget import breaches, parse_limits
 from commtrace.api import Tracer
 from commtrace.errors import CommtraceError
-from commtrace.export.budget import describe
+from commtrace.report.budget import describe
 
 
 def expect(**limits: float | None) -> "_Expectation":

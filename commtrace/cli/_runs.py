@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.select import Numbers, select
 from commtrace.errors import CommtraceError
-from commtrace.export import terminal
+from commtrace.report import terminal
 from commtrace.tables.reader import read
 from commtrace.tables.schema import Tables
 

@@ -15,13 +15,14 @@ import polars as pl
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from commtrace.bench import sweep
+from commtrace.bench import table as bench_table
 from commtrace.capture.native.build import ensure_built
 from commtrace.cli._launch import add_process_count, options_for_ranks, torchrun_command
 from commtrace.cli._runs import tell
 from commtrace.errors import CommtraceError
-from commtrace.export import bench_table, terminal
-from commtrace.export.output import replacing
-from commtrace.export.sections import Report
+from commtrace.output import replacing
+from commtrace.report import terminal
+from commtrace.report.sections import Report
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -211,7 +212,7 @@ def _deliver(arguments: argparse.Namespace, report: Report, results: pl.DataFram
         bench_table.write_table(results, arguments.output)
         tell(f"Wrote {arguments.output}")
     if arguments.plot is not None:
-        from commtrace.export.bench_plot import write_plot
+        from commtrace.bench.plot import write_plot
 
         write_plot(report, arguments.plot)
         tell(f"Wrote {arguments.plot}")

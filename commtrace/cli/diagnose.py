@@ -11,7 +11,7 @@ from commtrace.analysis.problems.diagnosis import diagnose
 from commtrace.analysis.problems.problem import Problem
 from commtrace.cli import _runs
 from commtrace.cli._watch import watch
-from commtrace.export import terminal
+from commtrace.report import terminal
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import counted, name_ranks
 

@@ -8,8 +8,8 @@ from fractions import Fraction
 from commtrace.analysis.totals.diff import COLUMNS, Side, compare
 from commtrace.cli import _runs
 from commtrace.errors import CommtraceError
-from commtrace.export import terminal
-from commtrace.export.diff import render
+from commtrace.report import terminal
+from commtrace.report.diff import render
 from commtrace.tables.reader import read
 
 

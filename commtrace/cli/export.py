@@ -5,8 +5,8 @@ import argparse
 from commtrace.cli import _runs
 from commtrace.errors import CommtraceError
 from commtrace.export.formats import TABLES, export, format_of, is_timeline, size_warning
-from commtrace.export.profile_overlay import Overlay, read_overlay
-from commtrace.export.serve import UI
+from commtrace.export.timeline.profile_overlay import Overlay, read_overlay
+from commtrace.export.timeline.serve import UI
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

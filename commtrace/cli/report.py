@@ -4,9 +4,9 @@ import argparse
 import json
 
 from commtrace.cli import _runs
-from commtrace.export import terminal
-from commtrace.export.report import render, summarise
-from commtrace.export.sections import Report, Subject
+from commtrace.report import terminal
+from commtrace.report.document import render, summarise
+from commtrace.report.sections import Report, Subject
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def execute(arguments: argparse.Namespace) -> int:
         report = summarise(subject, advance)
     if arguments.html is not None:
         # Plotly and Jinja are slow to import.
-        from commtrace.export.html.page import write_page
+        from commtrace.report.html.page import write_page
 
         with _runs.progress("Drawing"):
             write_page(report, subject, arguments.path, arguments.html)

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from commtrace.cli import _runs
 from commtrace.cli.export import write
 from commtrace.errors import CommtraceError
-from commtrace.export import serve
+from commtrace.export.timeline import serve
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from commtrace.errors import CommtraceError
-from commtrace.export.output import replacing
+from commtrace.output import replacing
 
 _FORMATS = ("png", "svg", "pdf")
 _MOST_LABELS = 30

@@ -10,7 +10,7 @@ from commtrace.api import Run
 from commtrace.debug.calls import Call, walk
 from commtrace.debug.formatting import format_tag
 from commtrace.export import formats
-from commtrace.export.timeline import Track
+from commtrace.export.timeline.model import Track
 from commtrace.tables.journal.header import read_header
 
 _SLICES = pl.Schema(

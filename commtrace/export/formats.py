@@ -9,11 +9,12 @@ import polars as pl
 
 from commtrace.analysis.select import Numbers
 from commtrace.errors import CommtraceError
-from commtrace.export import chrome, table_files
-from commtrace.export.output import replacing
-from commtrace.export.run_timeline import lay_out
-from commtrace.export.timeline import Rank, Timeline, Track
+from commtrace.export import table_files
+from commtrace.export.timeline import chrome
+from commtrace.export.timeline.model import Rank, Timeline, Track
+from commtrace.export.timeline.run_timeline import lay_out
 from commtrace.export.windows import windows
+from commtrace.output import replacing
 from commtrace.tables.schema import Tables
 
 # A slice with its arguments takes about 2 kB in the UI's engine, and a browser tab gives that about 2 GB.
@@ -25,7 +26,7 @@ TABLES = ("collectives", "redistributions", "groups")
 
 def _write_perfetto(timeline: Timeline, file: BinaryIO) -> None:
     # Its message definitions are slow to load, and no other format needs them.
-    from commtrace.export.perfetto import write_perfetto
+    from commtrace.export.timeline.perfetto import write_perfetto
 
     write_perfetto(timeline, file)
 

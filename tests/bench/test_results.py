@@ -5,9 +5,10 @@ import polars as pl
 import pytest
 from rich.console import Console
 
+from commtrace.bench import plot as bench_plot
+from commtrace.bench import table as bench_table
 from commtrace.bench.cases import Case
 from commtrace.bench.results import RESULTS, result_row
-from commtrace.export import bench_plot, bench_table
 from commtrace.tables.schema import from_rows
 
 CASE = Case((2, 4), (10, 100), "float32", ("P", "S(0)"), ("R", "R"))

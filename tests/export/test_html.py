@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import pytest
 
 from commtrace.analysis.join.ranks import join_ranks
-from commtrace.export import terminal
-from commtrace.export.html.page import write_page
-from commtrace.export.report import summarise
-from commtrace.export.sections import Subject
+from commtrace.report import terminal
+from commtrace.report.document import summarise
+from commtrace.report.html.page import write_page
+from commtrace.report.sections import Subject
 from tests.export.runs import AWKWARD, call, redistribution, tables, write_job
 
 MARKUP = AWKWARD + '<!--<script><img src=x onerror="document.title=1"><a href="#">$x$ %{y}</a>'

@@ -9,9 +9,9 @@ import pytest
 from rich.cells import cell_len
 
 from commtrace.analysis.join.ranks import join_ranks
-from commtrace.export import terminal
-from commtrace.export.report import render, summarise
-from commtrace.export.sections import Subject
+from commtrace.report import terminal
+from commtrace.report.document import render, summarise
+from commtrace.report.sections import Subject
 from tests.export.runs import AWKWARD, call, redistribution, tables, write_job
 
 

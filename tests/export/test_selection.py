@@ -63,7 +63,7 @@ def test_arrows_join_the_members_that_remain(cli, job, tmp_path, suffix):
 )
 def test_a_selection_of_nothing_is_an_error(cli, job, command, option, message, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("commtrace.export.serve.TraceServer", lambda *_: pytest.fail("it served"))
+    monkeypatch.setattr("commtrace.export.timeline.serve.TraceServer", lambda *_: pytest.fail("it served"))
     status, output, errors = cli(*command, job, option)
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert message in errors

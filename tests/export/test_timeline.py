@@ -7,9 +7,9 @@ import random
 import polars as pl
 import pytest
 
-from commtrace.export import lanes, perfetto
 from commtrace.export.formats import export
-from commtrace.export.timeline import Track
+from commtrace.export.timeline import lanes, perfetto
+from commtrace.export.timeline.model import Track
 from commtrace.tables.schema import public
 from tests.export.runs import AWKWARD, EPOCH, call, redistribution, tables
 from tests.support.perfetto import imported, query

@@ -10,7 +10,7 @@ from queue import Queue
 
 import pytest
 
-from commtrace.export import serve
+from commtrace.export.timeline import serve
 from tests.support.perfetto import imported
 from tests.support.ranks import free_port
 

@@ -6,10 +6,11 @@ from collections import Counter, defaultdict
 
 import polars as pl
 
-from commtrace.export import chains, lanes, windows
+from commtrace.export import windows
 from commtrace.export.formats import export
-from commtrace.export.run_timeline import lay_out
-from commtrace.export.timeline import Track
+from commtrace.export.timeline import chains, lanes
+from commtrace.export.timeline.model import Track
+from commtrace.export.timeline.run_timeline import lay_out
 from tests.export.runs import EPOCH, call, redistribution, tables
 from tests.support.generated_runs import Job
 from tests.support.perfetto import imported

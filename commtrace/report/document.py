@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.console import Console
 
-from commtrace.export.sections import (
+from commtrace.report.sections import (
     Report,
     Subject,
     call_sites,

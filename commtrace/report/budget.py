@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from commtrace.analysis.totals.budget import Breach
-from commtrace.export import terminal
-from commtrace.export.sections import Row, listed
-from commtrace.export.sections.redistributions import forced_by
+from commtrace.report import terminal
+from commtrace.report.sections import Row, listed
+from commtrace.report.sections.redistributions import forced_by
 from commtrace.tables.text import counted
 
 _SHOWN_SITES = 20

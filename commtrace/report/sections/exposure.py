@@ -6,8 +6,8 @@ import polars as pl
 from rich.console import RenderableType
 
 from commtrace.analysis.graph.exposure import TIMES, exposure_by_step
-from commtrace.export import terminal
-from commtrace.export.sections import SHOWN_ROWS, Report, Row, Subject, rest_of
+from commtrace.report import terminal
+from commtrace.report.sections import SHOWN_ROWS, Report, Row, Subject, rest_of
 
 _HEADINGS = {
     "duration_ns": "step time",

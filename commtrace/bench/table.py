@@ -9,9 +9,10 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from commtrace.errors import CommtraceError
-from commtrace.export import table_files, terminal
-from commtrace.export.output import replacing
-from commtrace.export.sections import Report, Row, described, listed
+from commtrace.export import table_files
+from commtrace.output import replacing
+from commtrace.report import terminal
+from commtrace.report.sections import Report, Row, described, listed
 
 _WRITERS = {".csv": table_files.write_csv, ".parquet": table_files.write_parquet}
 TABLE_FORMATS = tuple(_WRITERS)

@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from commtrace.analysis.totals.sums import subtotals
-from commtrace.export import terminal
+from commtrace.report import terminal
 from commtrace.tables.schema import Tables, public
 
 Report = dict[str, Any]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import polars as pl
 
 from commtrace.analysis.totals.sums import CALL_BYTES, CALL_START, rows_of_rank
-from commtrace.export.chains import Chains, call_end
-from commtrace.export.lanes import ARROWS, Slices
+from commtrace.export.timeline.chains import Chains, call_end
+from commtrace.export.timeline.lanes import ARROWS, Slices
 from commtrace.export.windows import window_at
 from commtrace.tables.schema import Tables
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import polars as pl
 from rich.console import RenderableType
 
-from commtrace.export import terminal
-from commtrace.export.sections import SHOWN_ROWS, Report, Row, Subject, listed, rest_of
+from commtrace.report import terminal
+from commtrace.report.sections import SHOWN_ROWS, Report, Row, Subject, listed, rest_of
 from commtrace.tables.text import name_ranks
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from commtrace.analysis.graph.overlap import overlap
-from commtrace.export import terminal
-from commtrace.export.sections import SHOWN_ROWS, Report, Subject, rest_of
+from commtrace.report import terminal
+from commtrace.report.sections import SHOWN_ROWS, Report, Subject, rest_of
 
 _PERCENTAGES = ("overlap_percent", "exact_overlap_percent")
 

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from commtrace.analysis.select import Numbers
 from commtrace.analysis.slowdowns.stragglers import find_stragglers
-from commtrace.export import terminal
-from commtrace.export.sections import SHOWN_ROWS, Report, Row, Subject, described, listed, rest_of
+from commtrace.report import terminal
+from commtrace.report.sections import SHOWN_ROWS, Report, Row, Subject, described, listed, rest_of
 
 _SHOWN_RANGES = 6
 

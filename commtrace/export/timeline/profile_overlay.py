@@ -9,7 +9,7 @@ import polars as pl
 
 from commtrace.analysis.totals.sums import rows_of_rank
 from commtrace.errors import CommtraceError
-from commtrace.export.timeline import Track
+from commtrace.export.timeline.model import Track
 from commtrace.tables.kineto.slices import read_slices
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import name_ranks

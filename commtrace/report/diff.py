@@ -8,8 +8,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from commtrace.analysis.select import Numbers
-from commtrace.export import terminal
-from commtrace.export.sections import Report, Row, described, listed
+from commtrace.report import terminal
+from commtrace.report.sections import Report, Row, described, listed
 from commtrace.tables.text import counted
 
 _SHOWN_CHANGES = 30

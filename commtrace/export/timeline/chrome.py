@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import polars as pl
 
-from commtrace.export.timeline import Batch, Rank, Timeline
+from commtrace.export.timeline.model import Batch, Rank, Timeline
 
 
 def write_chrome(timeline: Timeline, file: BinaryIO | gzip.GzipFile) -> None:

@@ -6,8 +6,8 @@ import polars as pl
 from rich.console import RenderableType
 
 from commtrace.analysis.totals.sums import CALL_BYTES
-from commtrace.export import terminal
-from commtrace.export.sections import Report, Subject, listed
+from commtrace.report import terminal
+from commtrace.report.sections import Report, Subject, listed
 from commtrace.tables.text import counted, name_ranks
 
 

@@ -10,13 +10,13 @@ import polars as pl
 from plotly.offline import get_plotlyjs
 
 from commtrace.analysis.select import Numbers
-from commtrace.export import terminal
-from commtrace.export.html import charts
-from commtrace.export.output import replacing
-from commtrace.export.sections import Report, Row, Subject, figure, figure_headings, listed
-from commtrace.export.sections.overview import headline
-from commtrace.export.sections.redistributions import forced_by, tensor
-from commtrace.export.sections.totals import group_label
+from commtrace.output import replacing
+from commtrace.report import terminal
+from commtrace.report.html import charts
+from commtrace.report.sections import Report, Row, Subject, figure, figure_headings, listed
+from commtrace.report.sections.overview import headline
+from commtrace.report.sections.redistributions import forced_by, tensor
+from commtrace.report.sections.totals import group_label
 
 # Beyond this, a browser takes seconds to lay a table out or to sort it.
 _MOST_ROWS = 1000

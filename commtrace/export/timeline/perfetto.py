@@ -15,7 +15,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
     TrackEvent,
 )
 
-from commtrace.export.timeline import Batch, Counter, Lanes, Timeline
+from commtrace.export.timeline.model import Batch, Counter, Lanes, Timeline
 
 _SEQUENCE = 1
 _MOST_INTERNED = 100_000

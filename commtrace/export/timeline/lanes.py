@@ -6,7 +6,7 @@ from typing import NamedTuple
 import polars as pl
 
 from commtrace.analysis.calls import NEVER
-from commtrace.export.timeline import Batch
+from commtrace.export.timeline.model import Batch
 from commtrace.export.windows import Piece, in_time_order, windows
 from commtrace.tables.schema import public
 

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
-from commtrace.export.bench_table import PLOT_FORMATS, format_among, mesh_name, setting, tensor_name
-from commtrace.export.output import replacing
-from commtrace.export.sections import Report, Row
+from commtrace.bench.table import PLOT_FORMATS, format_among, mesh_name, setting, tensor_name
+from commtrace.output import replacing
+from commtrace.report.sections import Report, Row
 
 _MOST_CURVES = 20
 _WIDTH_INCHES = 16

@@ -11,10 +11,10 @@ from functools import partial
 import polars as pl
 
 from commtrace.analysis.totals.sums import CALL_START
-from commtrace.export.chains import Chains
-from commtrace.export.lanes import Arguments, Slices, in_lanes
-from commtrace.export.rank_slices import Place, RankSlices
-from commtrace.export.timeline import Counter, Lanes, Rank, Timeline, Track
+from commtrace.export.timeline.chains import Chains
+from commtrace.export.timeline.lanes import Arguments, Slices, in_lanes
+from commtrace.export.timeline.model import Counter, Lanes, Rank, Timeline, Track
+from commtrace.export.timeline.rank_slices import Place, RankSlices
 from commtrace.export.windows import Piece, Share, in_time_order, merged, windows
 from commtrace.tables.schema import Tables
 

@@ -11,8 +11,8 @@ import polars as pl
 from commtrace.analysis.graph.exposure import exposure_by_step
 from commtrace.analysis.totals.sums import module_totals
 from commtrace.analysis.totals.traffic import traffic_matrix
-from commtrace.export import terminal
-from commtrace.export.sections import Subject, costliest_first
+from commtrace.report import terminal
+from commtrace.report.sections import Subject, costliest_first
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#999999"]

@@ -6,8 +6,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from commtrace.analysis.totals.sums import group_totals, totals_by
-from commtrace.export import terminal
-from commtrace.export.sections import (
+from commtrace.report import terminal
+from commtrace.report.sections import (
     SHOWN_ROWS,
     Report,
     Row,

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from commtrace.analysis.totals.traffic import traffic_matrix
-from commtrace.export import terminal
-from commtrace.export.sections import Report, Subject
+from commtrace.report import terminal
+from commtrace.report.sections import Report, Subject
 
 _WIDEST_MATRIX = 8
 _SHOWN_PAIRS = 5

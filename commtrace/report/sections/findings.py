@@ -7,8 +7,8 @@ from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.text import Text
 
 from commtrace.analysis.findings import find_findings
-from commtrace.export import terminal
-from commtrace.export.sections import SHOWN_ROWS, Report, Row, Subject, listed, rest_of
+from commtrace.report import terminal
+from commtrace.report.sections import SHOWN_ROWS, Report, Row, Subject, listed, rest_of
 from commtrace.tables.text import counted
 
 
