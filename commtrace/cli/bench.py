@@ -15,7 +15,7 @@ import polars as pl
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from commtrace.bench import sweep
-from commtrace.bench import table as bench_table
+from commtrace.bench import table
 from commtrace.capture.native.build import ensure_built
 from commtrace.cli._launch import add_process_count, options_for_ranks, torchrun_command
 from commtrace.cli._runs import tell
@@ -95,11 +95,11 @@ class _Rehearsed(Exception):
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
     """Go as far with each file as can be undone."""
-    outputs = (arguments.output, bench_table.TABLE_FORMATS), (arguments.plot, bench_table.PLOT_FORMATS)
+    outputs = (arguments.output, table.TABLE_FORMATS), (arguments.plot, table.PLOT_FORMATS)
     for path, formats in outputs:
         if path is None:
             continue
-        bench_table.format_among(formats, path)
+        table.format_among(formats, path)
         # Opening and closing a pipe would end its reader.
         if not (os.path.exists(path) and Path(path).is_fifo()):
             with suppress(_Rehearsed), replacing(path):
@@ -207,9 +207,9 @@ def _deliver(arguments: argparse.Namespace, report: Report, results: pl.DataFram
         if arguments.json:
             print(json.dumps(report, indent=2), file=stdout)
         else:
-            bench_table.render(report, terminal.console(stdout))
+            table.render(report, terminal.console(stdout))
     if arguments.output is not None:
-        bench_table.write_table(results, arguments.output)
+        table.write_table(results, arguments.output)
         tell(f"Wrote {arguments.output}")
     if arguments.plot is not None:
         from commtrace.bench.plot import write_plot

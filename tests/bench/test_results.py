@@ -5,8 +5,7 @@ import polars as pl
 import pytest
 from rich.console import Console
 
-from commtrace.bench import plot as bench_plot
-from commtrace.bench import table as bench_table
+from commtrace.bench import plot, table
 from commtrace.bench.cases import Case
 from commtrace.bench.results import RESULTS, result_row
 from commtrace.tables.schema import from_rows
@@ -54,7 +53,7 @@ def test_a_negative_overhead_is_kept():
 @pytest.mark.parametrize("width", [80, 100])
 def test_the_terminal_shows_every_figure_and_marks_a_wrong_result(width):
     console = Console(file=io.StringIO(), width=width)
-    bench_table.render(report_of(result_row(CASE, False, CALLS, TIMES, RAW_TIMES)), console)
+    table.render(report_of(result_row(CASE, False, CALLS, TIMES, RAW_TIMES)), console)
     text = " ".join(console.file.getvalue().split())
     assert "Mesh 2x4, float32[10, 100], 4.00 kB, uneven shards" in text
     assert "[P, S(0)] -> [R, R] 4.00 us 2.00 us 1.60 us 2.4 us 2.50x" in text
@@ -65,7 +64,7 @@ def test_the_terminal_shows_every_figure_and_marks_a_wrong_result(width):
 def test_the_files_hold_the_table(tmp_path):
     rows = [result_row(CASE, True, CALLS, TIMES, RAW_TIMES), result_row(CASE, True, [], TIMES, [])]
     for name in "a.parquet", "a.csv":
-        bench_table.write_table(from_rows(RESULTS, rows), tmp_path / name)
+        table.write_table(from_rows(RESULTS, rows), tmp_path / name)
     assert pl.read_parquet(tmp_path / "a.parquet").to_dicts() == rows
     first, second = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
     assert (first["src"], first["collective_bytes"], first["raw_ns"]) == ("[P, S(0)]", "[4800, 4000]", "1600")
@@ -75,14 +74,14 @@ def test_the_files_hold_the_table(tmp_path):
 def test_several_sizes_are_drawn_as_curves_and_one_as_a_grid():
     larger = Case((2, 4), (10, 200), "float32", CASE.src, CASE.dst)
     rows = [result_row(CASE, True, CALLS, TIMES, RAW_TIMES), result_row(larger, True, CALLS, [900], [1000])]
-    time, overhead, _ = bench_plot.draw(report_of(*rows)).subfigs[0].axes
+    time, overhead, _ = plot.draw(report_of(*rows)).subfigs[0].axes
     assert time.lines[0].get_xydata().ravel() == pytest.approx([4000, 4e-6, 8000, 9e-7])
     assert overhead.get_ylim()[0] < -1e-7
-    grid = bench_plot.draw(report_of(rows[0])).subfigs[0].axes[0]
+    grid = plot.draw(report_of(rows[0])).subfigs[0].axes[0]
     assert grid.images[0].get_array().item() == pytest.approx(4e-6)
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.svg", b"<?xml"), ("a.PDF", b"%PDF")])
 def test_the_name_picks_the_format_of_the_plot(tmp_path, name, start):
-    bench_plot.write_plot(report_of(result_row(CASE, True, [], TIMES, [])), tmp_path / name)
+    plot.write_plot(report_of(result_row(CASE, True, [], TIMES, [])), tmp_path / name)
     assert (tmp_path / name).read_bytes().startswith(start)
