@@ -15,9 +15,11 @@ import torch
 import torch.distributed as dist
 
 from commtrace.capture import journal_file
+from commtrace.capture.causes import follow_causes
 from commtrace.capture.compat import torch_internals
 from commtrace.capture.compat.patches import Patches
 from commtrace.capture.describer import Describer
+from commtrace.capture.hooks import follow_torch
 from commtrace.capture.limits import check_stall_after, parse_size, refuse_unless_full
 from commtrace.capture.native.loader import load_native
 from commtrace.capture.observer import Observer
@@ -34,7 +36,8 @@ class _Capture:
         self.describer = Describer(self._learn_ranks)
         self.patches = Patches()
         try:
-            self.patches.apply()
+            follow_torch(self.patches)
+            follow_causes(self.patches)
             for mesh in torch_internals.existing_meshes():
                 self.describer.mesh_created(mesh)
         except BaseException:

@@ -6,13 +6,15 @@ answers.
 
 from collections.abc import Sequence
 
+from commtrace.capture.causes.compiled.patches import follow_compiler
 from commtrace.capture.causes.compiled.rule import CompiledCode
 from commtrace.capture.causes.ddp import judge_ddp
-from commtrace.capture.causes.dtensor import judge_dtensor, judge_redistribution
+from commtrace.capture.causes.dtensor import follow_dtensor, judge_dtensor, judge_redistribution
 from commtrace.capture.causes.fsdp import judge_fsdp1, judge_fsdp2
 from commtrace.capture.causes.libraries import judge_library, judge_the_rest
-from commtrace.capture.causes.pipeline import judge_pipeline
+from commtrace.capture.causes.pipeline import follow_pipelines, judge_pipeline
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
+from commtrace.capture.compat.patches import Patches
 from commtrace.capture.context.frames import Frame
 from commtrace.capture.context.modules import ModulePaths
 from commtrace.capture.context.names import Names
@@ -27,6 +29,12 @@ _RULES = (
     judge_ddp,
     judge_pipeline,
 )
+
+
+def follow_causes(patches: Patches) -> None:
+    follow_dtensor(patches)
+    follow_pipelines(patches)
+    follow_compiler(patches)
 
 
 class Causes:

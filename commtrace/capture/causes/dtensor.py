@@ -4,7 +4,13 @@ from typing import Any
 
 from commtrace.capture.causes.fsdp import FSDP, STATE_DICT_FILES
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict, on_own_mesh
-from commtrace.capture.compat.torch_internals import REDISTRIBUTE_FUNCTION
+from commtrace.capture.compat.patches import Patches
+from commtrace.capture.compat.torch_internals import (
+    DTENSOR_MODULE,
+    REDISTRIBUTE_FUNCTION,
+    REDISTRIBUTE_MODULE,
+    require,
+)
 
 _TENSOR = "distributed/tensor/"
 _CONTEXT_PARALLEL = _TENSOR + "experimental/_context_parallel/"
@@ -37,6 +43,21 @@ _WORK = (
     (_TENSOR + "_api.py", ("from_local",), "distribute", "from_local"),
     (_TENSOR + "_utils.py", ("compute_global_tensor_shape",), "dtensor", "global shape"),
 )
+
+
+def follow_dtensor(patches: Patches) -> None:
+    node_forward = patches.native.Hook.NODE_FORWARD
+
+    def follow_redistributions(module: Any) -> None:
+        original = require(module, REDISTRIBUTE_FUNCTION)
+        patches.rebind(REDISTRIBUTE_FUNCTION, original, patches.native.wrap_redistribute(original))
+        # It makes the backward differentiable, and torch 2.11 lacks it.
+        if hasattr(module, "NestedRedistribute"):
+            patches.hook(module.NestedRedistribute.forward, node_forward)
+
+    patches.when_imported(REDISTRIBUTE_MODULE, follow_redistributions)
+    patches.hook_when_imported(REDISTRIBUTE_MODULE, "Redistribute.forward", node_forward)
+    patches.hook_when_imported(DTENSOR_MODULE, "_FromTorchTensor.forward", node_forward)
 
 
 def judge_redistribution(stack: Stack, refinements: Refinements) -> Verdict | None:

@@ -11,10 +11,11 @@ from typing import Any
 import torch.distributed as dist
 
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
+from commtrace.capture.compat.patches import Patches
+from commtrace.capture.compat.torch_internals import require
 
-STAGE_MODULE = "torch.distributed.pipelining.stage"
 # The methods of a stage that make a microbatch's operations, and the pass that those serve.
-STAGE_METHODS = {
+_STAGE_METHODS = {
     "get_fwd_send_ops": "forward",
     "get_fwd_recv_ops": "forward",
     "get_bwd_send_ops": "backward",
@@ -25,7 +26,16 @@ _PIPELINING = "distributed/pipelining/"
 _labels: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
 
 
-def labelling(method: Callable[..., Any], phase: str) -> Callable[..., Any]:
+def follow_pipelines(patches: Patches) -> None:
+    def label_microbatches(module: Any) -> None:
+        stage = require(module, "_PipelineStageBase")
+        for name, phase in _STAGE_METHODS.items():
+            patches.replace(stage, name, _labelling(require(stage, name), phase))
+
+    patches.when_imported("torch.distributed.pipelining.stage", label_microbatches)
+
+
+def _labelling(method: Callable[..., Any], phase: str) -> Callable[..., Any]:
     @functools.wraps(method)
     def make_and_label(stage: Any, *arguments: Any, **keywords: Any) -> Any:
         operations = method(stage, *arguments, **keywords)

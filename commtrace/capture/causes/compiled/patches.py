@@ -5,15 +5,13 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from commtrace.capture.causes.compiled import compilations, inductor, labels
+from commtrace.capture.compat.patches import Patches
 from commtrace.capture.compat.torch_internals import require
-
-if TYPE_CHECKING:
-    from commtrace.capture.compat.patches import Patches
 
 _AOT = "torch._functorch._aot_autograd."
 
@@ -21,7 +19,7 @@ _AOT = "torch._functorch._aot_autograd."
 Follower = Callable[..., Any]
 
 
-def follow_compiler(patches: "Patches") -> None:
+def follow_compiler(patches: Patches) -> None:
     def follow(module: str, path: str, follower: Follower) -> None:
         patches.when_imported(module, lambda imported: _wrap(patches, imported, path, follower))
 
@@ -104,7 +102,7 @@ def _load(compiled: Any, *_: Any, **__: Any) -> Any:
     inductor.code_loaded(compiled)
 
 
-def _wrap(patches: "Patches", module: Any, path: str, follower: Follower) -> None:
+def _wrap(patches: Patches, module: Any, path: str, follower: Follower) -> None:
     original = require(module, path)
     class_name, _, name = path.rpartition(".")
     owner = require(module, class_name) if class_name else module
