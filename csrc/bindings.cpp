@@ -2,8 +2,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "causes/hooks.h"
-#include "causes/redistribute_wrapper.h"
+#include "causes/bindings.h"
 #include "collectives/custom.h"
 #include "collectives/device_completion.h"
 #include "collectives/interception.h"
@@ -12,67 +11,6 @@
 
 namespace commtrace {
 namespace {
-
-using namespace pybind11::literals;
-
-template <class Class>
-using Shared = py::class_<Class, std::shared_ptr<Class>>;
-
-void bindCauses(py::module_& module) {
-  py::class_<Probe>(module, "Probe").def(py::init<int16_t, uint16_t>());
-  py::class_<StackInfo>(module, "StackInfo")
-      .def(py::init<>())
-      .def_readwrite("cause", &StackInfo::cause)
-      .def_readwrite("detail", &StackInfo::detail)
-      .def_readwrite("in_checkpoint", &StackInfo::inCheckpoint)
-      .def_readwrite("recomputing", &StackInfo::recomputing)
-      .def_readwrite("in_optimizer", &StackInfo::inOptimizer)
-      .def_readwrite("blocking_p2p", &StackInfo::blockingP2P)
-      .def_readwrite("made_node", &StackInfo::madeNode)
-      .def_readwrite("optimizer_result", &StackInfo::optimizerResult)
-      .def_readwrite("tensor", &StackInfo::tensor)
-      .def_readwrite("operator_schema", &StackInfo::operatorSchema)
-      .def_readwrite("argument_index", &StackInfo::argumentIndex)
-      .def_readwrite("arguments", &StackInfo::arguments)
-      .def_readwrite("mesh", &StackInfo::mesh)
-      .def_readwrite("refiner", &StackInfo::refiner);
-  Shared<Mesh>(module, "Mesh").def(py::init<std::unordered_map<Id, Id>>());
-  Shared<Layout>(module, "Layout").def(py::init<Id, std::shared_ptr<Mesh>, std::string, std::string>());
-  Shared<Refinement>(module, "Refinement")
-      .def(py::init([](Id cause, Id detail, Id phase, Id stack, Id path, uintptr_t moduleObject,
-                       std::shared_ptr<Mesh> mesh, std::shared_ptr<Layout> layout,
-                       std::optional<std::vector<int64_t>> shape, int64_t key, bool begins) {
-             return Refinement{cause,
-                               detail,
-                               phase,
-                               stack,
-                               path,
-                               reinterpret_cast<const void*>(moduleObject),
-                               std::move(mesh),
-                               std::move(layout),
-                               std::move(shape),
-                               key,
-                               begins};
-           }),
-           py::kw_only(), "cause"_a = 0, "detail"_a = 0, "phase"_a = 0, "stack"_a = 0, "module"_a = 0,
-           "module_object"_a = 0, "mesh"_a = py::none(), "layout"_a = py::none(), "shape"_a = py::none(),
-           "key"_a = 0, "begins"_a = true);
-
-  py::enum_<Role>(module, "Role")
-      .value("USER", Role::User)
-      .value("TORCH", Role::Torch)
-      .value("STANDARD", Role::Standard)
-      .value("BOUNDARY", Role::Boundary);
-  py::enum_<Hook>(module, "Hook")
-      .value("MODULE_CALL", Hook::ModuleCall)
-      .value("OPTIMIZER_STEP", Hook::OptimizerStep)
-      .value("RECOMPUTE", Hook::Recompute)
-      .value("NODE_FORWARD", Hook::NodeForward)
-      .value("MESH_INIT", Hook::MeshInit);
-  module.def("hook", hookFunction);
-  module.def("unhook", unhookFunction);
-  module.def("wrap_redistribute", wrapRedistribute);
-}
 
 void nameModule(Session& session, py::handle module, Id path, uint64_t root, uintptr_t dataParallel,
                 const py::iterable& parameters) {
