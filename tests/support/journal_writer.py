@@ -28,7 +28,7 @@ _COLLECTIVE = np.dtype(
     [(name, "<i8") for name in ("issue_ns", "start_ns", "done_ns", "wait_ns", "blocked_ns")]
     + [(name, "<i8") for name in ("in_numel", "out_numel", "seq", "redistribution_id")]
     + [("site", "<u4"), ("context", "<u4"), ("peer", "<i4"), ("tag", "<i4")]
-    + [(name, "<u4") for name in ("step", "thread", "status", "flags")]
+    + [("step", "<u4"), ("thread", "<u4"), ("status", "<u2"), ("stream", "<u2"), ("flags", "<u4")]
 )
 _REDISTRIBUTION = np.dtype(
     [(name, "<i8") for name in ("start_ns", "end_ns", "input_id", "output_id", "input_version")]
@@ -73,7 +73,8 @@ class JournalWriter:
         stall_after_ns=60 * 10**9,
         explicit_steps=False,
         chunk_size=65536,
-        version=1,
+        size_limit=1 << 30,
+        version=2,
         **process,
     ):
         self.rank, self.world_size = rank, world_size
@@ -82,6 +83,7 @@ class JournalWriter:
         self.state, self.message = state, message
         self.heartbeat_period_ns, self.stall_after_ns = heartbeat_period_ns, stall_after_ns
         self.explicit_steps, self.chunk_size, self.version = explicit_steps, chunk_size, version
+        self.size_limit = size_limit
         self.process = {
             "host": "host",
             "pid": 1000 + rank,
@@ -171,6 +173,9 @@ class JournalWriter:
         text = self._string
         row = [*map(text, (src, dst, kind, aten_op)), arg_index, text(dtype), text(mesh), *mesh_shape]
         return self._define(6, _numbers(row))
+
+    def note(self, text):
+        self._fragments(_DEFINITIONS, 9, 0, _encode(text))
 
     # Records
 
@@ -271,7 +276,7 @@ class JournalWriter:
     def close(self):
         """Writes the file, and returns its path. It can be called again after more records."""
         header = struct.pack(
-            "<8sIIiiIIqqqqqQ3Q3Q",
+            "<8sIIiiIIqqqqqQQ16Q16Q",
             b"COMMTRC\n",
             self.version,
             self.chunk_size,
@@ -285,12 +290,13 @@ class JournalWriter:
             self.heartbeat_period_ns,
             self.stall_after_ns,
             len(self._chunks),
-            *(self._written[stream] for stream in _RECORD_SIZES),
-            *(self._dropped[stream] for stream in _RECORD_SIZES),
+            self.size_limit,
+            *(self._written[stream] for stream in range(1, 17)),
+            *(self._dropped[stream] for stream in range(1, 17)),
         )
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("wb") as file:
-            file.write(header + _encode(self.message)[:895].ljust(896, b"\0"))
+            file.write(header + _encode(self.message)[:679].ljust(680, b"\0"))
             file.write(json.dumps(self.process).encode().ljust(3072, b"\0"))
             for serial, (stream, first, body) in enumerate(self._chunks, 1):
                 head = struct.pack("<IIQQQ", stream, len(body), serial, first, 0)

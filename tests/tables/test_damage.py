@@ -67,15 +67,15 @@ def test_paths_that_hold_no_run_are_refused_with_the_cause(tmp_path):
     assert f"did you mean {tmp_path / 'inner'}?" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize(("version", "cause"), [(2, "too new"), (0, "too old")])
+@pytest.mark.parametrize(("version", "cause"), [(3, "too new"), (0, "too old")])
 def test_another_format_is_refused_naming_both_versions(tmp_path, version, cause):
     message = refusal(plain_journal(tmp_path, 1, version=version).close())
-    assert re.search(f"{cause}: it has journal format {version}, and commtrace .* reads format 1", message)
+    assert re.search(f"{cause}: it has journal format {version}, and commtrace .* reads format [12]", message)
 
 
 def test_a_newer_journal_among_good_ones_is_an_error(tmp_path):
     plain_journal(tmp_path, 1, 0, 2).close()
-    plain_journal(tmp_path, 1, 1, 2, version=2).close()
+    plain_journal(tmp_path, 1, 1, 2, version=3).close()
     assert "too new" in refusal(tmp_path)
 
 
@@ -145,7 +145,7 @@ def damaged(data, draw):
         # Headers steer the reader, so they get most of the blows.
         chunk = draw.randrange(len(data) // CHUNK) * CHUNK
         offset = draw.choice(
-            [draw.randrange(8, 128), chunk + draw.randrange(64), chunk + draw.randrange(CHUNK)]
+            [draw.randrange(8, 280), chunk + draw.randrange(64), chunk + draw.randrange(CHUNK)]
         )
         extreme = struct.pack("<q", draw.choice([0, -1, 1 << 24, 2**31 - 1, 1 << 60, 2**63 - 1, -(2**63)]))
         if draw.random() < 0.5:
@@ -199,7 +199,7 @@ def test_a_chunk_reused_while_it_is_copied_is_left_out_and_is_not_damage(tmp_pat
 
     def reuse(_):
         overwrite(path, 2 * CHUNK, struct.pack("<IIQQ", 1, 0, 99, 117))
-        overwrite(path, 104, struct.pack("<Q", RECORDS_A_CHUNK))
+        overwrite(path, 216, struct.pack("<Q", RECORDS_A_CHUNK))
 
     interfering(monkeypatch, 2 * CHUNK + 32, reuse)
     tables = read(path)

@@ -33,6 +33,7 @@ class Header:
     heartbeat_period_ns: int
     stall_after_ns: int
     chunks: int
+    size_limit: int  # in bytes; 0 in version 1
     written: dict[Stream, int]
     dropped: dict[Stream, int]
     host: str | None
@@ -68,7 +69,10 @@ def parse_header(path: Path, data: bytes) -> Header:
     _check_format(path, data)
     fields = layout.HEADER.unpack_from(data)
     chunk_size, rank, world_size, state, flags, start, unix_start, end, period, stall_after = fields[2:12]
-    chunks, written, dropped = fields[12], fields[13:16], fields[16:19]
+    version, chunks = fields[1], fields[12]
+    *counts, message = layout.HEADER_TAILS[version].unpack_from(data, layout.HEADER.size)
+    size_limit = counts.pop(0) if version > 1 else 0
+    written, dropped = counts[: len(counts) // 2], counts[len(counts) // 2 :]
     try:
         process = json.loads(_text(data[layout.PROCESS]))
     except (ValueError, RecursionError):
@@ -93,7 +97,7 @@ def parse_header(path: Path, data: bytes) -> Header:
         rank=rank if world_size > 0 else -1,
         world_size=world_size,
         state=layout.STATES[state],
-        message=_text(data[layout.MESSAGE]) or None,
+        message=_text(message) or None,
         explicit_steps=bool(flags & layout.EXPLICIT_STEP),
         start_ns=start,
         end_ns=max(start, end),
@@ -101,8 +105,9 @@ def parse_header(path: Path, data: bytes) -> Header:
         heartbeat_period_ns=period,
         stall_after_ns=stall_after,
         chunks=chunks,
-        written=dict(zip(layout.RECORDS, written, strict=True)),
-        dropped=dict(zip(layout.RECORDS, dropped, strict=True)),
+        size_limit=size_limit,
+        written=_by_stream(written),
+        dropped=_by_stream(dropped),
         host=_string(process.get("host")),
         pid=_number(process.get("pid")),
         torch=_string(process.get("torch")),
@@ -131,6 +136,10 @@ def _check_format(path: Path, data: bytes) -> None:
             raise CommtraceError(f"{path} is too old: {found} {layout.OLDEST_VERSION}; trace the job again")
     if len(data) < layout.HEADER_SIZE:
         raise CommtraceError(f"{path} is truncated: it ends inside its header, before any record")
+
+
+def _by_stream(counts: list[int]) -> dict[Stream, int]:
+    return {stream: counts[stream - 1] if stream <= len(counts) else 0 for stream in layout.RECORDS}
 
 
 def _text(field: bytes) -> str:

@@ -8,11 +8,12 @@ import numpy as np
 SUFFIX = ".ctj"
 MAGIC = b"COMMTRC\n"
 OLDEST_VERSION = 1
-VERSION = 1
+VERSION = 2
 
 HEADER_SIZE = 4096
-HEADER = struct.Struct("<8sIIiiIIqqqqqQ3Q3Q")
-MESSAGE = slice(128, 1024)
+HEADER = struct.Struct("<8sIIiiIIqqqqqQ")
+# What follows it, by version: the size limit, the streams' written and dropped records, and the message.
+HEADER_TAILS = {1: struct.Struct("<3Q3Q896s"), 2: struct.Struct("<Q16Q16Q680s")}
 PROCESS = slice(1024, HEADER_SIZE)
 CHUNK_HEADER = struct.Struct("<IIQQQ")
 FRAGMENT_HEADER = struct.Struct("<IHHq")
@@ -38,6 +39,8 @@ class Stream(IntEnum):
     STEPS = 3
     ATTACHMENTS = 4
     DEFINITIONS = 5
+    REPLAYS = 6
+    STREAM_WAITS = 7
 
 
 class Attachment(IntEnum):
@@ -47,6 +50,9 @@ class Attachment(IntEnum):
     ERROR = 4
     SHAPE = 5
     STACKS = 6
+    REPLAY_SEQS = 7
+    REPLAY_TIMES = 8
+    REPLAY_ERROR = 9
 
 
 class Definition(IntEnum):
@@ -57,6 +63,8 @@ class Definition(IntEnum):
     SITE = 5
     LAYOUT = 6
     GROUP_START = 7
+    GRAPH = 8
+    NOTE = 9
 
 
 COLLECTIVE = np.dtype(
@@ -76,7 +84,9 @@ COLLECTIVE = np.dtype(
         ("tag", "<i4"),
         ("step", "<u4"),
         ("thread", "<u4"),
-        ("status", "<u4"),
+        ("status", "u1"),
+        ("unused", "u1"),
+        ("stream", "<u2"),  # always 0 in version 1, whose status took all four bytes
         ("flags", "<u4"),
     ]
 )
@@ -102,5 +112,43 @@ REDISTRIBUTION = np.dtype(
 
 STEP = np.dtype([("start_ns", "<i8"), ("end_ns", "<i8"), ("step", "<u4"), ("flags", "<u4")])
 
-# In the order of the header's counters.
-RECORDS = {Stream.COLLECTIVES: COLLECTIVE, Stream.REDISTRIBUTIONS: REDISTRIBUTION, Stream.STEPS: STEP}
+REPLAY = np.dtype(
+    [
+        ("issue_ns", "<i8"),
+        ("start_ns", "<i8"),
+        ("done_ns", "<i8"),
+        ("collective_records", "<i8"),
+        ("redistribution_records", "<i8"),
+        ("replayed_collectives", "<i8"),
+        ("replayed_redistributions", "<i8"),
+        ("first_tensor", "<i8"),
+        ("graph", "<u4"),
+        ("context", "<u4"),
+        ("step", "<u4"),
+        ("thread", "<u4"),
+        ("status", "u1"),
+        ("unused", "u1"),
+        ("stream", "<u2"),
+        ("flags", "<u4"),
+    ]
+)
+
+STREAM_WAIT = np.dtype(
+    [
+        ("issue_ns", "<i8"),
+        ("reached_ns", "<i8"),
+        ("collective_id", "<i8"),
+        ("step", "<u4"),
+        ("thread", "<u4"),
+        ("stream", "<u4"),
+        ("flags", "<u4"),
+    ]
+)
+
+RECORDS = {
+    Stream.COLLECTIVES: COLLECTIVE,
+    Stream.REDISTRIBUTIONS: REDISTRIBUTION,
+    Stream.STEPS: STEP,
+    Stream.REPLAYS: REPLAY,
+    Stream.STREAM_WAITS: STREAM_WAIT,
+}

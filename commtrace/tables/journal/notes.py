@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from commtrace.tables.journal.chunks import Contents
 from commtrace.tables.journal.header import Header
-from commtrace.tables.journal.layout import Stream
+from commtrace.tables.journal.layout import Definition, Stream
 from commtrace.tables.text import clean, counted, name_ranks
 
 _NOUNS = {Stream.COLLECTIVES: "collective", Stream.REDISTRIBUTIONS: "redistribution", Stream.STEPS: "step"}
@@ -19,6 +19,7 @@ class Losses:
     header: Header
     lost: dict[Stream, int]
     fault: str | None  # truncated or damaged
+    untraced: list[str]  # the writer's own notes
 
     @classmethod
     def of(cls, rank: int, contents: Contents, kept: dict[Stream, int]) -> "Losses":
@@ -28,7 +29,9 @@ class Losses:
         }
         damaged = contents.damaged or any(lost.values())
         fault = "truncated" if contents.truncated else "damaged" if damaged else None
-        return cls(rank, contents.header, lost, fault)
+        notes = [value for _, value in contents.definitions.items(Definition.NOTE)]
+        untraced = [" ".join(note.decode(errors="backslashreplace").split()) for note in notes]
+        return cls(rank, contents.header, lost, fault, untraced)
 
 
 def describe(journals: list[Losses]) -> Iterator[str]:
@@ -53,6 +56,13 @@ def describe(journals: list[Losses]) -> Iterator[str]:
             stopped[" ".join((journal.header.message or "no reason was recorded").split())].append(journal)
     for message, alike in stopped.items():
         yield f"Tracing stopped early on {_ranks(alike)}, so later calls are missing: {message.rstrip('.')}."
+
+    untraced = defaultdict(list)
+    for journal in journals:
+        for note in dict.fromkeys(filter(None, journal.untraced)):
+            untraced[note].append(journal)
+    for note, alike in untraced.items():
+        yield note if len(alike) == len(journals) else f"{note.rstrip('.')} ({_ranks(alike)})."
 
     if unclosed := [journal for journal in journals if journal.header.state == "open"]:
         yield f"Tracing never closed on {_ranks(unclosed)}: the job is still running, or was killed."
