@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 # Empty means: the torch that $(PYTHON) already has, or else 2.13.0.
 TORCH ?=
-MATRIX = 2.11.0 2.13.0 2.14.1
+MATRIX = 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 
 RUN = $(VENV)/bin/python
 PIP = $(RUN) -m pip install --quiet --disable-pip-version-check
 TORCH_HOME = import importlib.util, pathlib; print(pathlib.Path(importlib.util.find_spec("torch").origin).parents[1])
 
-.PHONY: demo test test-matrix lint bench
+.PHONY: demo test test-nccl test-gpu test-matrix lint bench
 
 demo: $(VENV)/has-commtrace
 	$(RUN) -m commtrace demo
@@ -16,6 +16,15 @@ demo: $(VENV)/has-commtrace
 test: $(VENV)/has-test
 	$(RUN) -m commtrace build
 	$(RUN) -m pytest
+
+# Both of torch's NCCL backends, on real GPUs if there are any and otherwise on tests/mock_gpu.
+test-nccl:
+	$(MAKE) test-gpu TORCH=2.14.1 VENV=.venv-2.14.1
+	$(MAKE) .venv-2.16.0/has-torchtitan test-gpu TORCH=2.16.0 VENV=.venv-2.16.0
+
+test-gpu: $(VENV)/has-test-gpu
+	$(RUN) -m commtrace build
+	$(RUN) -m pytest tests/gpu
 
 test-matrix:
 	for version in $(MATRIX); do $(MAKE) test TORCH=$$version VENV=.venv-$$version || exit; done
@@ -49,10 +58,14 @@ $(VENV)/has-torch:
 	fi
 	touch $@
 
+$(VENV)/has-torchtitan: $(VENV)/has-torch requirements-torchtitan.txt
+	$(PIP) --requirement requirements-torchtitan.txt
+	touch $@
+
 $(VENV)/has-commtrace: $(VENV)/has-torch pyproject.toml
 	$(PIP) --editable .
 	touch $@
 
-$(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: $(VENV)/has-torch pyproject.toml
+$(VENV)/has-test $(VENV)/has-test-gpu $(VENV)/has-lint: $(VENV)/has-%: $(VENV)/has-torch pyproject.toml
 	$(PIP) --editable '.[$*]'
 	touch $@

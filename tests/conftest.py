@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.support.ranks import Pool
+from tests.support.ranks import ROOT, Pool
 
 
 def _pool(world_size):
@@ -39,8 +39,15 @@ def fake_world():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+    if not item.get_closest_marker("gpu"):
+        return
+    from tests.support import gpus
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+    # Only the tests in that folder load the mock into their ranks.
+    can_use_the_mock = item.path.is_relative_to(ROOT / "tests/gpu")
+    if not gpus.are_real() and (item.get_closest_marker("real_gpu") or not can_use_the_mock):
+        pytest.skip("needs a real GPU")
+    if not gpus.are_real() and not gpus.are_mocked():
+        pytest.skip("needs a GPU, or a CUDA 13 build of torch for the mock one")
+    if not gpus.are_mocked() and item.get_closest_marker("mock_gpu"):
+        pytest.skip("needs the mock GPU's logs")

@@ -1,10 +1,10 @@
 import pytest
 
-from tests.support.ranks import Pool
+from tests.gpu.worlds import NcclRanks
 
 
 @pytest.fixture(scope="session")
-def nccl_ranks():
-    pool = Pool(2, "nccl")
-    yield pool
-    pool.close()
+def nccl_ranks(tmp_path_factory):
+    ranks = NcclRanks(2, tmp_path_factory.mktemp("nccl"))
+    yield ranks
+    ranks.close()

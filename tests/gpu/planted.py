@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import commtrace
-from tests.support.ranks import take_a_gpu
+from tests.support.gpus import take_a_gpu
 
 FOREVER = 600
 DELAY = 0.5

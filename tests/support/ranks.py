@@ -11,6 +11,7 @@ import traceback
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parents[2]
 TIMEOUT = 300
@@ -71,30 +72,20 @@ def launch(world_size, *words, **options):
     return outputs
 
 
-def take_a_gpu(rank, world_size):
-    """Ranks share GPUs where there are too few. NCCL allows that only between hosts, so each poses as one."""
-    import torch
-
-    if torch.cuda.device_count() < world_size:
-        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
-    torch.cuda.set_device(rank % torch.cuda.device_count())
-
-
 def _serve(rank, world_size, backend, store, connection):
     os.environ.update(LOOPBACK)
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
-    if backend == "nccl":
-        take_a_gpu(rank, world_size)
-    dist.init_process_group(
-        backend,
-        init_method=f"file://{store}",
-        rank=rank,
-        world_size=world_size,
-        timeout=timedelta(seconds=120),
-    )
+    if backend:
+        dist.init_process_group(
+            backend,
+            init_method=f"file://{store}",
+            rank=rank,
+            world_size=world_size,
+            timeout=timedelta(seconds=120),
+        )
     while True:
         function, arguments = connection.recv()
         try:
@@ -104,11 +95,15 @@ def _serve(rank, world_size, backend, store, connection):
 
 
 class Pool:
-    """Ranks that keep their default group from one test to the next, and start afresh after a failure."""
+    """Ranks that keep their default group from one test to the next, and start afresh after a failure.
 
-    def __init__(self, world_size, backend="gloo"):
+    Without a `backend` they have no group. Each starts with the variables that `settings(rank)` gives.
+    """
+
+    def __init__(self, world_size, backend="gloo", settings=lambda rank: {}):
         self.world_size = world_size
         self._backend = backend
+        self._settings = settings
         self._workers = []
 
     def run(self, function, *arguments):
@@ -148,6 +143,7 @@ class Pool:
             process = context.Process(
                 target=_serve, args=(rank, self.world_size, self._backend, store, theirs)
             )
-            process.start()
+            with mock.patch.dict(os.environ, self._settings(rank)):
+                process.start()
             theirs.close()
             self._workers.append((process, ours))
