@@ -16,7 +16,8 @@ from commtrace.capture.context.frames import Frame
 from commtrace.capture.context.meshes import MeshNames
 from commtrace.capture.context.modules import ModulePaths
 from commtrace.capture.context.names import LayoutText, Names, SourceLine
-from commtrace.capture.context.placements import TEXT_ATTRIBUTES, format_placements
+from commtrace.capture.context.placements import TEXT_ATTRIBUTES, format_placements, format_spmd_type
+from commtrace.capture.context.spmd_axes import SpmdAxes
 from commtrace.capture.context.stacks import read_stack, relevant_frames, role_of
 from commtrace.capture.native.loader import load_native
 from commtrace.capture.observer import CollectiveTag, Observer
@@ -45,6 +46,7 @@ class Describer:
         self._names = Names(self.session)
         self._modules = ModulePaths(self.session, self._names)
         self._meshes = MeshNames(self._name_group, self.session.expect_meshes)
+        self._axes = SpmdAxes(self._meshes)
         self._causes = Causes(self._names, self._modules)
         self._refiner_numbers = itertools.count()
         self._refiners: dict[int, Callable[..., Any]] = {}
@@ -102,6 +104,27 @@ class Describer:
         return self._names.layout(
             layout_text(src, dst, dtype, op, None if arg_index < 0 else arg_index), src.mesh
         )
+
+    def spmd_axis(self, axis: Any) -> tuple[int, int, bool] | None:
+        """The address of its group, its name, and whether it is that group itself."""
+        group, name = self._axes.find(axis)
+        if group is None:
+            return None
+        return torch_internals.address_of(group), self._names.text(name), axis is group
+
+    def spmd_layout(self, axis: Any, src: Any, dst: Any, dimensions: int, dtype: Any) -> Any:
+        group, name = self._axes.find(axis)
+        layout = LayoutText(
+            src=format_spmd_type(src, dimensions),
+            dst=format_spmd_type(dst, dimensions),
+            aten_op=None,
+            arg_index=None,
+            dtype=str(dtype).removeprefix("torch."),
+            mesh_names=None if name is None else (name,),
+            mesh_shape=(group.size(),),
+            group_names=() if name is None else (group.group_name,),
+        )
+        return self._names.layout(layout)
 
     def members(self, group_address: int) -> list[int]:
         self._group_found()

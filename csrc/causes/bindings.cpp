@@ -59,7 +59,8 @@ void bindCauses(py::module_& module) {
       .value("OPTIMIZER_STEP", Hook::OptimizerStep)
       .value("RECOMPUTE", Hook::Recompute)
       .value("NODE_FORWARD", Hook::NodeForward)
-      .value("MESH_INIT", Hook::MeshInit);
+      .value("MESH_INIT", Hook::MeshInit)
+      .value("SPMD_TRANSITION", Hook::SpmdTransition);
   module.def("hook", hookFunction);
   module.def("unhook", unhookFunction);
   module.def("wrap_redistribute", wrapRedistribute);

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "causes/cause.h"
+#include "causes/spmd_transition.h"
 #include "python/tensors.h"
 #include "session.h"
 
@@ -206,6 +207,10 @@ COMMTRACE_HOT PyObject* hookedForward(PyObject* function, PyObject* const* argum
   return call(function, arguments, count, keywords);
 }
 
+PyObject* hookedTransition(PyObject* function, PyObject* const* arguments, size_t count, PyObject* keywords) {
+  return callSpmdTransition(plainCall, function, arguments, count, keywords);
+}
+
 void setCall(py::handle function, vectorcallfunc call) {
   auto* object = reinterpret_cast<PyFunctionObject*>(function.ptr());
 #if PY_VERSION_HEX >= 0x030C0000
@@ -226,7 +231,8 @@ void hookFunction(py::handle function, Hook hook) {
     plainCall = PyVectorcall_Function(function.ptr());
   }
   constexpr vectorcallfunc kCalls[] = {hookedCall<ModuleCall>, hookedCall<OptimizerStep>,
-                                       hookedCall<Recompute>, hookedForward, hookedCall<MeshInit>};
+                                       hookedCall<Recompute>,  hookedForward,
+                                       hookedCall<MeshInit>,   hookedTransition};
   setCall(function, kCalls[static_cast<size_t>(hook)]);
 }
 

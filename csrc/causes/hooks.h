@@ -1,4 +1,4 @@
-// Follows calls of a few of torch's Python functions by swapping the C pointer that CPython calls them
+// Follows calls of a few Python functions by swapping the C pointer that CPython calls them
 // through. The function object stays the same and no frame is added, so Dynamo, FX and tracebacks see
 // nothing. CPython skips that pointer for a plain call from Python, so each must be one that torch calls from
 // C or with *args.
@@ -9,11 +9,12 @@
 namespace commtrace {
 
 enum class Hook {
-  ModuleCall,     // Module._call_impl
-  OptimizerStep,  // an optimizer's own step(), inside torch's wrapper
-  Recompute,      // the backward of a reentrant checkpoint
-  NodeForward,    // the forward of an autograd function that redistributes in backward
-  MeshInit,       // DeviceMesh.__init__
+  ModuleCall,      // Module._call_impl
+  OptimizerStep,   // an optimizer's own step(), inside torch's wrapper
+  Recompute,       // the backward of a reentrant checkpoint
+  NodeForward,     // the forward of an autograd function that redistributes in backward
+  MeshInit,        // DeviceMesh.__init__
+  SpmdTransition,  // a function of spmd_types that takes a tensor from one type to another
 };
 
 // Both need the GIL.

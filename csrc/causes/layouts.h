@@ -13,6 +13,10 @@
 #include "python/describer.h"
 #include "python/weak_map.h"
 
+namespace c10d {
+class ProcessGroup;
+}
+
 namespace commtrace {
 
 struct Mesh {
@@ -44,6 +48,10 @@ class Layouts {
                                py::handle op, int64_t argumentIndex);
 
   void releasePython();
+
+  // For spmd_types' transitions, whose keys and axes spmd_transition.cpp reads.
+  WordsMap<4, std::shared_ptr<Layout>> transitions;
+  WeakMap<c10d::ProcessGroup*> processGroups;
 
  private:
   // Reading an attribute of torch's placements goes through pybind11, so recent ones are known by address.

@@ -1,38 +1,12 @@
 #include "causes/redistribute_wrapper.h"
 
 #include <c10/core/GradMode.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "causes/redistribution.h"
-#include "python/tensors.h"
+#include "causes/traced_redistribution.h"
 #include "session.h"
 
 namespace commtrace {
 namespace {
-
-// The compiler redistributes fake tensors while it traces, and nothing moves.
-bool isOnlyTraced(const at::Tensor& tensor) {
-  using c10::impl::TorchDispatchModeKey;
-  using c10::impl::TorchDispatchModeTLS;
-  if (TorchDispatchModeTLS::any_modes_set()) [[unlikely]] {
-    if (TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE) ||
-        TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FUNCTIONAL)) {
-      return true;
-    }
-  }
-  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  return impl.has_symbolic_sizes_strides() ||
-         (impl.unsafe_storage() && impl.unsafe_storage().device_type() == c10::kMeta);
-}
-
-// The result of an asynchronous collective wraps the tensor that will hold the data.
-// Python objects are passed around, because copying a tensor calls into Python to count the reference.
-py::object dataOf(py::handle object) {
-  const bool wraps =
-      isTensor(object) && THPVariable_Unpack(object.ptr()).key_set().has(c10::DispatchKey::Python);
-  py::object inner = wraps ? attributeOrNull(object, kAttribute.elem) : py::object();
-  return isTensor(inner) ? std::move(inner) : py::reinterpret_borrow<py::object>(object);
-}
 
 // DTensor counts an operator's arguments with their lists flattened.
 py::handle flatArgument(PyObject* arguments, int64_t index) {
@@ -46,18 +20,6 @@ py::handle flatArgument(PyObject* arguments, int64_t index) {
     index -= size;
   }
   return {};
-}
-
-// Each of a DTensor and its local tensor misses in-place changes made through the other.
-int64_t versionOf(py::handle dtensor, const at::Tensor& local) {
-  const auto& counter = local.unsafeGetTensorImpl()->version_counter();
-  if (!counter.enabled()) [[unlikely]] {
-    return -1;
-  }
-  const auto* outer = isTensor(dtensor)
-                          ? &THPVariable_Unpack(dtensor.ptr()).unsafeGetTensorImpl()->version_counter()
-                          : nullptr;
-  return int64_t{counter.current_version()} + (outer && outer->enabled() ? outer->current_version() : 0);
 }
 
 bool readShape(py::handle spec, c10::SmallVector<int64_t, 8>& shape) {
@@ -79,7 +41,7 @@ bool readShape(py::handle spec, c10::SmallVector<int64_t, 8>& shape) {
 }
 
 // What the callers' frames know of a redistribution and its own arguments do not.
-struct Request {
+struct Request : RedistributionInput {
   Request(const CallStack& stack, py::handle local) {
     const StackInfo& info = stack.info();
     PyObject* index = stack.local(info.argumentIndex);
@@ -87,10 +49,10 @@ struct Request {
       // Before any cast to the dtype of the collective.
       dtensor = stack.local(info.tensor);
       const py::object own = attributeOrNull(dtensor, kAttribute.localTensor);
-      input = dataOf(isTensor(own) ? py::handle(own) : local);
+      data = dataOf(isTensor(own) ? py::handle(own) : local);
       return;
     }
-    input = dataOf(local);
+    data = dataOf(local);
     argumentIndex = PyLong_AsSsize_t(index);
     op = attributeOrNull(stack.local(info.operatorSchema), kAttribute.op);
     PyObject* arguments = stack.local(info.arguments);
@@ -111,96 +73,23 @@ struct Request {
     }
   }
 
-  py::handle dtensor;
-  py::object input;
   py::object op;
-  int64_t argumentIndex = -1;
-  bool madeNode = false;
 };
 
-class TracedRedistribute {
- public:
-  explicit TracedRedistribute(Session& session) : session_(session) {}
-  TracedRedistribute(const TracedRedistribute&) = delete;
-  ~TracedRedistribute() {
-    // As for EnclosingStack, the outer one may be over already.
-    running_ = running_ == (row_ ? &*row_ : outer_) ? outer_ : nullptr;
-    // Python ends a daemon thread by unwinding it without the GIL.
-    if (input_ && !PyGILState_Check()) [[unlikely]] {
-      input_.release();
-    }
+void beginRedistribute(Session& session, TracedRedistribution& traced, py::handle local, py::handle src,
+                       py::handle dst) {
+  const CallStack stack(session);
+  Request request(stack, local);
+  auto layout =
+      session.layouts.find(session.describer, src, dst, THPVariable_Unpack(local.ptr()).scalar_type(),
+                           request.op, request.argumentIndex);
+  if (!layout) [[unlikely]] {
+    return;
   }
-
-  void begin(py::handle local, py::handle src, py::handle dst) {
-    const CallStack stack(session_);
-    enclosing_.set(stack);
-    Request request(stack, local);
-    auto layout =
-        session_.layouts.find(session_.describer, src, dst, THPVariable_Unpack(local.ptr()).scalar_type(),
-                              request.op, request.argumentIndex);
-    if (!layout) [[unlikely]] {
-      return;
-    }
-    c10::SmallVector<int64_t, 8> sizes;
-    const auto shape = readShape(src, sizes) ? std::optional<c10::IntArrayRef>(sizes) : std::nullopt;
-    const auto refinement = refine(session_, stack);
-    input_ = std::move(request.input);
-    format::Redistribution record{};
-    record.inputVersion = versionOf(request.dtensor, input());
-    span_ = RedistributionSpan(*layout);
-    {
-      const Lock lock;
-      const Cause cause = findCause(lock, session_, stack, refinement.get());
-      if (request.madeNode) {
-        session_.timelines.claimLastNode(lock, cause.origin);
-      }
-      record.inputId = session_.tensorIds.of(lock, input());
-      running_ = &row_.emplace(lock, session_, cause, std::move(layout), shape, record);
-    }
-    for (const auto& [recording, slot] : row_->rows()) {
-      if (recording->observed) [[unlikely]] {
-        session_.describer.tell("redistribution_started", recording, slot.id, row_->layout().src,
-                                row_->layout().dst, request.argumentIndex);
-      }
-    }
-  }
-
-  // `result` is null if it raised.
-  void end(PyObject* result) {
-    if (!row_) [[unlikely]] {
-      return;
-    }
-    std::optional<py::error_scope> keepsTheException;
-    if (result == nullptr) [[unlikely]] {
-      keepsTheException.emplace();
-    }
-    const py::object output = dataOf(result);
-    const uint32_t digest = row_->communicated ? digestOf(input()) : 0;
-    input_ = py::object();
-    {
-      const Lock lock;
-      row_->end(lock, result == nullptr,
-                isTensor(output) ? session_.tensorIds.of(lock, THPVariable_Unpack(output.ptr())) : -1,
-                digest);
-    }
-    for (const auto& row : row_->rows()) {
-      if (row.recording->observed) [[unlikely]] {
-        session_.describer.tell("redistribution_ended", row.recording, result == nullptr);
-      }
-    }
-  }
-
- private:
-  const at::Tensor& input() const { return THPVariable_Unpack(input_.ptr()); }
-
-  Session& session_;
-  Redistribution*& running_ = Redistribution::running();
-  Redistribution* const outer_ = running_;
-  EnclosingStack enclosing_;
-  py::object input_;
-  RedistributionSpan span_;
-  std::optional<Redistribution> row_;
-};
+  c10::SmallVector<int64_t, 8> sizes;
+  const auto shape = readShape(src, sizes) ? std::optional<c10::IntArrayRef>(sizes) : std::nullopt;
+  traced.begin(stack, std::move(layout), shape, std::move(request));
+}
 
 // One of the first three parameters, whether it came by position or by name.
 PyObject* parameterOf(PyObject* const* arguments, Py_ssize_t count, PyObject* keywords, int position) {
@@ -241,8 +130,8 @@ COMMTRACE_HOT PyObject* redistributeTraced(PyObject* original, PyObject* const* 
     if (isOnlyTraced(THPVariable_Unpack(local.ptr()))) {
       return redistributeOnlyTraced(*session, {local, src, dst}, redistribute);
     }
-    TracedRedistribute traced(*session);
-    session->guard([&] { traced.begin(local, src, dst); });
+    TracedRedistribution traced(*session);
+    session->guard([&] { beginRedistribute(*session, traced, local, src, dst); });
     auto result = py::reinterpret_steal<py::object>(redistribute());
     session->guard([&] { traced.end(result.ptr()); });
     return result.release().ptr();

@@ -13,6 +13,7 @@ namespace py = pybind11;
 
 // The attributes that are read at each call.
 struct AttributeNames {
+  PyObject* const dim = PyUnicode_InternFromString("dim");
   PyObject* const elem = PyUnicode_InternFromString("elem");
   PyObject* const localTensor = PyUnicode_InternFromString("_local_tensor");
   PyObject* const mesh = PyUnicode_InternFromString("mesh");

@@ -23,6 +23,7 @@ WORKLOADS = {
     "moe": (4, {"all_to_all": 15, "all_reduce": 4}),
     "pipeline": (2, {"send": 15, "recv": 15, "broadcast": 1}),
     "compiled_tp": (2, {"all_gather": 12, "reduce_scatter": 9, "scatter": 4}),
+    "spmd_mlp": (2, {"all_gather": 12, "reduce_scatter": 12}),
 }
 
 

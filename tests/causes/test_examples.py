@@ -49,3 +49,23 @@ def test_every_collective_of_a_hugging_face_model_is_explained(tmp_path):
         ):
             expected.update({(phase, f"model.layers.{layer}.{name}_proj", "all_reduce"): 2 for name in names})
     assert tally(rows, "phase", "module", "op", rank=1, cause="redistribution", mesh_dim="tp") == expected
+
+
+def test_all_48_collectives_of_the_spmd_types_workload_are_explained(tmp_path):
+    # It imports spmd_types before torch, so tracing begins in the middle of that import.
+    script = ROOT / "examples/workloads/spmd_mlp.py"
+    outputs = launch(2, "-m", "commtrace", "run", "-o", tmp_path, script)
+    assert "commtrace: warning" not in "".join(outputs)
+    run = commtrace.load(tmp_path)
+    rows = rows_of(run)
+    lines = list(enumerate(script.read_text().splitlines(), 1))
+    enters, leaves = (f"{script}:{number}" for number, text in lines if "src=spmd" in text)
+    gather, scatter = ("all_gather", "[S(0)]", "[R]"), ("reduce_scatter", "[P]", "[S(0)]")
+    expected = {}
+    for block in "01":
+        expected[block, "forward", enters, *gather] = expected[block, "forward", leaves, *scatter] = 6
+        expected[block, "backward", leaves, *gather] = expected[block, "backward", enters, *scatter] = 6
+    assert tally(rows, "module", "phase", "source", "op", "src", "dst") == expected
+    assert tally(rows, "cause", "mesh_dim", "kind") == {("redistribution", "tp", "explicit"): 48}
+    moves = run.redistributions.select("cause", "mesh", "shape", "dtype", "status").rows()
+    assert moves == [("redistribution", "tp=2", [32, 64], "float32", "done")] * 48

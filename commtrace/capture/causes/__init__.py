@@ -13,6 +13,7 @@ from commtrace.capture.causes.dtensor import follow_dtensor, judge_dtensor, judg
 from commtrace.capture.causes.fsdp import judge_fsdp1, judge_fsdp2
 from commtrace.capture.causes.libraries import judge_library, judge_the_rest
 from commtrace.capture.causes.pipeline import follow_pipelines, judge_pipeline
+from commtrace.capture.causes.spmd import follow_spmd_types, judge_spmd_transition
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
 from commtrace.capture.compat.patches import Patches
 from commtrace.capture.context.frames import Frame
@@ -22,6 +23,7 @@ from commtrace.capture.context.names import Names
 # The first to answer wins, so a part of torch comes before those that call it.
 _RULES = (
     judge_redistribution,
+    judge_spmd_transition,
     judge_fsdp2,
     judge_library,
     judge_dtensor,
@@ -33,6 +35,7 @@ _RULES = (
 
 def follow_causes(patches: Patches) -> None:
     follow_dtensor(patches)
+    follow_spmd_types(patches)
     follow_pipelines(patches)
     follow_compiler(patches)
 

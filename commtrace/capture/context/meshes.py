@@ -30,6 +30,11 @@ class MeshNames:
         self._pending: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._claims: weakref.WeakKeyDictionary[Any, dict[str, weakref.WeakValueDictionary[int, Any]]]
         self._claims = weakref.WeakKeyDictionary()
+        self._names: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+
+    def name_of(self, group: Any) -> str | None:
+        self.add_pending()
+        return self._names.get(group)
 
     def add(self, mesh: Any) -> None:
         if not mesh.mesh_dim_names:
@@ -42,6 +47,8 @@ class MeshNames:
             self._expect_more()
 
     def add_pending(self) -> None:
+        if not self._pending:
+            return
         meshes = list(self._pending.values())
         self._pending.clear()
         for mesh in meshes:
@@ -53,4 +60,5 @@ class MeshNames:
                 continue
             claims = self._claims.setdefault(group, {})
             claims.setdefault(name, weakref.WeakValueDictionary())[id(mesh)] = mesh
-            self._name_group(group, name if sum(map(bool, claims.values())) == 1 else None)
+            self._names[group] = name if sum(map(bool, claims.values())) == 1 else None
+            self._name_group(group, self._names[group])

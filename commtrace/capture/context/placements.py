@@ -27,3 +27,9 @@ def format_placement(placement: Any) -> str:
 
 def format_placements(placements: Iterable[Any]) -> str:
     return f"[{', '.join(map(format_placement, placements))}]"
+
+
+def format_spmd_type(spmd_type: Any, dimensions: int) -> str:
+    """As the placements of a mesh of one dimension. DTensor counts a tensor's dimensions from the front."""
+    dim = getattr(spmd_type, "dim", None)
+    return f"[{spmd_type.name}]" if dim is None else f"[S({dim + dimensions if dim < 0 else dim})]"

@@ -1,10 +1,12 @@
-"""Tells the user's code, which is all but torch, commtrace and the standard library, from the rest."""
+"""Tells the user's code from torch, commtrace, the standard library and the plumbing of parallelism."""
 
 import functools
 import os
 import re
 import site
+import sys
 import sysconfig
+from importlib.machinery import ModuleSpec, PathFinder
 
 import torch
 import typing_extensions
@@ -20,11 +22,34 @@ _GENERATED = ("<frozen", FX_CODE)
 # Inductor names a file after its hash, in a folder named after that hash's start. Its cache can be anywhere.
 _INDUCTOR_FILE = re.compile(r"/(\w\w)/c\1[a-z2-7]{49}\.py$")
 
+# Code outside torch that only passes on what a model asks for, as torch's own parallel styles do. Blaming it
+# would put every layer's communication on one line. Each is a package and a path in it.
+_PLUMBING = (
+    ("spmd_types", ""),
+    ("torch_remat", ""),
+    ("torchtitan", "distributed/spmd_types.py"),
+    ("torchtitan", "models/base/module.py"),
+    ("torchtitan", "models/common/linear/"),
+)
 
-@functools.cache
+
 def library_roots() -> list[str]:
     # torch's deprecated names go through a wrapper in typing_extensions.
-    return [TORCH_ROOT, COMMTRACE_ROOT, os.path.dirname(os.__file__) + os.sep, typing_extensions.__file__]
+    roots = [TORCH_ROOT, COMMTRACE_ROOT, os.path.dirname(os.__file__) + os.sep, typing_extensions.__file__]
+    return roots + [folder + path for package, path in _PLUMBING if (folder := folder_of(package))]
+
+
+def folder_of(package: str) -> str | None:
+    """It does not import the package. The job may yet do so from a folder that is not on the path now."""
+    spec = getattr(sys.modules.get(package), "__spec__", None) or _find_on_path(package)
+    if spec is None or spec.origin is None or not spec.submodule_search_locations:
+        return None
+    return os.path.dirname(spec.origin) + os.sep
+
+
+@functools.cache
+def _find_on_path(package: str) -> ModuleSpec | None:
+    return PathFinder.find_spec(package)
 
 
 @functools.cache

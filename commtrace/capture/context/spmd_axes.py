@@ -1,0 +1,43 @@
+"""Finds the process group and the name of a mesh axis of spmd_types."""
+
+import sys
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+
+from commtrace.capture.context.meshes import MeshNames
+
+
+class SpmdAxes:
+    def __init__(self, meshes: MeshNames) -> None:
+        self._meshes = meshes
+        # Backward passes on the bare group, and usually runs outside the mesh that forward ran in.
+        self._names_seen: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
+    def find(self, axis: Any) -> tuple[Any, str | None]:
+        """`axis` is a group, or a name or MeshAxis of the current mesh. Anything else has no group."""
+        groups, axes_by_name = _current_mesh()
+        if isinstance(axis, str):
+            group = groups.get(axes_by_name.get(axis))
+            # A framework may pass a member of an enum of strings.
+            names = [name for name in axes_by_name if name == axis]
+        else:
+            group = axis if isinstance(axis, dist.ProcessGroup) else _group_of(axis, groups)
+            names = [name for name, known in axes_by_name.items() if groups.get(known) is group]
+        if not isinstance(group, dist.ProcessGroup):
+            return None, None
+        seen = self._names_seen.setdefault(group, set())
+        if len(names) == 1:
+            seen.add(names[0])
+            return group, names[0]
+        return group, self._meshes.name_of(group) or (next(iter(seen)) if len(seen) == 1 else None)
+
+
+def _current_mesh() -> tuple[dict[Any, Any], dict[str, Any]]:
+    entry = sys.modules["spmd_types._state"]._current_mesh_entry()
+    return ({}, {}) if entry is None else (entry.pgs, entry.all_names)
+
+
+def _group_of(axis: Any, groups: dict[Any, Any]) -> Any:
+    return groups.get(axis) if isinstance(axis, sys.modules["spmd_types"].MeshAxis) else None
