@@ -35,6 +35,11 @@ class Run:
         return _public(self._tables.redistributions)
 
     @cached_property
+    def replays(self) -> pl.DataFrame:
+        """A row for each launch, on each rank, of a CUDA graph that holds collectives."""
+        return _public(self._tables.replays)
+
+    @cached_property
     def groups(self) -> pl.DataFrame:
         """A row for each process group."""
         return _public(self._tables.groups)
@@ -47,7 +52,7 @@ class Run:
     def export(self, path: str | os.PathLike[str], *, table: str | None = None) -> None:
         """Write a timeline (.pftrace, .json, .json.gz) or a table (.parquet, .csv, .jsonl).
 
-        `table` is "collectives" (the default), "redistributions" or "groups".
+        `table` is "collectives" (the default), "redistributions", "replays" or "groups".
         """
         from commtrace.export.formats import export
 

@@ -21,7 +21,7 @@ from commtrace.tables.schema import Tables
 _MOST_SLICES = 750_000
 _ARGUMENTS_A_SLICE = 30
 
-TABLES = ("collectives", "redistributions", "groups")
+TABLES = ("collectives", "redistributions", "replays", "groups")
 
 
 def _write_perfetto(timeline: Timeline, file: BinaryIO) -> None:

@@ -62,6 +62,9 @@ COLLECTIVES = pl.Schema(
         "blocked_ns": pl.Int64,
         **_CAUSE,
         "redistribution_id": pl.Int64,
+        "replay_id": pl.Int64,
+        "_stream": pl.UInt16,  # the device stream that it ran on, as its rank numbers them; null in a replay
+        "_bounded": pl.Boolean,  # replayed, and not timed: it ran somewhere between `start_ns` and `done_ns`
         "_waiting": pl.Boolean,  # a thread is inside the call, or inside its wait(), right now
         "_abandoned": pl.Boolean,  # its Work, or the trace, ended with no wait, poll or use of its future
     }
@@ -88,7 +91,40 @@ REDISTRIBUTIONS = pl.Schema(
         "input_id": pl.Int64,
         "output_id": pl.Int64,
         "input_version": pl.Int64,
+        "replay_id": pl.Int64,
         "_input_digest": pl.UInt32,  # of the input's bytes, or of a sample of them; null off the CPU
+    }
+)
+
+# Launches of CUDA graphs that hold collectives. Ordered by rank, then id.
+REPLAYS = pl.Schema(
+    {
+        "rank": pl.Int32,
+        "id": pl.Int64,
+        "graph": pl.Int64,
+        "calls": pl.Int64,
+        "issue_ns": pl.Int64,
+        "start_ns": pl.Int64,
+        "done_ns": pl.Int64,
+        "done_exact": pl.Boolean,
+        "device_ns": pl.Int64,
+        "status": _TEXT,
+        "error": _TEXT,
+        **{name: _CAUSE[name] for name in ("step", "phase", "module", "source", "stack", "thread")},
+        "_stream": pl.UInt16,  # the one that it was launched in
+    }
+)
+
+# A device stream was told to wait for a call on another. Calls launched together share the last one's row.
+STREAM_WAITS = pl.Schema(
+    {
+        "rank": pl.Int32(),
+        "collective_id": pl.Int64(),
+        "stream": pl.UInt16(),  # the one that waits
+        "issue_ns": pl.Int64(),  # when the host asked for it
+        "reached_ns": pl.Int64(),  # when the stream came to it
+        "step": pl.Int32(),
+        "thread": pl.UInt32(),
     }
 )
 
@@ -174,6 +210,8 @@ class Tables:
     group_starts: pl.DataFrame = field(default_factory=GROUP_STARTS.to_frame)
     stall_frames: pl.DataFrame = field(default_factory=STALL_FRAMES.to_frame)
     kernels: pl.DataFrame = field(default_factory=KERNELS.to_frame)
+    replays: pl.DataFrame = field(default_factory=REPLAYS.to_frame)
+    stream_waits: pl.DataFrame = field(default_factory=STREAM_WAITS.to_frame)
     notes: tuple[str, ...] = ()  # what is missing or was left out, a sentence each; every report shows them
 
 

@@ -35,8 +35,8 @@ _REDISTRIBUTION = np.dtype(
     + [(name, "<u4") for name in ("layout", "context", "step", "thread", "digest")]
     + [("status", "u1"), ("flags", "u1"), ("dimensions", "<i2"), ("shape", "<u4", (6,))]
 )
-_COLLECTIVES, _REDISTRIBUTIONS, _STEPS, _ATTACHMENTS, _DEFINITIONS = range(1, 6)
-_RECORD_SIZES = {_COLLECTIVES: 104, _REDISTRIBUTIONS: 88, _STEPS: 24}
+_COLLECTIVES, _REDISTRIBUTIONS, _STEPS, _ATTACHMENTS, _DEFINITIONS, _REPLAYS, _STREAM_WAITS = range(1, 8)
+_RECORD_SIZES = {_COLLECTIVES: 104, _REDISTRIBUTIONS: 88, _STEPS: 24, _REPLAYS: 88, _STREAM_WAITS: 40}
 
 
 def _encode(text):
@@ -45,6 +45,10 @@ def _encode(text):
 
 def _numbers(values):
     return np.asarray(values, "<i8").tobytes()
+
+
+def _list(items):
+    return [-1] if items is None else [len(items), *items]
 
 
 def _status(status):
@@ -102,9 +106,11 @@ class JournalWriter:
         name = f"rank{rank}-{self.unix_start_ns}-{self.process['pid']}-{self.process['ordinal']}.ctj"
         self.path = Path(folder) / name
         self._chunks = []  # each is [stream, id of its first record, body], in the order begun
-        self._current = {}
+        self._current, self._finished = {}, []
         self._written, self._dropped, self._defined = Counter(), Counter(), Counter()
         self._ids = {}
+        self._graphs = {}  # the number of calls and of redistributions in each
+        self._replayed = np.zeros(2, np.int64)
         self._last_ns = start_ns
 
     def __enter__(self):
@@ -173,6 +179,43 @@ class JournalWriter:
         text = self._string
         row = [*map(text, (src, dst, kind, aten_op)), arg_index, text(dtype), text(mesh), *mesh_shape]
         return self._define(6, _numbers(row))
+
+    def graph(self, calls, redistributions=()):
+        """Both are lists of dicts, with the keywords of `_graph_call` and of `_graph_redistribution`."""
+        row, positions = [len(calls), len(redistributions)], Counter()
+        for call in calls:
+            channel = call.get("channel", 0)
+            row += self._graph_call(**{"position": positions[channel], **call})
+            positions[channel] += 1
+        for redistribution in redistributions:
+            row += self._graph_redistribution(**redistribution)
+        graph = self._define(8, _numbers(row), intern=False)
+        self._graphs[graph] = row[:2]
+        return graph
+
+    @staticmethod
+    def _graph_call(
+        site,
+        position,
+        context=0,
+        in_numel=0,
+        out_numel=None,
+        in_out_bytes=None,
+        peer=-1,
+        tag=0,
+        channel=0,
+        redistribution=-1,
+        in_splits=None,
+        out_splits=None,
+    ):
+        elements = [in_numel, in_numel if out_numel is None else out_numel]
+        sizes = in_out_bytes or [4 * count for count in elements]
+        place = [peer, tag, channel, position, redistribution]
+        return [site, context, *elements, *sizes, *place, *_list(in_splits), *_list(out_splits)]
+
+    @staticmethod
+    def _graph_redistribution(layout, context=0, input=-1, output=-1, input_version=-1, shape=None):
+        return [layout, context, input, output, input_version, *_list(shape)]
 
     def note(self, text):
         self._fragments(_DEFINITIONS, 9, 0, _encode(text))
@@ -253,6 +296,46 @@ class JournalWriter:
     def redistribution(self, *, start_ns, **fields):
         return int(self.redistributions(start_ns=[start_ns], **fields)[0])
 
+    def replay(
+        self,
+        graph,
+        *,
+        issue_ns,
+        start_ns=0,
+        done_ns=0,
+        seqs=None,
+        times=None,
+        status="done",
+        error=None,
+        context=0,
+        step=0,
+        first_tensor=0,
+        stream=1,
+    ):
+        """Adds one, and returns its id. `seqs` has one for each channel, and `times` two for each call."""
+        key = self._written[_REPLAYS]
+        self.attach_to_replay(key, seqs=seqs, times=times, error=error)
+        flags = self.explicit_steps | (0b110 if start_ns and done_ns else 0)
+        counts = [self._written[_COLLECTIVES], self._written[_REDISTRIBUTIONS], *self._replayed]
+        record = _numbers([issue_ns, start_ns, done_ns, *counts, first_tensor])
+        record += struct.pack(
+            "<4IBxHI", graph, context, step, self.process["pid"], _status(status), stream, flags
+        )
+        self._records(_REPLAYS, record, [issue_ns, done_ns])
+        self._replayed += self._graphs[graph]
+        return key
+
+    def attach_to_replay(self, replay, *, seqs=None, times=None, error=None):
+        for kind, numbers in enumerate((seqs, times), 7):
+            if numbers is not None:
+                self._fragments(_ATTACHMENTS, kind, replay, _numbers(numbers))
+        if error is not None:
+            self._fragments(_ATTACHMENTS, 9, replay, _encode(error))
+
+    def stream_wait(self, collective, *, issue_ns, reached_ns=0, stream=1, step=0):
+        fields = issue_ns, reached_ns, collective, step, self.process["pid"], stream, self.explicit_steps
+        self._records(_STREAM_WAITS, struct.pack("<3q4I", *fields), [issue_ns])
+
     def step(self, number, start_ns, end_ns, *, explicit=None):
         explicit = self.explicit_steps if explicit is None else explicit
         self._records(_STEPS, struct.pack("<qqII", start_ns, end_ns, number, explicit), [end_ns])
@@ -263,11 +346,8 @@ class JournalWriter:
         self._fragments(_ATTACHMENTS, 6, time_ns, value)
 
     def drop_oldest(self, chunks):
-        """Gives up the first full chunks, as the size limit does."""
-        current = {id(chunk) for chunk in self._current.values()}
-        full = [
-            chunk for chunk in self._chunks if chunk[0] not in (0, _DEFINITIONS) and id(chunk) not in current
-        ]
+        """Gives up the chunks that were finished first, as the size limit does."""
+        full = [chunk for chunk in self._finished if chunk[0] not in (0, _DEFINITIONS)]
         for chunk in full[:chunks]:
             if chunk[0] in _RECORD_SIZES:
                 self._dropped[chunk[0]] += len(chunk[2]) // _RECORD_SIZES[chunk[0]]
@@ -316,6 +396,7 @@ class JournalWriter:
     def _room(self, stream, least):
         """The stream's current body, begun afresh unless it has room for `least` bytes, and its room."""
         if stream not in self._current or len(self._current[stream][2]) + least > self.chunk_size - 32:
+            self._finished += [self._current[stream]] if stream in self._current else []
             self._current[stream] = [stream, self._written[stream], bytearray()]
             self._chunks.append(self._current[stream])
         body = self._current[stream][2]

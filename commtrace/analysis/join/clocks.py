@@ -24,6 +24,8 @@ from commtrace.tables.text import name_ranks
 _TIMES = {
     "collectives": ("issue_ns", "start_ns", "done_ns", "wait_ns"),
     "redistributions": ("start_ns", "end_ns"),
+    "replays": ("issue_ns", "start_ns", "done_ns"),
+    "stream_waits": ("issue_ns", "reached_ns"),
     "steps": ("start_ns", "end_ns"),
     "ranks": ("start_ns", "end_ns"),
     "stall_frames": ("time_ns",),

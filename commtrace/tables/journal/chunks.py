@@ -24,6 +24,16 @@ class Records(NamedTuple):
         return self if keep.all() else Records(self.ids[keep], self.rows[keep])
 
 
+def are_sound(rows: np.ndarray, times: tuple[str, ...]) -> np.ndarray:
+    """False for the records that can only be damage. The first of their `times` is never unknown."""
+    sound = (rows["step"] < 1 << 31) & (rows[times[0]] != 0)
+    if "status" in (rows.dtype.names or ()):
+        sound &= rows["status"] < len(layout.STATUSES)
+    for name in times:
+        sound &= rows[name].view(np.uint64) < layout.MAX_MONOTONIC_NS
+    return sound
+
+
 @dataclass(frozen=True)
 class Contents:
     header: Header  # as it was after the records were copied
@@ -31,6 +41,7 @@ class Contents:
     expected: dict[Stream, int]  # how many records a whole file would have given
     attachments: Values
     definitions: Values
+    reused: bool  # chunks have been, at the size limit
     truncated: bool
     damaged: bool
 
@@ -76,7 +87,8 @@ class _Copier:
         ends = [chunk.offset + layout.CHUNK_HEADER.size + chunk.used for chunk in chunks]
         needed = max([layout.HEADER_SIZE + before.chunks * before.chunk_size, *ends])
         truncated = max(size, os.fstat(self._descriptor).st_size) < needed
-        return Contents(after, records, expected, attachments, definitions, truncated, self._damaged)
+        reused = not (truncated or self._damaged) and bool(chunks) and chunks[-1].serial > len(chunks)
+        return Contents(after, records, expected, attachments, definitions, reused, truncated, self._damaged)
 
     def _header(self) -> Header:
         return parse_header(self._path, os.pread(self._descriptor, layout.HEADER_SIZE, 0))

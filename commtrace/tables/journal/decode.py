@@ -13,10 +13,14 @@ from commtrace.tables import schema
 from commtrace.tables.journal import layout
 from commtrace.tables.journal.chunks import read_contents
 from commtrace.tables.journal.definitions import Definitions
+from commtrace.tables.journal.device_records import Launches, StreamWaits
+from commtrace.tables.journal.graphs import read_graphs
 from commtrace.tables.journal.header import Header
 from commtrace.tables.journal.layout import Attachment, Stream
 from commtrace.tables.journal.notes import Losses, describe
-from commtrace.tables.journal.records import Collectives, Redistributions, Source
+from commtrace.tables.journal.records import Collectives, Redistributions
+from commtrace.tables.journal.replays import Replays
+from commtrace.tables.journal.table import Source
 from commtrace.tables.text import clean
 
 # Anchors of one monotonic clock differ a little, since the wall clock is adjusted between their readings.
@@ -31,6 +35,8 @@ def decode(
     definitions = Definitions()
     collectives = Collectives(_capacity(headers, Stream.COLLECTIVES), columns)
     redistributions = Redistributions(_capacity(headers, Stream.REDISTRIBUTIONS))
+    launches = Launches(_capacity(headers, Stream.REPLAYS))
+    stream_waits = StreamWaits(_capacity(headers, Stream.STREAM_WAITS))
     ranks, steps, frames, losses, errors = [], [], list[tuple](), [], []
     for done, header in enumerate(headers):
         progress(done, len(headers))
@@ -40,13 +46,17 @@ def decode(
             errors.append(error)
             continue
         rank, (clock, to_unix) = max(header.rank, 0), clocks[header]
-        source = Source(rank, to_unix, contents, definitions.add(rank, contents.definitions))
+        ids = definitions.add(rank, contents.definitions)
+        replays = Replays.of(contents, read_graphs(contents.definitions, ids))
+        source = Source(rank, to_unix, contents, ids, replays)
         kept = {
             Stream.COLLECTIVES: collectives.add(source).rows,
             Stream.REDISTRIBUTIONS: redistributions.add(source).rows,
             Stream.STEPS: _sound_steps(contents.records[Stream.STEPS].rows),
+            Stream.REPLAYS: launches.add(source).rows,
+            Stream.STREAM_WAITS: stream_waits.add(source).rows,
         }
-        loss = Losses.of(rank, contents, {stream: len(rows) for stream, rows in kept.items()})
+        loss = Losses.of(rank, contents, replays, {stream: len(rows) for stream, rows in kept.items()})
         losses.append(loss)
         ranks.append(_rank_row(source, clock, loss))
         steps.append(_steps(source, kept, last_is_known=not loss.lost[Stream.STEPS]))
@@ -57,6 +67,8 @@ def decode(
         world_size=max(headers[0].world_size, 1),
         collectives=collectives.table(definitions),
         redistributions=redistributions.table(definitions),
+        replays=launches.table(definitions),
+        stream_waits=stream_waits.table(),
         groups=definitions.groups(),
         steps=pl.DataFrame(np.concatenate(steps), schema.STEPS.names(), orient="row").cast(schema.STEPS),
         ranks=schema.from_rows(schema.RANKS, ranks),
@@ -106,8 +118,8 @@ def _rank_row(source: Source, clock: int, losses: Losses) -> dict[str, Any]:
         "end_ns": header.end_ns + source.to_unix_ns,
         "heartbeat_period_ns": header.heartbeat_period_ns,
         "stall_after_ns": header.stall_after_ns,
-        "dropped_collectives": header.dropped[Stream.COLLECTIVES],
-        "dropped_redistributions": header.dropped[Stream.REDISTRIBUTIONS],
+        "dropped_collectives": losses.dropped[Stream.COLLECTIVES],
+        "dropped_redistributions": losses.dropped[Stream.REDISTRIBUTIONS],
         "lost_collectives": losses.lost[Stream.COLLECTIVES],
         "lost_redistributions": losses.lost[Stream.REDISTRIBUTIONS],
         "torch_version": header.torch,
@@ -132,7 +144,9 @@ def _steps(source: Source, kept: dict[Stream, np.ndarray], *, last_is_known: boo
     number, start = (steps[-2, 1] + 1, steps[-2, 3]) if len(rows) else (0, header.start_ns)
     end = max(start, header.end_ns)
     if header.state == "open":  # its last records can be later than its last heartbeat
-        times = [kept[Stream.COLLECTIVES][name] for name in ("issue_ns", "done_ns")]
+        times = [
+            kept[s][name] for s in (Stream.COLLECTIVES, Stream.REPLAYS) for name in ("issue_ns", "done_ns")
+        ]
         times += [kept[Stream.REDISTRIBUTIONS][name] for name in ("start_ns", "end_ns")]
         end = max(column.max(initial=end) for column in times)
     steps[-1, 1:] = number, start, end, False

@@ -35,6 +35,23 @@ class Values:
             alike = chosen[self.lengths[chosen] == length]
             yield self.keys[alike], words[self.starts[alike, None] // 8 + np.arange(length // 8)]
 
+    def latest(self, kind: int, keys: np.ndarray) -> np.ndarray:
+        """The position of the last value with each of `keys`, which are in order, or -1."""
+        positions = np.full(len(keys), -1)
+        own = np.flatnonzero(self.kinds == kind)
+        own = own[np.isin(self.keys[own], keys)]
+        np.maximum.at(positions, np.searchsorted(keys, self.keys[own]), own)
+        return positions
+
+    def matrix(self, positions: np.ndarray, width: int, missing: int) -> np.ndarray:
+        """The first `width` i64 of each of those values. An absent or short one gives `missing`."""
+        matrix = np.full((len(positions), width), missing)
+        rows = np.flatnonzero(positions >= 0)
+        rows = rows[self.lengths[positions[rows]] >= 8 * width]
+        words = np.frombuffer(self.data, "<i8")
+        matrix[rows] = words[self.starts[positions[rows], None] // 8 + np.arange(width)]
+        return matrix
+
 
 def join_fragments(bodies: list[bytes]) -> tuple[Values, bool]:
     """The complete values in the bodies of a stream's chunks, and whether every body could be read."""

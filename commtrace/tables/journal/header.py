@@ -86,7 +86,7 @@ def parse_header(path: Path, data: bytes) -> Header:
         and -1 <= world_size <= layout.MAX_RANKS
         and state < len(layout.STATES)
         and all(0 <= time < layout.MAX_MONOTONIC_NS for time in (start, end, period))
-        and all(0 <= count < layout.MAX_COUNT for count in (unix_start, *written, *dropped))
+        and all(0 <= count < layout.MAX_COUNT for count in (unix_start, size_limit, *written, *dropped))
     ):
         raise CommtraceError(f"{path} has a damaged header")
     to_unix = unix_start - start

@@ -23,12 +23,14 @@ STATUSES = ("pending", "done", "failed")
 PENDING, DONE, FAILED = range(3)
 
 EXPLICIT_STEP, EXACT_END, DEVICE_TIMES, WAITING, ABANDONED = (1 << bit for bit in range(5))
+BOUNDED = 1 << 7  # the reader's own: a replayed call that has only its replay's times
 FIRST_FRAGMENT, LAST_FRAGMENT = 1, 2
 UNKNOWN_SHAPE, ATTACHED_SHAPE = -1, -2
 INLINE_DIMENSIONS = 6
 
 # Larger values can only come from damage, and would overflow or size an allocation further on.
 MAX_RANKS = 1 << 24
+MAX_ROWS = 1 << 39
 MAX_COUNT = 1 << 62
 MAX_MONOTONIC_NS = 1 << 61
 

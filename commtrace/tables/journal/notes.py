@@ -7,9 +7,16 @@ from dataclasses import dataclass
 from commtrace.tables.journal.chunks import Contents
 from commtrace.tables.journal.header import Header
 from commtrace.tables.journal.layout import Definition, Stream
+from commtrace.tables.journal.replays import Replays
 from commtrace.tables.text import clean, counted, name_ranks
 
-_NOUNS = {Stream.COLLECTIVES: "collective", Stream.REDISTRIBUTIONS: "redistribution", Stream.STEPS: "step"}
+_NOUNS = {
+    Stream.COLLECTIVES: "collective",
+    Stream.REDISTRIBUTIONS: "redistribution",
+    Stream.STEPS: "step",
+    Stream.REPLAYS: "replay",
+    Stream.STREAM_WAITS: "stream wait",
+}
 MOST_FILES_NAMED = 4
 
 
@@ -17,21 +24,32 @@ MOST_FILES_NAMED = 4
 class Losses:
     rank: int
     header: Header
+    # Both count rows of the tables, so they include those of replays.
+    dropped: dict[Stream, int]
     lost: dict[Stream, int]
     fault: str | None  # truncated or damaged
     untraced: list[str]  # the writer's own notes
 
     @classmethod
-    def of(cls, rank: int, contents: Contents, kept: dict[Stream, int]) -> "Losses":
+    def of(cls, rank: int, contents: Contents, replays: Replays, kept: dict[Stream, int]) -> "Losses":
+        """`kept` counts the sound records."""
+        dropped = {
+            stream: max(count, replays.first_kept.get(stream, 0))
+            for stream, count in contents.header.dropped.items()
+        }
         lost = {
             stream: max(contents.expected[stream], len(contents.records[stream].ids)) - count
             for stream, count in kept.items()
         }
+        if lost[Stream.REPLAYS]:
+            # No later replay counts the calls of the last ones, but each had at least one.
+            lost[Stream.COLLECTIVES] += max(replays.lost_rows(Stream.COLLECTIVES), lost[Stream.REPLAYS])
+            lost[Stream.REDISTRIBUTIONS] += replays.lost_rows(Stream.REDISTRIBUTIONS)
         damaged = contents.damaged or any(lost.values())
         fault = "truncated" if contents.truncated else "damaged" if damaged else None
         notes = [value for _, value in contents.definitions.items(Definition.NOTE)]
         untraced = [" ".join(note.decode(errors="backslashreplace").split()) for note in notes]
-        return cls(rank, contents.header, lost, fault, untraced)
+        return cls(rank, contents.header, dropped, lost, fault, untraced)
 
 
 def describe(journals: list[Losses]) -> Iterator[str]:
@@ -44,10 +62,10 @@ def describe(journals: list[Losses]) -> Iterator[str]:
                 path = clean(str(journal.header.path))
                 yield f"{path} (rank {journal.rank}) is {fault}: {_loss([journal])}."
 
-    if limited := [journal for journal in journals if any(journal.header.dropped.values())]:
+    if limited := [journal for journal in journals if any(journal.dropped.values())]:
         yield (
             f"To stay within the size limit, {_ranks(limited)} dropped the oldest "
-            f"{_total(journal.header.dropped for journal in limited)}; --max-size keeps more."
+            f"{_total(journal.dropped for journal in limited)}; --max-size keeps more."
         )
 
     stopped = defaultdict(list)

@@ -1,159 +1,130 @@
-"""Turns the records of many journals into the collectives and redistributions tables."""
+"""Turns the records and replays of many journals into the collectives and redistributions tables."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import polars as pl
 
 from commtrace.tables import schema
 from commtrace.tables.journal import layout
-from commtrace.tables.journal.chunks import Contents, Records
-from commtrace.tables.journal.columns import Buffers, Column, Lists, assemble, looked_up, nullable
-from commtrace.tables.journal.definitions import Definitions, Ids
+from commtrace.tables.journal.chunks import Records, are_sound
+from commtrace.tables.journal.columns import Column, Lists, assemble, looked_up, nullable
+from commtrace.tables.journal.definitions import Definitions
+from commtrace.tables.journal.expansion import Block, replayed_calls, replayed_redistributions
 from commtrace.tables.journal.layout import Attachment, Stream
+from commtrace.tables.journal.table import CAUSE_FIELDS, NO_TIME, Appended, Errors, Source, Table
 
-_NO_TIME = np.iinfo(np.int64).min
-_STATUSES = pl.DataFrame({"status": layout.STATUSES}, {"status": schema.COLLECTIVES["status"]})
-_SHARED_FIELDS = {
-    "rank": np.int32,
-    "id": np.int64,
-    "step": np.int32,
-    "thread": np.uint32,
-    "context": np.uint32,
-    "status": np.uint8,
-}
+_SPLITS = {"in_splits": Attachment.IN_SPLITS, "out_splits": Attachment.OUT_SPLITS}
 
 
-@dataclass(frozen=True)
-class Source:
-    """One journal, and its place in the run."""
+class _Replayable(Table):
+    """A table in which the rows of replays lie between those of records."""
 
-    rank: int
-    to_unix_ns: int
-    contents: Contents
-    ids: Ids
+    stream: Stream
 
+    def __init__(self, fields: dict[str, type], capacity: int, lists: Iterable[Attachment]) -> None:
+        super().__init__({**CAUSE_FIELDS, **fields}, capacity)
+        self._lists = {kind: Lists() for kind in lists}
+        self._replay_ids: list[tuple[np.ndarray, np.ndarray]] = []
 
-class _Table:
-    """What both kinds of record have: ids, times, a status and a cause."""
+    def _table_ids(self, source: Source, record_ids: np.ndarray) -> np.ndarray:
+        return source.replays.numberings[self.stream].table_ids(record_ids)
 
-    times: tuple[str, ...]  # the first is never unknown
+    def _kept(self, source: Source, records: Records) -> Records:
+        """Those that are not dropped, with the ids that they have in the table."""
+        ids = self._table_ids(source, records.ids)
+        return Records(ids, records.rows).where(ids >= source.replays.first_kept[self.stream])
 
-    def __init__(self, fields: dict[str, type], capacity: int) -> None:
-        self._buffers = Buffers({**_SHARED_FIELDS, **dict.fromkeys(self.times, np.int64), **fields}, capacity)
+    def _add_attached_lists(self, source: Source, new: Appended) -> None:
+        for kind, lists in self._lists.items():
+            for keys, matrix in source.contents.attachments.numbers(kind):
+                rows, found = new.find(self._table_ids(source, keys))
+                lists.add(rows, matrix[found])
 
-    def _sound(self, rows: np.ndarray) -> np.ndarray:
-        """False for the records that can only be damage."""
-        sound = (
-            (rows["status"] < len(layout.STATUSES)) & (rows["step"] < 1 << 31) & (rows[self.times[0]] != 0)
-        )
-        for name in self.times:
-            sound &= rows[name].view(np.uint64) < layout.MAX_MONOTONIC_NS
-        return sound
+    def _add_block(self, block: Block, rows: np.ndarray) -> None:
+        """What the block's `rows` have besides their fields."""
+        self._replay_ids.append((rows, block.replay_ids))
+        for kind, positions, matrix in block.template.lists:
+            if kind in self._lists:
+                self._lists[kind].add(rows[:, positions].ravel(), np.tile(matrix, (len(rows), 1)))
 
-    def _append(self, source: Source, records: Records) -> dict[str, np.ndarray]:
-        rows = records.rows
-        new = self._buffers.extend(len(rows))
-        for name in new.keys() & set(rows.dtype.names or ()):
-            new[name][:] = rows[name]
-        for name in self.times:
-            unknown = new[name] == 0
-            new[name] += source.to_unix_ns
-            new[name][unknown] = _NO_TIME
-        new["rank"][:] = source.rank
-        new["id"][:] = records.ids
-        new["context"][:] = source.ids.contexts(new["context"])
-        if source.contents.header.explicit_steps:
-            new["step"][rows["flags"] & layout.EXPLICIT_STEP == 0] = 0
-        return new
-
-    def _positions(self, records: Records, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The table's rows for the `keys` that name a record just appended, and which keys those are."""
-        found = np.isin(keys, records.ids)
-        return self._buffers.length - len(records.ids) + np.searchsorted(records.ids, keys[found]), found
-
-    def _add_lists(self, lists: Lists, source: Source, records: Records, kind: Attachment) -> None:
-        for keys, matrix in source.contents.attachments.numbers(kind):
-            rows, found = self._positions(records, keys)
-            lists.add(rows, matrix[found])
-
-    def _shared_columns(
-        self, definitions: Definitions, status: np.ndarray, names: Collection[str]
-    ) -> dict[str, Column]:
-        take = self._buffers.take
-        return {
-            **{name: pl.Series(take(name)) for name in ("rank", "id", "step", "thread")},
-            **looked_up(_STATUSES, status, names),
-            **looked_up(definitions.contexts(), take("context"), names),
-        }
+    def _replay_column(self) -> Column:
+        if not self._replay_ids:
+            return pl.lit(None, pl.Int64)
+        ids = np.full(self._buffers.length, -1)
+        for rows, replay_ids in self._replay_ids:
+            ids[rows] = replay_ids
+        return nullable(ids, ids >= 0)
 
 
-class Collectives(_Table):
+class Collectives(_Replayable):
+    stream = Stream.COLLECTIVES
     times = ("issue_ns", "start_ns", "done_ns", "wait_ns")
     _COUNTS = ("blocked_ns", "in_numel", "out_numel", "seq", "redistribution_id")
 
     def __init__(self, capacity: int, names: Collection[str]) -> None:
-        fields = {"site": np.uint32, "peer": np.int32, "tag": np.int32, "flags": np.uint8}
-        super().__init__({**dict.fromkeys(self._COUNTS, np.int64), **fields}, capacity)
+        fields = {"site": np.uint32, "peer": np.int32, "tag": np.int32, "stream": np.uint16}
+        splits = [kind for name, kind in _SPLITS.items() if name in names]
+        super().__init__({**dict.fromkeys(self._COUNTS, np.int64), **fields}, capacity, splits)
         self._names = names
-        self._splits = {"in_splits": Lists(), "out_splits": Lists()}
         self._bytes: list[tuple[np.ndarray, np.ndarray]] = []
-        self._errors: dict[int, str] = {}
+        self._errors = Errors()
 
     def add(self, source: Source) -> Records:
-        """Appends the journal's sound records, and returns them."""
-        records = source.contents.records[Stream.COLLECTIVES]
-        rows, sites = records.rows, source.ids.sites(records.rows["site"])
-        sound = self._sound(rows) & (sites != 0) & (rows["peer"] < layout.MAX_RANKS)
-        records = records.where(sound)
-        self._append(source, records)["site"][:] = sites[sound]
+        """Appends the journal's calls, and returns its sound records."""
+        records, attachments = source.contents.records[self.stream], source.contents.attachments
+        has_site = source.ids.sites(records.rows["site"]) != 0
+        is_rank = records.rows["peer"] < layout.MAX_RANKS
+        records = records.where(are_sound(records.rows, self.times) & has_site & is_rank)
+        kept, blocks = self._kept(source, records), list(replayed_calls(source.replays, attachments))
+        new = self._append(source, kept, blocks)
+        new.fields["site"][:] = source.ids.sites(new.fields["site"])
+        if len(source.replays.records.ids):
+            causes = source.replays.numberings[Stream.REDISTRIBUTIONS].table_ids(
+                kept.rows["redistribution_id"]
+            )
+            new.fields["redistribution_id"][new.rows(kept.ids) - new.first] = causes
 
-        attachments = source.contents.attachments
-        for name, kind in (("in_splits", Attachment.IN_SPLITS), ("out_splits", Attachment.OUT_SPLITS)):
-            if name in self._names:
-                self._add_lists(self._splits[name], source, records, kind)
+        self._add_attached_lists(source, new)
         for keys, matrix in attachments.numbers(Attachment.BYTES):
             if matrix.shape[1] == 2:
-                positions, found = self._positions(records, keys)
-                self._bytes.append((positions, matrix[found]))
-        if errors := dict(attachments.items(Attachment.ERROR)):
-            keys = np.array(list(errors), np.int64)
-            positions, found = self._positions(records, keys)
-            for position, key in zip(positions.tolist(), keys[found].tolist(), strict=True):
-                self._errors[position] = errors[key].decode(errors="backslashreplace")
+                rows, found = new.find(self._table_ids(source, keys))
+                self._bytes.append((rows, matrix[found]))
+        errors = dict(attachments.items(Attachment.ERROR))
+        ids = self._table_ids(source, np.array(list(errors), np.int64))
+        self._errors.attach(new, dict(zip(ids.tolist(), errors.values(), strict=True)))
+
+        replay_errors = dict(attachments.items(Attachment.REPLAY_ERROR))
+        for block in blocks:
+            rows, call = new.rows(block.ids), block.template.fields
+            self._add_block(block, rows)
+            self._bytes.append((rows, np.column_stack([call["in_bytes"], call["out_bytes"]])))
+            for line in np.flatnonzero(np.isin(block.replay_ids, list(replay_errors))):
+                self._errors.add(rows[line], replay_errors[block.replay_ids[line, 0]])
         return records
 
     def table(self, definitions: Definitions) -> pl.DataFrame:
         take, names = self._buffers.take, self._names
-        status, flags = take("status"), take("flags")
-        columns = self._time_columns(status, flags)
+        status, flags, wait = take("status"), take("flags"), take("wait_ns")
+        columns = self._device_columns(status, flags) | self._plain_columns("issue_ns")
+        columns["wait_ns"] = nullable(wait, wait != NO_TIME)
+        del wait
         for name in ("blocked_ns", "seq", "redistribution_id", "peer"):
             values = take(name)
             columns[name] = nullable(values, values >= 0)
         columns["_waiting"] = pl.Series(flags & layout.WAITING != 0)
         columns["_abandoned"] = pl.Series(flags & layout.ABANDONED != 0)
-        columns["error"] = self._error_column(status)
+        columns["_bounded"] = pl.Series(flags & layout.BOUNDED != 0)
+        columns["error"] = self._errors.column(status)
+        columns["replay_id"] = self._replay_column()
         # Unwanted arrays go before the next ones come.
         columns = {name: column for name, column in columns.items() if name in names}
         columns |= self._site_columns(definitions.sites())
-        columns |= self._shared_columns(definitions, status, names)
-        columns |= {name: lists.column(len(status)) for name, lists in self._splits.items()}
-        return assemble(columns, names)
-
-    def _time_columns(self, status: np.ndarray, flags: np.ndarray) -> dict[str, Column]:
-        issue, start, done, wait = map(self._buffers.take, self.times)
-        started, ended = start != _NO_TIME, (done != _NO_TIME) & (status != layout.PENDING)
-        on_device = started & ended & (flags & layout.DEVICE_TIMES != 0)
-        device = np.subtract(done, start, out=np.zeros(len(done), np.int64), where=on_device)
-        return {
-            "issue_ns": pl.Series(issue),
-            "start_ns": nullable(start, started),
-            "done_ns": nullable(done, ended),
-            "done_exact": pl.Series(ended & (flags & layout.EXACT_END != 0)),
-            "device_ns": nullable(device, on_device),
-            "wait_ns": nullable(wait, wait != _NO_TIME),
+        columns |= self._cause_columns(definitions, status, names)
+        columns |= {
+            name: self._lists[kind].column(len(status)) for name, kind in _SPLITS.items() if name in names
         }
+        return assemble(columns, names)
 
     def _site_columns(self, sites: pl.DataFrame) -> dict[str, Column]:
         take, site = self._buffers.take, self._buffers.take("site")
@@ -172,53 +143,48 @@ class Collectives(_Table):
                 columns[f"{side}_bytes"] = nullable(size, known & (size >= 0))
         return columns | looked_up(sites, site, self._names)
 
-    def _error_column(self, status: np.ndarray) -> Column:
-        # A wait that timed out can succeed later, and its message then no longer applies.
-        errors = {row: text for row, text in self._errors.items() if status[row] != layout.DONE}
-        dtype = schema.COLLECTIVES["error"]
-        if not errors:
-            return pl.lit(None, dtype)
-        numbers = np.zeros(len(status), np.uint32)
-        numbers[list(errors)] = np.arange(1, len(errors) + 1)
-        return pl.Series([None, *errors.values()], dtype=dtype).gather(numbers)
 
-
-class Redistributions(_Table):
+class Redistributions(_Replayable):
+    stream = Stream.REDISTRIBUTIONS
     times = ("start_ns", "end_ns")
     _TENSORS = ("input_id", "output_id", "input_version")
 
     def __init__(self, capacity: int) -> None:
         fields = {"layout": np.uint32, "digest": np.uint32}
-        super().__init__({**dict.fromkeys(self._TENSORS, np.int64), **fields}, capacity)
-        self._shapes = Lists()
+        super().__init__({**dict.fromkeys(self._TENSORS, np.int64), **fields}, capacity, [Attachment.SHAPE])
 
     def add(self, source: Source) -> Records:
-        """Appends the journal's sound records, and returns them."""
-        records = source.contents.records[Stream.REDISTRIBUTIONS]
-        layouts = source.ids.layouts(records.rows["layout"])
-        sound = self._sound(records.rows) & (layouts != 0)
-        records = records.where(sound)
-        first = self._buffers.length
-        self._append(source, records)["layout"][:] = layouts[sound]
+        """Appends the journal's redistributions, and returns its sound records."""
+        records = source.contents.records[self.stream]
+        has_layout = source.ids.layouts(records.rows["layout"]) != 0
+        records = records.where(are_sound(records.rows, self.times) & has_layout)
+        kept, blocks = self._kept(source, records), list(replayed_redistributions(source.replays))
+        new = self._append(source, kept, blocks)
+        new.fields["layout"][:] = source.ids.layouts(new.fields["layout"])
 
-        dimensions = records.rows["dimensions"]
+        dimensions = kept.rows["dimensions"]
         for count in np.unique(dimensions).tolist():
             if 0 <= count <= layout.INLINE_DIMENSIONS:
-                rows = np.flatnonzero(dimensions == count)
-                self._shapes.add(first + rows, records.rows["shape"][rows, :count])
-        self._add_lists(self._shapes, source, records, Attachment.SHAPE)
+                alike = dimensions == count
+                self._lists[Attachment.SHAPE].add(
+                    new.rows(kept.ids[alike]), kept.rows["shape"][alike, :count]
+                )
+        self._add_attached_lists(source, new)
+        for block in blocks:
+            self._add_block(block, new.rows(block.ids))
         return records
 
     def table(self, definitions: Definitions) -> pl.DataFrame:
         take, names = self._buffers.take, schema.REDISTRIBUTIONS.names()
         status, end, digest = take("status"), take("end_ns"), take("digest")
         columns = {
-            "start_ns": pl.Series(take("start_ns")),
-            "end_ns": nullable(end, (end != _NO_TIME) & (status != layout.PENDING)),
-            "shape": self._shapes.column(len(status)),
+            "end_ns": nullable(end, (end != NO_TIME) & (status != layout.PENDING)),
+            "shape": self._lists[Attachment.SHAPE].column(len(status)),
+            "replay_id": self._replay_column(),
             "_input_digest": nullable(digest, digest != 0),
             **looked_up(definitions.layouts(), take("layout"), names),
-            **self._shared_columns(definitions, status, names),
+            **self._plain_columns("start_ns"),
+            **self._cause_columns(definitions, status, names),
         }
         for name in self._TENSORS:
             values = take(name)
