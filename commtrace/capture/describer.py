@@ -114,6 +114,7 @@ class Describer:
 
     def spmd_layout(self, axis: Any, src: Any, dst: Any, dimensions: int, dtype: Any) -> Any:
         group, name = self._axes.find(axis)
+        ranks = torch_internals.members_of(torch_internals.address_of(group))
         layout = LayoutText(
             src=format_spmd_type(src, dimensions),
             dst=format_spmd_type(dst, dimensions),
@@ -123,6 +124,7 @@ class Describer:
             mesh_names=None if name is None else (name,),
             mesh_shape=(group.size(),),
             group_names=() if name is None else (group.group_name,),
+            stride=ranks[1] - ranks[0] if ranks[1:] else 1,
         )
         return self._names.layout(layout)
 

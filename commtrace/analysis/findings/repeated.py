@@ -71,6 +71,7 @@ def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame, is_fake: pl.Expr) 
         "rank",
         "match_id",
         "in_bytes",
+        "op",
         place=combined("source", "module", "mesh_dim", "seq"),
         stretch=stretch,
         # These leave a tensor's bytes as they were, where real ones would not.
@@ -82,6 +83,8 @@ def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame, is_fake: pl.Expr) 
         "input_version",
         "_input_digest",
         request=combined("rank", *_REQUEST),
+        # Such as spmd_types' all-to-all from V to V, whose result depends on splits that are not recorded.
+        is_exchange=pl.col("src") == pl.col("dst"),
         key=rank + pl.col("id"),
     )
     # Ids rise with time, so a search and a sort are several times as fast as a join and a window.
@@ -89,7 +92,10 @@ def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame, is_fake: pl.Expr) 
     if inputs.is_empty():
         calls = calls.clear()
     rows = np.searchsorted(inputs["key"].to_numpy(), calls["key"].to_numpy()).clip(max=inputs.height - 1)
-    uses = calls.hstack(inputs.rename({"key": "found"})[rows]).filter(pl.col("key") == pl.col("found"))
+    uses = calls.hstack(inputs.rename({"key": "found"})[rows])
+    uses = uses.filter(pl.col("key") == pl.col("found"), ~pl.col("is_exchange"))
+    # From V to R is a gather or a sum.
+    uses = uses.with_columns(request=combined("request", "op"))
     by_request = uses.select(rank + pl.col("input_id") * (1 << 16) + pl.col("request") % 65_521).to_series()
     uses = uses[np.argsort(by_request.fill_null(0).to_numpy(), kind="stable")]
 
@@ -108,7 +114,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     begins = ~_IS_REPEAT & pl.col("redistribution_id").is_first_distinct()
     calls = (
         evidence.calls.drop_nulls("input_id")
-        .with_columns(request=combined(*_REQUEST), begins=begins)
+        .with_columns(request=combined(*_REQUEST, pl.first("op").over("redistribution_id")), begins=begins)
         .with_columns(streak=combined("request", pl.col("begins").cum_sum().over("request")))
         .filter(IS_FREE, is_eligible)
         .with_columns(is_repeat=pl.col("redistribution_id") != pl.first("redistribution_id").over("streak"))

@@ -86,6 +86,9 @@ def _is_untouched() -> pl.Expr:
 
 def _way(src: str, middle: str, dst: str) -> str | None:
     """What could replace the two, if the same thing could on every mesh dimension that the first changes."""
+    # spmd_types' V does not say how the ranks' tensors make up a whole, so nothing is known to undo it.
+    if "[V]" in (src, middle, dst):
+        return None
     if dst == src:
         return "nothing"
     ways = set()
@@ -93,7 +96,7 @@ def _way(src: str, middle: str, dst: str) -> str | None:
     for before, between, after in zip(*layouts, strict=False):
         if before == between == after:
             continue
-        if between != "R" or not after.startswith("S("):
+        if between not in ("R", "I") or not after.startswith("S("):
             return None
         ways.add(_DIRECT_WAYS.get(before.partition("(")[0]) if before != after else None)
     return ways.pop() if len(ways) == 1 else None

@@ -28,6 +28,7 @@ class LayoutText(NamedTuple):
     mesh_names: Sequence[str] | None
     mesh_shape: Sequence[int]
     group_names: Sequence[str]  # one for each dimension of the mesh
+    stride: int = 1  # between the ranks of a bare process group, which has no name to tell it from another
 
 
 class Names:
@@ -58,6 +59,8 @@ class Names:
         sizes = [str(size) for size in layout.mesh_shape]
         if layout.mesh_names:
             sizes = [f"{name}={size}" for name, size in zip(layout.mesh_names, sizes, strict=True)]
+        elif layout.stride != 1:
+            sizes = [f"{size} (stride {layout.stride})" for size in sizes]
         row = [
             self.text(layout.src),
             self.text(layout.dst),
