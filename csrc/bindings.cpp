@@ -45,6 +45,7 @@ void bindSession(py::module_& module) {
            [](Session& session, int descriptor, std::string path, std::string process, uint64_t maxSize,
               int64_t heartbeatPeriod, int64_t stallAfter, bool mappable, bool observed) {
              interceptCollectives();
+             hookDevices();
              return session.open(
                  descriptor,
                  {std::move(path), std::move(process), maxSize, heartbeatPeriod, stallAfter, mappable},
@@ -56,7 +57,13 @@ void bindSession(py::module_& module) {
              session.close(recording, error ? format::State::Raised : format::State::Closed,
                            error.value_or(""));
            })
-      .def("step", &Session::explicitStep)
+      .def("step",
+           [](Session& session) {
+             const Lock lock;
+             session.endStep(lock, nullptr);
+             session.timelines.stepEnded(lock);
+           })
+      .def("note", &Session::note)
       .def("string",
            [](Session& session, const std::string& text) { return session.definitions.string(Lock(), text); })
       .def("stack", row(Definition::Stack))

@@ -10,7 +10,7 @@ void Recording::optimizerStarted(const Lock&, PyObject* optimizer) {
   }
 }
 
-void Recording::optimizerFinished(const Lock&, PyObject* optimizer) {
+void Recording::optimizerFinished(const Lock&, const PyObject* optimizer) {
   // Python gives out one plain weak reference an object, so equal references mean the same optimizer.
   if (!explicitSteps_ && optimizer == countedOptimizer_) {
     endStep();
@@ -29,6 +29,20 @@ void Recording::explicitStep(const Lock&) {
     journal.updateHeader([](format::Header& header) { header.flags |= format::kExplicitStep; });
   }
   endStep();
+}
+
+SeqCounters& Recording::startGroup(Id group, int64_t backendSequence) {
+  const auto [entry, isNew] = counters.emplace(group, SeqCounters());
+  if (isNew) {
+    journal.define(format::Definition::GroupStart, group, bytesOf(std::array{backendSequence}));
+  }
+  return entry->second;
+}
+
+void Recording::note(const Lock&, std::string_view text) {
+  if (!notes_.contains(text)) {
+    journal.define(format::Definition::Note, 0, *notes_.emplace(text).first);
+  }
 }
 
 void Recording::endStep() {

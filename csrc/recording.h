@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <unordered_map>
 
 #include "clock.h"
@@ -16,8 +17,10 @@ namespace commtrace {
 
 // The next `seq` of each kind in one group.
 struct SeqCounters {
+  static int64_t keyOf(bool isSend, int64_t peer) { return isSend ? peer : ~peer; }
+
   int64_t collectives = 0;
-  std::unordered_map<int64_t, int64_t> messages;  // sends by the peer, and receives by its complement
+  std::unordered_map<int64_t, int64_t> messages;
 };
 
 class Recording {
@@ -32,17 +35,24 @@ class Recording {
     record.flags |= explicitSteps_ ? uint32_t{format::kExplicitStep} : 0;
   }
 
-  // All three need the GIL. `optimizer` is a weak reference.
+  // Both need the GIL. `optimizer` is a weak reference.
   void optimizerStarted(const Lock&, PyObject* optimizer);
-  void optimizerFinished(const Lock&, PyObject* optimizer);
   void releasePython();
 
+  void optimizerFinished(const Lock&, const PyObject* optimizer);
   void explicitStep(const Lock&);
+
+  // Notes the backend's own count, unless this trace has met the group before.
+  SeqCounters& startGroup(Id group, int64_t backendSequence);
+  // Says once what could not be traced.
+  void note(const Lock&, std::string_view text);
 
   Journal journal;
   const bool observed;
   std::optional<Heartbeat> heartbeat;
   FlatMap<Id, SeqCounters> counters;
+  // Rows that replays stand for. A record's id in the tables is raised by those before it.
+  std::atomic<int64_t> replayedCollectives{0}, replayedRedistributions{0};
 
  private:
   void endStep();
@@ -53,6 +63,7 @@ class Recording {
   bool explicitSteps_ = false;
   bool justCounted_ = false;
   PyObject* countedOptimizer_ = nullptr;
+  std::set<std::string, std::less<>> notes_;
 };
 
 // One event's record in each of the traces that were open.
@@ -63,5 +74,22 @@ struct Row {
 };
 template <class Record>
 using Rows = c10::SmallVector<Row<Record>, 1>;
+
+// The first end stands. The caller holds the tracer's lock.
+template <class Record>
+void failPending(const Row<Record>& row, format::Attachment kind, std::string_view error) {
+  bool first = false;
+  row.slot.update([&](Record& record) {
+    first = record.status == format::Status::Pending;
+    if (first) {
+      record.done = now();
+      format::publish(record.status, format::Status::Failed);
+    }
+  });
+  if (first) {
+    row.recording->journal.attach(kind, row.slot.id,
+                                  error.substr(0, std::min<size_t>(error.find('\n'), 500)));
+  }
+}
 
 }  // namespace commtrace

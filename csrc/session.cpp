@@ -53,19 +53,24 @@ std::shared_ptr<Recording> Session::open(int descriptor, JournalOptions options,
 
 // A thread that waits on a future wakes just before the future's callbacks run. Without this pause, the last
 // call before the end of a trace could stay pending.
-void Session::settle() {
+void Session::settle(bool awaitDevices) {
   const int64_t deadline = now() + 20'000'000;
   while (*awaitedFutures > 0 && now() < deadline) {
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
-  devices.poll();
+  // The host runs ahead of a device, and a job need not wait for its last calls.
+  constexpr int64_t kPatience = 2'000'000'000;
+  for (const auto& device : devices.all()) {
+    device->catchUp(awaitDevices ? kPatience : 0);
+  }
 }
 
 void Session::close(const std::shared_ptr<Recording>& recording, format::State state,
                     const std::string& message) {
   {
     const py::gil_scoped_release released;
-    settle();
+    // An observed trace ends in the middle of a job, which must not be held up.
+    settle(/*awaitDevices=*/state == format::State::Closed && !recording->observed);
     recording->heartbeat.reset();
   }
   bool last = false;
@@ -95,16 +100,26 @@ void Session::close(const std::shared_ptr<Recording>& recording, format::State s
   const py::gil_scoped_release released;
   recording->journal.file()->flushIfRemote();
   if (last) {
-    devices.stop();
+    for (const auto& device : devices.all()) {
+      device->stop();
+    }
   }
 }
 
-void Session::explicitStep() {
+void Session::endStep(const Lock& lock, const PyObject* optimizer) {
+  if (const auto graph = graphs.current(lock)) {
+    return graph->stepEnds.push_back(optimizer);
+  }
+  for (const auto& recording : recordings) {
+    optimizer ? recording->optimizerFinished(lock, optimizer) : recording->explicitStep(lock);
+  }
+}
+
+void Session::note(std::string_view text) {
   const Lock lock;
   for (const auto& recording : recordings) {
-    recording->explicitStep(lock);
+    recording->note(lock, text);
   }
-  timelines.stepEnded(lock);
 }
 
 void Session::stop(std::string_view reason) {

@@ -11,9 +11,10 @@
 #include "causes/stacks.h"
 #include "causes/tensor_ids.h"
 #include "causes/timeline.h"
-#include "collectives/device.h"
 #include "collectives/groups.h"
 #include "collectives/sites.h"
+#include "device/stream_waits.h"
+#include "graphs/graphs.h"
 #include "journal/definitions.h"
 #include "python/describer.h"
 #include "recording.h"
@@ -53,7 +54,10 @@ class Session : public std::enable_shared_from_this<Session> {
     }
   }
 
-  void explicitStep();
+  // `optimizer` is the weak reference of one that has stepped, or null for commtrace.step().
+  COMMTRACE_APART void endStep(const Lock& lock, const PyObject* optimizer);
+  // Tells the reader of each open trace what is missing from it. Takes the tracer's lock itself.
+  COMMTRACE_RARE void note(std::string_view text);
 
   // Tells one session's entries in thread-local state from another's.
   const uint64_t serial;
@@ -77,6 +81,8 @@ class Session : public std::enable_shared_from_this<Session> {
   Timelines timelines;
   Layouts layouts;
   TensorIds tensorIds;
+  Graphs graphs;
+  StreamWaits streamWaits;
   std::deque<std::pair<int64_t, std::shared_ptr<Redistribution>>> compiledRedistributions;
 
  private:
@@ -88,7 +94,7 @@ class Session : public std::enable_shared_from_this<Session> {
   };
 
   COMMTRACE_RARE void stop(std::string_view reason);
-  void settle();
+  void settle(bool awaitDevices);
   static void handleForks();
 
   static inline std::atomic<bool> active_{false};

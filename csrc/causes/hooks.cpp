@@ -131,9 +131,7 @@ struct OptimizerStep : ScopeHolder {
       return;
     }
     const Lock lock;
-    for (const auto& recording : session_.recordings) {
-      recording->optimizerFinished(lock, weak.ptr());
-    }
+    session_.endStep(lock, weak.ptr());
     // One that runs inside backward must not cut the graph that is still being walked.
     if (torch::autograd::get_current_graph_task_id() < 0) {
       session_.timelines.stepEnded(lock);

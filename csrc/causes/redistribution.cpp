@@ -8,11 +8,15 @@ namespace commtrace {
 Redistribution::Redistribution(const Lock& lock, Session& session, const Cause& cause,
                                std::shared_ptr<Layout> layout, std::optional<c10::IntArrayRef> shape,
                                format::Redistribution record)
-    : layout_(std::move(layout)) {
+    : layout_(std::move(layout)), graph_(session.graphs.current(lock)) {
   using Record = format::Redistribution;
   record.outputId = -1;
   record.layout = layout_->id;
   record.context = cause.context(lock, session);
+  if (graph_) [[unlikely]] {
+    positionInGraph_ = graph_->add(lock, record, shape);
+    return;
+  }
   record.thread = nativeThreadId();
   record.dimensions = shape ? Record::kShapeAttached : Record::kShapeUnknown;
   if (shape && shape->size() <= Record::kInlineDimensions) [[likely]] {
@@ -56,7 +60,10 @@ std::shared_ptr<Redistribution> Redistribution::compiled(const Lock& lock, Sessi
   return made;
 }
 
-void Redistribution::end(const Lock&, bool failed, int64_t outputId, uint32_t inputDigest) const {
+void Redistribution::end(const Lock& lock, bool failed, int64_t outputId, uint32_t inputDigest) const {
+  if (graph_) [[unlikely]] {
+    graph_->setOutput(lock, positionInGraph_, outputId);
+  }
   const int64_t time = now();
   for (const auto& row : rows_) {
     row.slot.update([&](format::Redistribution& record) {

@@ -6,13 +6,14 @@
 #include <optional>
 
 #include "causes/cause.h"
+#include "graphs/graph.h"
 #include "recording.h"
 
 namespace commtrace {
 
 class Redistribution {
  public:
-  // `record` brings what is known of the input.
+  // `record` brings what is known of the input. In a capture it goes to the graph, and there are no rows.
   Redistribution(const Lock& lock, Session& session, const Cause& cause, std::shared_ptr<Layout> layout,
                  std::optional<c10::IntArrayRef> shape, format::Redistribution record);
 
@@ -28,6 +29,7 @@ class Redistribution {
 
   // -1 if that trace began after it.
   int64_t idIn(const Recording& recording) const;
+  int positionIn(const Graph& graph) const { return graph_.get() == &graph ? positionInGraph_ : -1; }
   const Layout& layout() const { return *layout_; }
   const Rows<format::Redistribution>& rows() const { return rows_; }
 
@@ -36,6 +38,8 @@ class Redistribution {
  private:
   std::shared_ptr<Layout> layout_;
   Rows<format::Redistribution> rows_;
+  std::shared_ptr<Graph> graph_;
+  int positionInGraph_ = -1;
 };
 
 // Names a redistribution in torch.profiler's trace, while one is active.

@@ -20,7 +20,8 @@ struct Probe {
   uint16_t slot = 0;
 };
 
-// Filled in by commtrace.capture.context.stacks, which explains the fields. With its key, it fits one cache line.
+// Filled in by commtrace.capture.context.stacks, which explains the fields. With its key, it fits one cache
+// line.
 struct StackInfo {
   Id stack = 0;
   Id cause = 0;

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <unordered_map>
+#include <utility>
 
 #include "lock.h"
 
@@ -16,6 +17,8 @@ class TensorIds {
  public:
   // -1 for a tensor without storage.
   COMMTRACE_HOT int64_t of(const Lock&, const at::Tensor& tensor);
+  // The first of that many ids, which no tensor will get.
+  int64_t reserve(const Lock&, int64_t count) { return std::exchange(next_, next_ + count); }
 
  private:
   struct Key {

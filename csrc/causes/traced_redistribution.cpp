@@ -70,7 +70,8 @@ void TracedRedistribution::begin(const CallStack& stack, std::shared_ptr<Layout>
   }
   for (const auto& [recording, slot] : row_->rows()) {
     if (recording->observed) [[unlikely]] {
-      session_.describer.tell("redistribution_started", recording, slot.id, row_->layout().src,
+      session_.describer.tell("redistribution_started", recording,
+                              slot.id + recording->replayedRedistributions, row_->layout().src,
                               row_->layout().dst, given.argumentIndex);
     }
   }

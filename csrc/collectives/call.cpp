@@ -29,15 +29,27 @@ COMMTRACE_APART void attachLists(Journal& journal, int64_t id, const Message& me
 // Notes the backend's own count in each trace that has not met the group yet.
 COMMTRACE_RARE void startGroup(Session& session, const Group& group, c10d::ProcessGroup* processGroup,
                                const Message& message) {
-  const std::array<int64_t, 1> row{
-      processGroup ? backendSequenceOf(*processGroup, message.device.value_or(c10::kCPU).type()) : -1};
+  const int64_t sequence =
+      processGroup ? backendSequenceOf(*processGroup, message.device.value_or(c10::kCPU).type()) : -1;
   const Lock lock;
   group.tracesMet = session.tracesOpened.load();
   for (const auto& recording : session.recordings) {
-    if (recording->counters.emplace(group.id, SeqCounters()).second) {
-      recording->journal.define(format::Definition::GroupStart, group.id, bytesOf(row));
-    }
+    recording->startGroup(group.id, sequence);
   }
+}
+
+// The graph that the device's current stream is being captured into, or null.
+COMMTRACE_APART std::shared_ptr<Graph> graphCapturing(Session& session, c10::Device device) {
+  const auto handle = cuda::graphCapturing(cuda::currentStream(withIndex(device)));
+  if (!handle) {
+    return nullptr;
+  }
+  if (auto graph = session.graphs.capturing(Lock(), *handle)) {
+    return graph;
+  }
+  session.note(
+      "Collectives were captured into a graph whose replays cannot be followed, so they are missing.");
+  return std::make_shared<Graph>(/*canBeReplayed=*/false);
 }
 
 }  // namespace
@@ -57,6 +69,10 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
                              mesh ? std::optional(mesh->dimensionOf(group_->nameId)) : std::nullopt);
   if (group_->tracesMet != session.tracesOpened) {
     startGroup(session, *group_, processGroup, message);
+  }
+
+  if (site_.runsOnDevice) {
+    graph_ = graphCapturing(session, *message.device);
   }
 
   format::Collective record{};
@@ -84,17 +100,11 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
     record.context = cause.context(lock, session);
     record.issue = issued_ = now();
     record.start = site_.runsOnDevice ? 0 : issued_;
-    for (const auto& recording : session.recordings) {
-      format::Collective own = record;
-      int64_t* counter = ownSeq ? nullptr : counterIn(*recording);
-      own.seq = seqs_.emplace_back(counter ? (*counter)++ : ownSeq.value_or(-1));
-      own.redistribution = redistribution ? redistribution->idIn(*recording) : -1;
-      recording->stamp(lock, own, cause.afterOptimizer);
-      // Lists go first, so that a reader of a live file never sees a record without them.
-      if (message.in.splits || message.out.splits || hasOddBytes(message)) [[unlikely]] {
-        attachLists(recording->journal, recording->journal.nextId<format::Collective>(), message);
-      }
-      rows_.push_back({recording, recording->journal.append(own)});
+    if (graph_) [[unlikely]] {
+      positionInGraph_ = graph_->add(lock, record, message, group_->id,
+                                     redistribution ? redistribution->positionIn(*graph_) : -1);
+    } else {
+      publish(lock, session, record, message, ownSeq, redistribution, cause.afterOptimizer);
     }
   }
   if (redistribution != nullptr) {
@@ -105,13 +115,31 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
   }
 }
 
+void Call::publish(const Lock& lock, Session& session, const format::Collective& record,
+                   const Message& message, std::optional<int64_t> ownSeq,
+                   const Redistribution* redistribution, bool afterOptimizer) {
+  for (const auto& recording : session.recordings) {
+    format::Collective own = record;
+    int64_t* counter = ownSeq ? nullptr : counterIn(*recording);
+    own.seq = seqs_.emplace_back(counter ? (*counter)++ : ownSeq.value_or(-1));
+    own.redistribution = redistribution ? redistribution->idIn(*recording) : -1;
+    recording->stamp(lock, own, afterOptimizer);
+    // Lists go first, so that a reader of a live file never sees a record without them.
+    if (message.in.splits || message.out.splits || hasOddBytes(message)) [[unlikely]] {
+      attachLists(recording->journal, recording->journal.nextId<format::Collective>(), message);
+    }
+    rows_.push_back({recording, recording->journal.append(own)});
+  }
+}
+
 void Call::tellObservers(Session& session, const Message& message) const {
   const auto dtype = message.dtype ? std::optional(dtypeName(*message.dtype)) : std::nullopt;
   for (const auto& [recording, slot] : rows_) {
     if (recording->observed) {
-      session.describer.tell("collective_issued", recording, slot.id, nameOf(message.op),
-                             message.operatorName, group_->name, dtype, message.in.numel, message.out.numel,
-                             message.in.bytes, message.out.bytes, message.in.splits, message.out.splits);
+      session.describer.tell("collective_issued", recording, slot.id + recording->replayedCollectives,
+                             nameOf(message.op), message.operatorName, group_->name, dtype, message.in.numel,
+                             message.out.numel, message.in.bytes, message.out.bytes, message.in.splits,
+                             message.out.splits);
     }
   }
 }
@@ -129,7 +157,7 @@ int64_t* Call::rareCounterIn(Recording& recording) const {
   if (op_ != Op::Send && op_ != Op::Recv) {
     return &counters.collectives;
   }
-  return peer_ < 0 ? nullptr : &counters.messages[op_ == Op::Send ? peer_ : ~peer_];
+  return peer_ < 0 ? nullptr : &counters.messages[SeqCounters::keyOf(op_ == Op::Send, peer_)];
 }
 
 void Call::leaveBackend(const Lock& lock, bool failed) {
@@ -218,33 +246,23 @@ void Call::done(int64_t time, bool exact) {
 }
 
 void Call::failed(std::string_view error) {
-  const int64_t time = now();
   const Lock lock;
-  for (const auto& [recording, slot] : rows_) {
-    bool first = false;
-    slot.update([&](format::Collective& record) {
-      first = record.status == Status::Pending;
-      if (first) {
-        record.done = time;
-        format::publish(record.status, Status::Failed);
-      }
-    });
-    if (first) {
-      recording->journal.attach(Attachment::Error, slot.id,
-                                error.substr(0, std::min<size_t>(error.find('\n'), 500)));
-    }
+  for (const auto& row : rows_) {
+    failPending(row, Attachment::Error, error);
   }
 }
 
-void Call::startedOnDevice(int64_t time) {
-  update(Lock(), [&](format::Collective& record) { record.start = time; });
+void Call::startedOnDevice(int64_t time, uint16_t stream) {
+  update(Lock(), [&](format::Collective& record) {
+    record.start = std::max(time, issued_);
+    record.stream = stream;
+  });
 }
 
-void Call::doneOnDevice(int64_t start, int64_t end, bool startExact, bool endExact) {
-  const Lock lock;
-  update(lock, [&](format::Collective& record) { record.start = start; });
-  const uint32_t exact = endExact ? uint32_t{format::kDoneExact} : 0;
-  markDone(lock, end, exact | (startExact && endExact ? uint32_t{format::kDeviceTimed} : 0));
+void Call::doneOnDevice(int64_t time, bool spanExact, bool endExact) {
+  const uint32_t flags =
+      (endExact ? uint32_t{format::kDoneExact} : 0) | (spanExact ? uint32_t{format::kDeviceTimed} : 0);
+  markDone(Lock(), std::max(time, issued_), flags);
 }
 
 }  // namespace commtrace

@@ -7,13 +7,15 @@
 
 #include "causes/redistribution.h"
 #include "collectives/sites.h"
+#include "graphs/graph.h"
 #include "recording.h"
 
 namespace commtrace {
 
 class Call {
  public:
-  // Publishes the record. `processGroup` may be null, and `ownSeq` is given, for a custom collective.
+  // Publishes the record, or in a capture adds the call to the graph.
+  // `processGroup` may be null, and `ownSeq` is given, for a custom collective.
   COMMTRACE_HOT Call(Session& session, const CallStack& stack, const Message& message,
                      std::shared_ptr<const Group> group, c10d::ProcessGroup* processGroup,
                      std::optional<int64_t> ownSeq);
@@ -22,6 +24,10 @@ class Call {
   const Site& site() const { return site_; }
   int64_t seq() const { return seqs_.empty() ? -1 : seqs_.front(); }
   int64_t returnTime() const { return returned_; }
+  const Rows<format::Collective>& rows() const { return rows_; }
+  // Null unless the call was only captured. It then has no rows, and nothing that it is told has any effect.
+  Graph* graph() const { return graph_.get(); }
+  int positionInGraph() const { return positionInGraph_; }
   // The redistribution that the compiler inlined here, or null.
   const Layout* compiledLayout() const { return compiled_ ? &compiled_->layout() : nullptr; }
 
@@ -41,11 +47,13 @@ class Call {
   void done(int64_t time, bool exact);
   COMMTRACE_RARE void failed(std::string_view error);
 
-  void startedOnDevice(int64_t time);
-  // `startExact` says that the span is the collective's own time on the device.
-  void doneOnDevice(int64_t start, int64_t end, bool startExact, bool endExact);
+  void startedOnDevice(int64_t time, uint16_t stream);
+  // `spanExact` says that the time from the start is the collective's own on the device.
+  void doneOnDevice(int64_t time, bool spanExact, bool endExact);
 
  private:
+  void publish(const Lock& lock, Session& session, const format::Collective& record, const Message& message,
+               std::optional<int64_t> ownSeq, const Redistribution* redistribution, bool afterOptimizer);
   COMMTRACE_RARE void tellObservers(Session& session, const Message& message) const;
   // Null for a receive whose source is not known yet.
   int64_t* counterIn(Recording& recording) const;
@@ -70,6 +78,10 @@ class Call {
   Rows<format::Collective> rows_;
   c10::SmallVector<int64_t, 1> seqs_;
   std::shared_ptr<Redistribution> compiled_;
+  std::shared_ptr<Graph> graph_;
+  int positionInGraph_ = -1;
 };
+
+using Calls = c10::SmallVector<std::shared_ptr<Call>, 1>;
 
 }  // namespace commtrace

@@ -49,7 +49,8 @@ struct Message {
   int64_t tag = 0;
   int reduceOp = -1;
   bool isAsync = false;
-  bool isCustom = false;  // tagged by the user, who also gives its `seq`
+  bool isCustom = false;     // tagged by the user, who also gives its `seq`
+  bool timedInPart = false;  // its span in the caller's stream is not just its communication
 
   bool isP2P() const { return op == Op::Send || op == Op::Recv; }
   int64_t elementSize() const { return dtype ? static_cast<int64_t>(c10::elementSize(*dtype)) : 0; }

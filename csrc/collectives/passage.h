@@ -29,7 +29,8 @@ class Passage {
     if (call_) [[likely]] {
       const bool fromAnySource = op_.op == Op::Recv && op_.peer < 0;
       session_.guard([&] {
-        work = launch_ ? launch_->follow(call_, work) : followOnHost(session_, call_, fromAnySource, work);
+        work =
+            onDevice_ ? onDevice_->follow(call_, work) : followOnHost(session_, call_, fromAnySource, work);
       });
     }
   }
@@ -53,14 +54,16 @@ class Passage {
       profiler_ = tagForProfiler(op_, arguments.boxed(), message, *call_);
     }
     if (call_->site().runsOnDevice) {
-      launch_.emplace(session_, message, *call_);
+      onDevice_.emplace(session_, message, call_);
     }
   }
 
   COMMTRACE_RARE void threw() {
     if (call_) {
       // An operator that returns no Work does its communicating in the call.
-      call_->threw(messageOf(std::current_exception()), /*tookPart=*/!op_.returnsWork);
+      const bool tookPart = !op_.returnsWork;
+      const std::string error = messageOf(std::current_exception());
+      onDevice_ ? onDevice_->threw(call_, error, tookPart) : call_->threw(error, tookPart);
     }
   }
 
@@ -69,7 +72,7 @@ class Passage {
   std::shared_ptr<Call> call_;
   RedistributionSpan compiledSpan_;
   std::unique_ptr<detail::ProfilerScope> profiler_;
-  std::optional<DeviceLaunch> launch_;
+  std::optional<DeviceCall> onDevice_;
 };
 
 }  // namespace commtrace

@@ -5,6 +5,7 @@
 
 #include <bit>
 
+#include "device/nccl_hooks.h"
 #include "session.h"
 
 namespace commtrace {
@@ -51,7 +52,9 @@ Site Sites::learn(Session& session, const Message& message, const Group& group,
   const std::string backend =
       processGroup && message.device ? backendNameOf(*processGroup, message.device->type()) : "";
   Site site;
-  site.tagsProfilerItself = backend == "nccl" || backend == "xccl";
+  // torch's own have several generations, such as "nccl2" and "nccl-lazy".
+  site.tagsProfilerItself = backend.starts_with("nccl") || backend.starts_with("xccl");
+  site.launchesAreSeen = backend.starts_with("nccl") && isNcclHooked();
   site.runsOnDevice = !backend.empty() && !message.device->is_cpu() && backend != "gloo" &&
                       backend != "mpi" && backend != "fake";
 

@@ -10,6 +10,7 @@ struct Site {
   Id id = 0;
   // The backend queues work on a device and returns, so the host's clock says nothing of its end.
   bool runsOnDevice = false;
+  bool launchesAreSeen = false;
   bool tagsProfilerItself = false;
 };
 

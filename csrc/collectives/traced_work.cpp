@@ -71,6 +71,12 @@ class TracedWork final : public c10d::Work {
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
   std::chrono::milliseconds getTimeout() const override { return inner_->getTimeout(); }
 #endif
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 15
+  uint64_t getCompletionKey() const override { return inner_->getCompletionKey(); }
+#endif
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16
+  bool hasFutureResult() const override { return inner_->hasFutureResult(); }
+#endif
 
  private:
   Work& use() {

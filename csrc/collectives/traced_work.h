@@ -10,7 +10,6 @@
 namespace commtrace {
 
 using WorkPointer = c10::intrusive_ptr<c10d::Work>;
-using Calls = c10::SmallVector<std::shared_ptr<Call>, 1>;
 
 // Decides when a call is over, from what its Work is seen to do.
 class Completion {

@@ -51,7 +51,7 @@ class Definitions {
     Id id;
     std::string value;
   };
-  static constexpr size_t kKinds = static_cast<size_t>(format::Definition::GroupStart);
+  static constexpr size_t kKinds = static_cast<size_t>(format::Definition::Graph) + 1;
 
   std::array<BytesMap<Id>, kKinds> known_;
   std::array<Id, kKinds> counts_{};

@@ -9,16 +9,35 @@ namespace commtrace::format {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "journals are little-endian");
 
 constexpr char kMagic[8] = {'C', 'O', 'M', 'M', 'T', 'R', 'C', '\n'};
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kVersion = 2;
 
 // Names a definition. Each kind counts from 1, and 0 is null.
 using Id = uint32_t;
 
 enum class State : uint32_t { Open, Closed, Raised, Stopped };
-enum class Stream : uint32_t { Unused, Collectives, Redistributions, Steps, Attachments, Definitions };
+enum class Stream : uint32_t {
+  Unused,
+  Collectives,
+  Redistributions,
+  Steps,
+  Attachments,
+  Definitions,
+  Replays,
+  StreamWaits
+};
 enum class Status : uint8_t { Pending, Done, Failed };
-enum class Attachment : uint16_t { InSplits = 1, OutSplits, Bytes, Error, Shape, Stacks };
-enum class Definition : uint16_t { String = 1, Group, Stack, Context, Site, Layout, GroupStart };
+enum class Attachment : uint16_t {
+  InSplits = 1,
+  OutSplits,
+  Bytes,
+  Error,
+  Shape,
+  Stacks,
+  ReplaySeqs,
+  ReplayTimes,
+  ReplayError
+};
+enum class Definition : uint16_t { String = 1, Group, Stack, Context, Site, Layout, GroupStart, Graph, Note };
 
 enum Flag : uint32_t {
   kExplicitStep = 1 << 0,
@@ -28,7 +47,7 @@ enum Flag : uint32_t {
   kAbandoned = 1 << 4,
 };
 
-constexpr size_t kRecordStreams = 3;
+constexpr size_t kStreams = 16;
 
 struct Header {
   char magic[8];
@@ -44,12 +63,13 @@ struct Header {
   int64_t heartbeatPeriod;
   int64_t stallAfter;
   uint64_t chunks;
-  uint64_t written[kRecordStreams];
-  uint64_t dropped[kRecordStreams];
-  char message[896];
+  uint64_t maxSize;
+  uint64_t written[kStreams];
+  uint64_t dropped[kStreams];
+  char message[680];
   char process[3072];
 };
-static_assert(sizeof(Header) == 4096 && offsetof(Header, message) == 128);
+static_assert(sizeof(Header) == 4096 && offsetof(Header, message) == 344);
 
 struct ChunkHeader {
   Stream stream;
@@ -78,7 +98,8 @@ struct Collective {
   uint32_t step;
   uint32_t thread;
   Status status;
-  uint8_t statusPadding[3];
+  uint8_t padding;
+  uint16_t stream;
   uint32_t flags;
 };
 static_assert(sizeof(Collective) == 104);
@@ -113,6 +134,39 @@ struct Step {
   uint32_t flags;
 };
 static_assert(sizeof(Step) == 24);
+
+struct Replay {
+  static constexpr Stream kStream = Stream::Replays;
+  int64_t issue;
+  int64_t start;
+  int64_t done;
+  int64_t collectivesBefore;
+  int64_t redistributionsBefore;
+  int64_t replayedCollectivesBefore;
+  int64_t replayedRedistributionsBefore;
+  int64_t firstTensor;
+  Id graph;
+  Id context;
+  uint32_t step;
+  uint32_t thread;
+  Status status;
+  uint8_t padding;
+  uint16_t stream;
+  uint32_t flags;
+};
+static_assert(sizeof(Replay) == 88);
+
+struct StreamWait {
+  static constexpr Stream kStream = Stream::StreamWaits;
+  int64_t asked;
+  int64_t reached;
+  int64_t collective;
+  uint32_t step;
+  uint32_t thread;
+  uint32_t stream;
+  uint32_t flags;
+};
+static_assert(sizeof(StreamWait) == 40);
 
 struct Fragment {
   static constexpr uint16_t kFirst = 1;

@@ -31,6 +31,10 @@ size_t recordSize(Stream stream) {
       return sizeof(format::Redistribution);
     case Stream::Steps:
       return sizeof(format::Step);
+    case Stream::Replays:
+      return sizeof(format::Replay);
+    case Stream::StreamWaits:
+      return sizeof(format::StreamWait);
     default:
       return 0;
   }
@@ -56,6 +60,7 @@ Journal::Journal(int descriptor, JournalOptions options)
   fields.startUnix = readClock(CLOCK_REALTIME);
   fields.heartbeatPeriod = options_.heartbeatPeriod;
   fields.stallAfter = options_.stallAfter;
+  fields.maxSize = options_.maxSize;
   copyText(fields.process, options_.process);
   std::memcpy(fields.magic, format::kMagic, sizeof(format::kMagic));
   headerRegion_.commit(&fields, sizeof(fields));

@@ -117,7 +117,7 @@ class Journal {
   Region headerRegion_;
   uint32_t chunkSize_;
   uint64_t serial_ = 0;
-  std::array<std::shared_ptr<Region>, static_cast<size_t>(format::Stream::Definitions) + 1> current_;
+  std::array<std::shared_ptr<Region>, format::kStreams + 1> current_;
   std::deque<FullChunk> reusable_;
 };
 
