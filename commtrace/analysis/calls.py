@@ -22,6 +22,8 @@ def is_op(*names: str) -> pl.Expr:
 
 IS_POINT_TO_POINT = is_op("send", "recv")
 IS_DONE = pl.col("status").eq_missing("done")
+# A replayed call with no times of its own: it ran at some point between its `start_ns` and `done_ns`.
+IS_BOUNDED = pl.col("_bounded").eq_missing(True)
 IS_ROOT = pl.col("peer").eq_missing(pl.col("rank"))
 
 _WIDTHS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}

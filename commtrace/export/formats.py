@@ -65,9 +65,10 @@ def is_timeline(path: str | os.PathLike[str]) -> bool:
 def size_warning(tables: Tables, extra_tracks: Iterable[Track] = ()) -> str | None:
     """What to tell the user if the timeline is more than Perfetto's UI can load, with filters that fit."""
     # Each item of a list is an argument too, and a large all-to-all has thousands.
-    items = pl.sum_horizontal(pl.col(pl.List(pl.Int64)).list.len())
+    items = pl.sum_horizontal(0, pl.col(pl.List(pl.Int64)).list.len())
     load = 1 + items / _ARGUMENTS_A_SLICE
-    parts = [rows for table in (tables.collectives, tables.redistributions) for _, rows in windows(table)]
+    drawn = (tables.collectives, tables.redistributions, tables.replays)
+    parts = [rows for table in drawn for _, rows in windows(table)]
     loads = pl.concat(
         rows.select("rank", "step", load=load).group_by("rank", "step").sum()
         for rows in parts or [tables.collectives]
@@ -81,7 +82,7 @@ def size_warning(tables: Tables, extra_tracks: Iterable[Track] = ()) -> str | No
         fitting = each.filter(pl.col("load").cum_sum() <= _MOST_SLICES)[column]
         if 0 < len(fitting) < each.height:
             filters.append(f"--{column}s {Numbers(((fitting[0], fitting[-1]),))}")
-    slices = tables.collectives.height + tables.redistributions.height
+    slices = sum(table.height for table in drawn)
     advice = f", such as {' or '.join(filters)}" if filters else " together"
     return (
         f"This timeline of {slices:,} slices is too large for Perfetto's UI. "

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from commtrace.analysis.calls import NEVER, Ints, batches, by_rank, integers, is_op
+from commtrace.analysis.calls import IS_BOUNDED, NEVER, Ints, batches, by_rank, integers, is_op
 
 _ON_DEVICE = pl.col("device_ns").is_not_null()
 _IS_ASYNC = pl.col("is_async").fill_null(True)  # or not known to block
@@ -18,10 +18,10 @@ _COLUMNS = {
     "start": pl.col("start_ns"),
     "done": pl.when(~pl.col("status").eq_missing("pending")).then("done_ns"),
     # On a GPU, wait() holds a stream at a time that the host does not see.
-    "waited": pl.when(~_IS_ASYNC).then("start_ns").when(~_ON_DEVICE).then("wait_ns"),
+    "waited": pl.when(~_IS_ASYNC & ~IS_BOUNDED).then("start_ns").when(~_ON_DEVICE).then("wait_ns"),
     "abandoned": pl.col("_abandoned").fill_null(False),
     "is_send": is_op("send"),
-    "is_bucket": _IS_BUCKET & ~_ON_DEVICE,
+    "is_bucket": _IS_BUCKET & ~_ON_DEVICE & ~IS_BOUNDED,
     "bucket": pl.when(_IS_BUCKET)
     .then("cause_detail")
     .cast(pl.String)

@@ -7,6 +7,7 @@ import polars as pl
 
 from commtrace.analysis.calls import (
     ALWAYS,
+    IS_BOUNDED,
     IS_DONE,
     NEVER,
     Ints,
@@ -57,14 +58,15 @@ def costs(tables: Tables) -> pl.DataFrame:
 
 def _last_arrivals(tables: Tables, errors: ClockErrors) -> pl.DataFrame:
     """For each match: who entered last and when, whether that is beyond doubt, and how many were seen."""
-    calls = tables.collectives.select("rank", "match_id", "start_ns")
+    calls = tables.collectives.select("rank", "match_id", "start_ns", "_bounded")
     count = max(match_count(calls), 1)
     last, last_rank, seen = np.full(count, ALWAYS), np.zeros(count, np.int64), np.zeros(count, np.int64)
     doubtful, adrift = np.zeros(count, bool), np.zeros(count, bool)
 
     def entries() -> Iterator[tuple[Ints, ...]]:
         for batch in batches(calls):
-            yield tuple(integers(column, 0) for column in batch.drop_nulls())
+            entered = batch.filter(~IS_BOUNDED).drop("_bounded").drop_nulls()
+            yield tuple(integers(column, 0) for column in entered)
 
     for ranks, ids, starts in entries():
         np.maximum.at(last, ids, starts)

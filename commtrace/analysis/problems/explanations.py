@@ -43,7 +43,7 @@ class Accounts:
             kind = "raised" if fate == "raised" else "dead"
             when = f"before {doing}" if ranks[0] in self._waits[first].absent else "during"
             summary = f"{who} {_ENDINGS[fate]} {when} {where}."
-        details = [*self._about_waits(waiters), *self._about_ranks(ranks), *_held_up(behind)]
+        details = [*self._about_waits(waiters, first), *self._about_ranks(ranks), *_held_up(behind)]
         return Problem.of(kind, at_fault, summary, details)
 
     def cycle(
@@ -84,13 +84,21 @@ class Accounts:
         what += " failed" if wait.failed else " has not ended"
         if wait.unseen:
             summary = f"{what}, and no journal shows whether {name_ranks(wait.unseen)} entered it."
-            return Problem.of("missing", wait.unseen, summary, self._about_waits(ranks))
+            return Problem.of("missing", wait.unseen, summary, self._about_waits(ranks, ranks[0]))
         summary = f"{what}, although all its members entered it and agree. Suspect the network or a device."
-        return Problem.of("failed" if wait.failed else "stuck", ranks, summary, self._about_waits(ranks))
+        return Problem.of(
+            "failed" if wait.failed else "stuck", ranks, summary, self._about_waits(ranks, ranks[0])
+        )
 
-    def _about_waits(self, ranks: list[int]) -> Iterator[str]:
+    def _about_waits(self, ranks: list[int], named: int) -> Iterator[str]:
+        """The summary has told of the call of rank `named`."""
         calls, longest = [self._waits[rank].call for rank in ranks], max(map(self.waited_ns, ranks))
         yield from self._wording.sides(calls, f"waited {'up to ' * (len(ranks) > 1)}{seconds(longest)} in")
+        wait = self._waits[named]
+        if replay := self._wording.replay(wait.call):
+            idle = set(wait.absent) - {call["rank"] for call in wait.present}
+            fault = f"; {name_ranks(idle)} never launched a replay with that call" if idle else ""
+            yield f"The {self._wording.action(wait.call)} is in {replay}{fault}."
         for call in [call for call in calls if call["error"]][:1]:
             yield f"On rank {call['rank']} it failed: {one_line(call['error'])}"
 

@@ -67,7 +67,7 @@ class Hangs:
             for other in others:
                 waiters[other].append(rank)
         waiters = defaultdict(list, {rank: waiters[rank] for rank in sorted(waiters) if self._is_root(rank)})
-        longest = {rank: max(waiters[rank], key=self._accounts.waited_ns) for rank in waiters}
+        longest = {rank: self._longest_waiter(waiters[rank]) for rank in waiters}
         fates = {rank: self._fate(self._ranks[rank], longest[rank]) for rank in waiters}
         noticed = {rank for rank in waiters if any(self._waits[waiter].broken for waiter in waiters[rank])}
         # A launcher ends every rank once one has failed. Those deaths are not causes.
@@ -82,6 +82,14 @@ class Hangs:
         for (fate, waiter), ranks in alike.items():
             held = sorted({waiter for rank in ranks for waiter in waiters[rank]})
             yield self._accounts.absence(fate, ranks, waiter, held, self._behind([*ranks, *held]))
+
+    def _longest_waiter(self, waiters: list[int]) -> int:
+        """A replay's calls are all issued at once, so among those it is the one that got least far."""
+        longest = max(waiters, key=self._accounts.waited_ns)
+        replaying = [rank for rank in waiters if self._waits[rank].call["replay_id"] is not None]
+        return (
+            min(replaying, key=lambda rank: self._waits[rank].call["id"]) if longest in replaying else longest
+        )
 
     def _is_root(self, rank: int) -> bool:
         if rank in self._awaited or rank in self._excused:

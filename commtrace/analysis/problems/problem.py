@@ -85,6 +85,16 @@ class Wording:
         ]
         return ", ".join(filter(None, [text, *context]))
 
+    def replay(self, call: Call) -> str | None:
+        """The replay that holds the call, if one does."""
+        rows = self._tables.replays.filter(pl.col("id").eq_missing(call["replay_id"]), rank=call["rank"])
+        for row in rows.iter_rows(named=True):
+            where = f" at {row['source']}" if row["source"] else ""
+            return (
+                f"a CUDA graph of {counted(row['calls'], 'call')}, which rank {row['rank']} replayed{where}"
+            )
+        return None
+
     def sides(self, calls: Iterable[Call], verb: str) -> list[str]:
         """A line for each set of ranks that made the same call."""
         alike = defaultdict(list)

@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from commtrace.analysis.calls import IS_DONE, IS_POINT_TO_POINT, batches, by_rank, is_op, on_backend
+from commtrace.analysis.calls import (
+    IS_DONE,
+    IS_POINT_TO_POINT,
+    batches,
+    by_rank,
+    group_size,
+    is_op,
+    on_backend,
+)
 from commtrace.analysis.problems.problem import Call, Wording
 from commtrace.tables.schema import Tables
 
@@ -152,12 +160,35 @@ def _unfinished(tables: Tables) -> pl.DataFrame:
     # A call that was rejected at once has no number, and waited for nobody.
     counted = pl.col("seq").is_not_null() | (is_op("recv") & pl.col("peer").is_null())
     wanted = (pending | failed) & counted
-    early = wanted.cum_sum().over("rank") <= _MOST_CALLS_A_RANK
+    early = pl.int_range(pl.len()).over("rank") < _MOST_CALLS_A_RANK
     parts = [tables.collectives.clear()]
     for batch in batches(tables.collectives):
         if not batch.select(IS_DONE.all()).item():
-            parts.append(batch.filter(wanted & (early | waiting)))
-    return pl.concat(parts)
+            parts.append(batch.filter(wanted))
+    calls = pl.concat(parts)
+    return calls.filter(_stands_for_its_replay(tables, calls)).filter(early | waiting)
+
+
+def _stands_for_its_replay(tables: Tables, unfinished: pl.DataFrame) -> pl.Expr:
+    """All of a graph's calls are unfinished at once, and later replays queue up behind them.
+
+    Of a rank's replayed calls on one channel, the first is enough, and the first that some member lacks.
+    """
+    if not unfinished["replay_id"].count():
+        return pl.lit(True)
+    ids = unfinished["match_id"].drop_nulls().implode()
+    seen = tables.collectives.select(pl.col("match_id").filter(pl.col("match_id").is_in(ids))).to_series()
+    members = pl.col("match_id").replace_strict(*seen.value_counts(), default=None, return_dtype=pl.Int64)
+    is_eager = pl.col("replay_id").is_null()
+    channel = pl.struct(
+        "rank",
+        "group",
+        is_eager=is_eager,
+        peer=pl.when(IS_POINT_TO_POINT).then("peer"),
+        sends=is_op("send"),
+        lacks_member=members < group_size(tables.groups),
+    )
+    return is_eager | channel.is_first_distinct()
 
 
 class _Arrivals:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from commtrace.analysis.calls import (
     ALWAYS,
+    IS_BOUNDED,
     IS_DONE,
     IS_POINT_TO_POINT,
     NEVER,
@@ -93,7 +94,7 @@ class _Waits:
         gate = (
             pl.when(pl.col("transfer_ns").is_not_null())
             .then(pl.col("done_ns") - pl.col("transfer_ns"))
-            .when(IS_DONE & supplies & depends & pl.col("rank").is_in(aligned.implode()))
+            .when(IS_DONE & ~IS_BOUNDED & supplies & depends & pl.col("rank").is_in(aligned.implode()))
             .then("done_ns")
         )
         site = pl.struct(pl.col("op", "source", "module").to_physical(), SHARED_NUMEL.alias("numel"))

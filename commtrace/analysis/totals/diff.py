@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from commtrace.analysis.calls import batches, on_backend
+from commtrace.analysis.calls import IS_BOUNDED, batches, on_backend
 from commtrace.analysis.select import Numbers
 from commtrace.analysis.totals.sums import CALL_BYTES, CALL_START
 from commtrace.errors import CommtraceError
@@ -29,6 +29,8 @@ COLUMNS = (
     "issue_ns",
     "start_ns",
     "done_ns",
+    "replay_id",
+    "_bounded",
 )
 
 Figures = dict[str, Fraction | None]  # for one rank and one step; null where unknown
@@ -144,14 +146,22 @@ def _sites(side: Side) -> dict[tuple, _Site]:
     is_chosen = pl.col("rank").is_in(side.ranks)
     if side.steps is not None:
         is_chosen &= pl.col("step").is_in(side.steps)
-    time = pl.when(~on_backend(side.tables.groups, "fake")).then(pl.col("done_ns") - CALL_START)
+    time: pl.Expr = pl.when(~on_backend(side.tables.groups, "fake")).then(pl.col("done_ns") - CALL_START)
+    if side.tables.replays.height:
+        # The sites add up to the total, so calls that have only their replay's span share it evenly.
+        time = pl.when(IS_BOUNDED).then(time // IS_BOUNDED.sum().over("rank", "replay_id")).otherwise(time)
     sums = (
         pl.when(amount.count() > 0).then(amount.cast(pl.Int128).sum()).alias(name)
-        for name, amount in (("bytes", CALL_BYTES), ("time_ns", time))
+        for name, amount in (("bytes", CALL_BYTES), ("time_ns", pl.col("time_ns")))
     )
     measures = [pl.len().alias("calls"), *sums]
     rows = pl.concat(
-        batch.lazy().filter(is_chosen).group_by(*_WHAT, *_WHERE, maintain_order=True).agg(measures).collect()
+        batch.lazy()
+        .filter(is_chosen)
+        .with_columns(time_ns=time)
+        .group_by(*_WHAT, *_WHERE, maintain_order=True)
+        .agg(measures)
+        .collect()
         for batch in batches(side.tables.collectives)
     ).with_columns(pl.col("cause_detail").cast(pl.String).str.replace_all(r"\b\d+\b", "*"))
 

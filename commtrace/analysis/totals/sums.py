@@ -1,6 +1,7 @@
 """Calls, bytes and time, added up over the run and given for one rank.
 
 A row's figures are the mean over the `ranks` that made such calls. Times are null when no call has one.
+Replayed calls that have no times of their own add their replay's span to a row once, which bounds them all.
 """
 
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.calls import ALWAYS, NEVER, batches, integers
+from commtrace.analysis.calls import ALWAYS, IS_BOUNDED, NEVER, batches, integers
 from commtrace.tables.schema import Tables
 
 # The larger of what a rank supplies and what it gets, which is the size that nccl-tests reports.
@@ -18,6 +19,10 @@ CALL_START = pl.coalesce("start_ns", "issue_ns")
 
 _CALL_TIME = pl.col("done_ns") - CALL_START
 _IS_BOUND = ~pl.col("done_exact") & pl.col("done_ns").is_not_null()
+_REPLAY_SPAN = {
+    "_replay": pl.when(IS_BOUNDED).then("replay_id"),
+    "_span": pl.when(IS_BOUNDED).then(_CALL_TIME),
+}
 _MODULES = pl.col("module").drop_nulls().unique().alias("modules")
 
 _CALL_KEYS = ("op", "group", "mesh_dim", "cause", "cause_detail", "phase", "module", "source")
@@ -32,15 +37,22 @@ def rows_of_rank(table: pl.DataFrame, rank: int, last: int | None = None) -> pl.
 
 def subtotals(tables: Tables) -> pl.DataFrame:
     """The one pass over the calls: a row for each rank and kind of call, from which `totals_by` adds up."""
-    measures = {"bytes": CALL_BYTES, "time_ns": _CALL_TIME, "blocked_ns": pl.col("blocked_ns")}
+    own_time = pl.when(~IS_BOUNDED).then(_CALL_TIME)
+    measures = {"bytes": CALL_BYTES, "time_ns": own_time, "blocked_ns": pl.col("blocked_ns")}
     if "wait_for_peers_ns" in tables.collectives.columns:
         measures["wait_for_peers_ns"] = pl.col("wait_for_peers_ns")
     return pl.concat(
-        block.lazy()
-        .select("rank", *_CALL_KEYS, "_code", is_bound=_IS_BOUND, **measures)
-        .group_by("rank", *_CALL_KEYS)
-        .agg(pl.col("_code").first(), pl.col("is_bound").any(), *map(_sum, measures), calls=pl.len())
-        .collect()
+        _by_rank_and(
+            _CALL_KEYS,
+            block.select("rank", *_CALL_KEYS, "_code", **_REPLAY_SPAN, is_bound=_IS_BOUND, **measures),
+            tables.replays,
+            [
+                pl.col("_code").first(),
+                pl.col("is_bound").any(),
+                *map(_sum, measures),
+                pl.len().alias("calls"),
+            ],
+        )
         for block in batches(tables.collectives)
     )
 
@@ -84,7 +96,7 @@ def redistribution_totals(tables: Tables) -> pl.DataFrame:
         calls = (
             rows_of_rank(tables.collectives, ranks[0], ranks[-1]) if len(ranks) else tables.collectives[:0]
         )
-        parts.append(_redistribution_subtotals(block, calls))
+        parts.append(_redistribution_subtotals(block, calls, tables.replays))
     rows = pl.concat(parts)
     rows = rows.with_columns(_without_numbers(rows["module"]).alias("_layer"))
     has_one_shape = pl.col("_least_shape").min() == pl.col("_most_shape").max()
@@ -93,31 +105,71 @@ def redistribution_totals(tables: Tables) -> pl.DataFrame:
     return totals.with_columns(shape=rows["shape"].gather(totals["_row"])).drop("_row", "_layer")
 
 
-def _redistribution_subtotals(redistributions: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    keys = ("rank", *_REDISTRIBUTION_KEYS, "module")
-    costs = _own_costs(redistributions, calls)
-    totals = (
-        redistributions.select(*keys, _shape=pl.col("shape").hash())
-        .hstack(costs)
-        .with_row_index("_row")
-        .group_by(keys)
-        .agg(
-            pl.len().alias("count"),
-            pl.col("calls", "bytes").sum(),
-            *map(_sum, ("time_ns", "inside_ns", "outside_ns")),
-            pl.col("is_bound").any(),
-            pl.col("_row").first(),
-            _least_shape=pl.col("_shape").min(),
-            _most_shape=pl.col("_shape").max(),
-        )
+def _by_rank_and(
+    keys: Sequence[str], rows: pl.DataFrame, replays: pl.DataFrame, sums: Sequence[pl.Expr]
+) -> pl.DataFrame:
+    """The `sums` of whole ranks' `rows`, which have the columns of `_REPLAY_SPAN` too.
+
+    Where there are replays, each `_graph` has its own rows. `_spans` adds up each of their replays' spans
+    once, and `_graph_spans` does so for all the graph's rows together.
+    """
+    if replays.is_empty():
+        return rows.group_by("rank", *keys).agg(sums)
+    graphs = replays.select("rank", _replay="id", _graph="graph")
+    rows = rows.join(graphs, ["rank", "_replay"], "left")
+    spans = rows.drop_nulls("_span").group_by("rank", "_graph", "_replay").agg(pl.max("_span"))
+    whole = spans.group_by("rank", "_graph").agg(_graph_spans=pl.sum("_span"))
+    once = pl.when(pl.col("_span") > 0).then("_span").filter(pl.col("_replay").is_first_distinct())
+    totals = rows.group_by("rank", "_graph", *keys).agg(*sums, _spans=once.sum())
+    return totals.join(whole, ["rank", "_graph"], "left")
+
+
+def _with_spans(rows: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
+    """Adds the replays' spans to the times, scaled so that rows with equal `keys` hold each at most once."""
+    together = pl.col("_spans").sum().over("rank", "_graph", *keys)
+    share = pl.when(pl.col("_spans") > 0).then(
+        pl.col("_spans") * (pl.col("_graph_spans") / together).clip(0, 1)
     )
+    return rows.with_columns(
+        pl.coalesce(pl.col(name) + share, name, share).alias(name)
+        for name in ("time_ns", "inside_ns")
+        if name in rows.columns
+    )
+
+
+def _redistribution_subtotals(
+    redistributions: pl.DataFrame, calls: pl.DataFrame, replays: pl.DataFrame
+) -> pl.DataFrame:
+    keys = (*_REDISTRIBUTION_KEYS, "module")
+    rows = (
+        redistributions.select("rank", *keys, _shape=pl.col("shape").hash())
+        .hstack(_own_costs(redistributions, calls))
+        .with_row_index("_row")
+    )
+    sums = [
+        pl.len().alias("count"),
+        pl.col("calls", "bytes").sum(),
+        *map(_sum, ("time_ns", "inside_ns", "outside_ns")),
+        pl.col("is_bound").any(),
+        pl.col("_row").first(),
+        pl.col("_shape").min().alias("_least_shape"),
+        pl.col("_shape").max().alias("_most_shape"),
+    ]
+    totals = _by_rank_and(keys, rows, replays, sums)
     return totals.with_columns(shape=redistributions["shape"].gather(totals["_row"])).drop("_row")
 
 
 def _own_costs(redistributions: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
     """A row for each redistribution. Its times are null until it and all its calls have ended."""
     calls = calls.select(
-        "rank", "done_ns", id="redistribution_id", start_ns=CALL_START, bytes=CALL_BYTES, is_bound=_IS_BOUND
+        "rank",
+        "done_ns",
+        id="redistribution_id",
+        # A bounded call has no time of its own. Its replay's span is added later.
+        start_ns=pl.when(IS_BOUNDED).then("done_ns").otherwise(CALL_START),
+        _span=_REPLAY_SPAN["_span"],
+        bytes=CALL_BYTES,
+        is_bound=_IS_BOUND,
     ).drop_nulls("id")
     # Both tables are in order, so a search finds each call's cause several times as fast as a join.
     key = pl.col("rank").cast(pl.Int64) * (1 << 40) + pl.col("id")
@@ -142,9 +194,12 @@ def _own_costs(redistributions: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFra
     is_over = (each((done - start).is_null()) == 0) & outside.is_not_null()
     times = {"time_ns": inside + outside, "inside_ns": inside, "outside_ns": outside}
     counts = pl.DataFrame({"calls": np.bincount(rows, minlength=len(keys)), "bytes": each(calls["bytes"])})
+    span = each(calls["_span"], np.maximum)
     return counts.with_columns(
         (pl.when(is_over).then(time).alias(name) for name, time in times.items()),
         is_bound=each(calls["is_bound"]) > 0,
+        _replay=pl.when(span > 0).then(redistributions["replay_id"]),
+        _span=pl.when(span > 0).then(span),
     )
 
 
@@ -153,6 +208,8 @@ def _for_one_rank(rows: pl.DataFrame, keys: Sequence[str], details: Sequence[pl.
     amounts = ["bytes", *(name for name in rows.columns if name.endswith("_ns"))]
     # Sums over a thousand ranks can outgrow an integer column.
     rows = rows.with_columns(pl.col(*counts, *amounts).cast(pl.Float64))
+    if "_spans" in rows.columns:
+        rows = _with_spans(rows, keys)
     totals = rows.group_by(keys).agg(
         *details,
         pl.col("rank").n_unique().alias("ranks"),

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.calls import NEVER, is_op, match_count
+from commtrace.analysis.calls import IS_BOUNDED, NEVER, is_op, match_count
 from commtrace.analysis.totals.sums import CALL_START
 from commtrace.tables.schema import Tables
 
@@ -21,11 +21,15 @@ _LEAVES, _ENTERS, _IS_LATE, _PLACE = 1, 2, 4, 8
 
 
 def call_end(ranks: pl.DataFrame) -> pl.Expr:
-    """A pending call is drawn up to its rank's last sign of life, unless nobody will ever learn its end."""
+    """A pending call is drawn up to its rank's last sign of life, unless nobody will ever learn its end.
+
+    A bounded call is an instant at the start of its replay, whose own slice shows the span.
+    """
     is_open = (pl.col("status") == "pending") & ~pl.col("_abandoned").fill_null(False)
     alive = ranks.select("rank", "end_ns").unique("rank")
     until = pl.col("rank").replace_strict(alive["rank"], alive["end_ns"], default=None, return_dtype=pl.Int64)
-    return pl.max_horizontal(CALL_START, pl.coalesce("done_ns", pl.when(is_open).then(until)))
+    end = pl.coalesce("done_ns", pl.when(is_open).then(until))
+    return pl.max_horizontal(CALL_START, pl.when(~IS_BOUNDED).then(end))
 
 
 class Chains:
@@ -81,7 +85,8 @@ def _linked(calls: pl.DataFrame) -> pl.DataFrame:
     """The `row` and `link` of each call that has an arrow."""
     # Members are chained in order of arrival, so that arrows end at the late rank. A recv follows its send.
     members = (
-        calls.select("row", "match_id", "end_ns", start_ns=CALL_START, is_recv=is_op("recv"))
+        calls.filter(~IS_BOUNDED)
+        .select("row", "match_id", "end_ns", start_ns=CALL_START, is_recv=is_op("recv"))
         .drop_nulls("start_ns")
         .sort("match_id", "is_recv", "start_ns", "row")
         .with_row_index("position")

@@ -1,4 +1,4 @@
-"""Lays a run out as a timeline: each rank's steps, threads, calls in flight, and the arrows between them.
+"""Lays a run out as a timeline: each rank's steps, threads, replays, calls in flight, and the arrows.
 
 A first pass over a rank notes only when each window's part of each track begins. A track's slices are then
 made window by window, as the writer asks for them.
@@ -25,6 +25,7 @@ def lay_out(tables: Tables, extra_tracks: Iterable[Track] = ()) -> Timeline:
     """`extra_tracks` go below their rank's own, in the order given."""
     extras = defaultdict(list)
     starts = [calls.select(CALL_START.min()).item() for _, calls in windows(tables.collectives)]
+    starts += [tables.replays.select(CALL_START.min()).item()]
     starts += [tables.redistributions["start_ns"].min(), tables.steps["start_ns"].min()]
     for track in extra_tracks:
         extras[track.rank].append(track)
@@ -48,11 +49,11 @@ def _rank(tables: Tables, rank: int, chains: Chains, extra_tracks: list[Track]) 
     threads = [place for place in pieces if place.on_thread]
     threads.sort(key=lambda place: min(piece.start_ns for piece in pieces[place]))
     in_flight = sorted((place for place in pieces if not place.on_thread), key=lambda place: place.name)
-    arguments = Arguments([slices.causes, slices.calls])
+    arguments = Arguments(slices.sources)
     tracks = [
         _steps(tables.steps.filter(rank=rank), slices),
         *(
-            Lanes(place.name, in_lanes(pieces[place], arguments, place.on_thread))
+            Lanes(place.name, in_lanes(pieces[place], arguments, place.on_thread or place.replayed))
             for place in threads + in_flight
         ),
         *map(_extra, extra_tracks),
@@ -79,9 +80,14 @@ def _survey(slices: RankSlices) -> tuple[dict[Place, list[Piece[Slices]]], list[
     for place, own in shares.items():
         for share in merged(own):
             pieces[place].append(Piece(share.start_ns, partial(slices.call_slices, share.rows, place)))
+    for first, replays in windows(slices.replays):
+        start_ns = replays.select(CALL_START.min()).item()
+        pieces[Place(False, replayed=True)].append(Piece(start_ns, partial(slices.replay_slices, first)))
     for first, causes in windows(slices.causes):
-        end = first + causes.height
-        outliving = [window for window, (low, high) in outlived.items() if low < end and high >= first]
+        row = slices.replays.height + first
+        outliving = [
+            window for window, (low, high) in outlived.items() if low < row + causes.height and high >= row
+        ]
         starts = causes.group_by("thread", maintain_order=True).agg(_START.min()).drop_nulls("start_ns")
         for thread, start_ns in starts.iter_rows():
             make = partial(slices.cause_slices, first, thread, outliving)

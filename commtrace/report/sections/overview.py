@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 from rich.console import RenderableType
 
+from commtrace.analysis.calls import IS_BOUNDED
 from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.report import terminal
 from commtrace.report.sections import Report, Subject, listed
@@ -25,6 +26,11 @@ def summarise(subject: Subject) -> Report:
     for (message,), raised in tables.ranks.filter(state="raised").group_by("message", maintain_order=True):
         if not any(message in note for note in notes if message):
             notes.append(f"The job raised on {name_ranks(raised['rank'])}: {message}")
+    if bounded := tables.collectives.select(IS_BOUNDED.sum()).item():
+        notes.append(
+            f"For {counted(bounded, 'replayed call')}, only the span of the CUDA graph's replay is known. "
+            "Each total counts such a span once, as a bound, and waits for peers in it are unknown."
+        )
     if not subject.timed:
         notes.append("Times are left out, because the fake backend moves no data.")
     return {
