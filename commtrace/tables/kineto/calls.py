@@ -1,13 +1,13 @@
 """Joins the events that describe one call: its operator, its record, its backend's span and its kernels."""
 
 from bisect import bisect_right
-from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Container, Iterator
 
 import msgspec
 import numpy as np
 
-from commtrace.tables.kineto.events import Kind, Span, Thread, Trace
+from commtrace.tables.kineto.events import NCCL_KERNEL, Kind, Span, Thread, Trace
 from commtrace.tables.kineto.names import op_of, op_of_kernel
 
 # NCCL records these too, but they are not collectives.
@@ -24,18 +24,26 @@ class Call(msgspec.Struct, gc=False):
     backend: tuple[Span, ...] = ()
     kernels: tuple[Span, ...] = ()
     launch: int | None = None  # for a kernel with no call on the host
+    fallbacks: tuple["Call", ...] = ()  # the c10d calls inside a symmetric memory operator
+
+    @property
+    def issue(self) -> int:
+        return self.span.start if self.launch is None else self.launch
 
     @property
     def operator(self) -> Span | None:
-        return self.span if self.span.kind is Kind.OPERATOR else None
+        return self.span if self.span.kind in (Kind.OPERATOR, Kind.SYMMETRIC) else None
 
 
-def find_calls(trace: Trace) -> tuple[list[Call], int]:
-    """The calls in the order they were issued, and the number of communication kernels that have none."""
+def find_calls(trace: Trace, claimed: Container[int]) -> tuple[list[Call], int]:
+    """The calls in the order they were issued, and the number of communication kernels that have none.
+
+    Kernels whose correlation ids are `claimed` belong to symmetric memory's operators, and are left out.
+    """
     calls, loose = _nest(trace.communication())
     calls += _join_workers(calls, loose)
     calls.sort(key=lambda call: call.span.start)
-    orphans = list(_join_kernels(trace, calls))
+    orphans = list(_join_kernels(trace, calls, claimed))
     # A record with no metadata and no work inside is a wait.
     calls = [call for call in calls if call.operator or call.record or call.backend or call.kernels]
     for call in calls:
@@ -43,10 +51,25 @@ def find_calls(trace: Trace) -> tuple[list[Call], int]:
             call.op = op_of(call.backend[0].name) if call.backend else op_of_kernel(call.kernels[0].name)
 
     # Graph replays and direct NCCL calls have only a kernel. One with no launch began before the trace.
-    kept = [orphan for orphan in orphans if orphan.launch is not None or not calls]
+    has_calls = bool(calls or trace.spans[Kind.SYMMETRIC])
+    kept = [orphan for orphan in orphans if orphan.launch is not None or not has_calls]
     calls += kept
-    calls.sort(key=lambda call: call.span.start if call.launch is None else call.launch)
+    calls.sort(key=lambda call: call.issue)
     return calls, len(orphans) - len(kept)
+
+
+def unexplained_kernels(trace: Trace, calls: list[Call]) -> Counter[str]:
+    """Other libraries' communication kernels that none of the `calls` launched, by name."""
+    kernels, threads = trace.spans[Kind.LIBRARY], list(trace.threads)
+    if not kernels:
+        return Counter()
+    by_thread = _by_thread(calls)
+    launches = trace.launches(np.array([kernel.correlation or -1 for kernel in kernels], np.float64))
+    return Counter(
+        kernel.name
+        for kernel, thread, time in zip(kernels, *(column.tolist() for column in launches), strict=True)
+        if thread < 0 or _running(by_thread.get(threads[thread], []), time) is None
+    )
 
 
 def _nest(spans: list[Span]) -> tuple[list[Call], list[Span]]:
@@ -58,7 +81,7 @@ def _nest(spans: list[Span]) -> tuple[list[Call], list[Span]]:
         if span.name.endswith(":coalesced") or (isinstance(name, str) and name in _BOOKKEEPING):
             continue
         stack = stacks[span.thread]
-        while stack and not _begins_inside(span, stack[-1].span):
+        while stack and not begins_inside(span, stack[-1].span):
             stack.pop()
         record = span if span.kind is Kind.RECORD and isinstance(name, str) else None
         if span.kind is Kind.OPERATOR or (span.kind is Kind.RECORD and not stack):
@@ -74,7 +97,7 @@ def _nest(spans: list[Span]) -> tuple[list[Call], list[Span]]:
     return calls, loose
 
 
-def _begins_inside(span: Span, outer: Span) -> bool:
+def begins_inside(span: Span, outer: Span) -> bool:
     """Old traces count whole microseconds, so a span can begin at the very end of the one that holds it."""
     return span.start < outer.end or span.end <= outer.end
 
@@ -116,7 +139,7 @@ def _awaiting(queue: deque[Call], span: Span) -> Call | None:
     return queue[0] if queue else None
 
 
-def _join_kernels(trace: Trace, calls: list[Call]) -> Iterator[Call]:
+def _join_kernels(trace: Trace, calls: list[Call], claimed: Container[int]) -> Iterator[Call]:
     """Gives each communication kernel to the call that launched it, and yields a call for each other one.
 
     The launch's time and thread decide. `External id` is only the fallback: old traces fill it wrongly.
@@ -126,27 +149,25 @@ def _join_kernels(trace: Trace, calls: list[Call]) -> Iterator[Call]:
         return
     threads = list(trace.threads)
     launches = trace.launches(np.array([kernel.correlation or -1 for kernel in kernels], np.float64))
-    by_thread: dict[Thread, list[Call]] = defaultdict(list)
-    by_id = {}
+    by_thread, by_id = _by_thread(calls), {}
     for call in calls:
-        by_thread[call.span.thread].append(call)
         by_id.update({span.external_id: call for span in (call.span, call.record, *call.backend) if span})
 
     unowned = []
     for kernel, thread, time in zip(kernels, *(column.tolist() for column in launches), strict=True):
         # Some versions give launches another id for the thread than they give its operators.
         neighbours = by_thread.get(threads[thread], calls) if thread >= 0 else []
-        owner = next((call for call in _latest(neighbours, time) if time <= call.span.end), None)
+        owner = _running(neighbours, time)
         if owner is None and kernel.external_id not in (None, kernel.correlation):
             owner = by_id.get(kernel.external_id)
-        if owner is None:
-            unowned.append((kernel, neighbours, time if thread >= 0 else None))
-        else:
+        if owner is not None:
             owner.kernels += (kernel,)
+        elif kernel.correlation not in claimed:
+            unowned.append((kernel, neighbours, time if thread >= 0 else None))
 
     for kernel, neighbours, time in sorted(unowned, key=lambda launch: launch[2] or 0):
-        is_replay = kernel.correlation in trace.graph_launches
-        batch = [] if time is None or is_replay else _batch(neighbours, time)
+        may_be_batch = kernel.correlation not in trace.graph_launches and NCCL_KERNEL.match(kernel.name)
+        batch = _batch(neighbours, time) if time is not None and may_be_batch else []
         for call in batch:
             call.kernels = (kernel,)
         if not batch:
@@ -154,6 +175,18 @@ def _join_kernels(trace: Trace, calls: list[Call]) -> Iterator[Call]:
             record = kernel if isinstance(name, str) else None
             op = op_of(name) if record else op_of_kernel(kernel.name)
             yield Call(kernel, op, record, kernels=(kernel,), launch=time)
+
+
+def _by_thread(calls: list[Call]) -> dict[Thread, list[Call]]:
+    by_thread = defaultdict(list)
+    for call in calls:
+        by_thread[call.span.thread].append(call)
+    return by_thread
+
+
+def _running(calls: list[Call], time: int) -> Call | None:
+    """The innermost of a thread's calls that it was in at `time`."""
+    return next((call for call in _latest(calls, time) if time <= call.span.end), None)
 
 
 def _latest(calls: list[Call], time: int, limit: int = _LOOK_BACK) -> Iterator[Call]:

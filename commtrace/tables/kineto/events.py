@@ -15,6 +15,7 @@ import numpy as np
 from commtrace.errors import CommtraceError
 from commtrace.tables.kineto import document
 from commtrace.tables.kineto.document import Event, NotATraceError
+from commtrace.tables.kineto.names import symmetric_operation
 from commtrace.tables.kineto.scopes import STEP, is_scope
 
 Thread = tuple[int | str | None, int | str | None]  # pid and tid
@@ -24,7 +25,14 @@ _HOST_CATEGORIES = {"cpu_op", "user_annotation", "Operator", "operator", None}
 _KERNEL_CATEGORIES = {"kernel", "Kernel"}
 _LAUNCH_CATEGORIES = {"cuda_runtime", "cuda_driver", "xpu_runtime", "privateuse1_runtime", "Runtime"}
 _BACKEND_SPAN = re.compile(r"(nccl|ncclx|gloo|xccl|mpi|ucc|hccl):(?!:)")
-_COMMUNICATION_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl).*[Kk]ernel")
+NCCL_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl).*[Kk]ernel")
+_SYMMETRIC_KERNEL = re.compile(r"\b(multimem|one_shot|two_shot)_\w*(reduce|gather)\w*_kernel")
+# These communicate too, but one kernel is not one collective: symmetric memory's signals, NVSHMEM, DeepEP,
+# and the all-reduces of vLLM and TensorRT-LLM.
+_LIBRARY_KERNEL = re.compile(
+    r"(symmetric_memory|\(anonymous namespace\))::(barrier|put_signal|wait_signal)_kernel"
+    r"|\b(nvshmem|deep_ep::|cross_device_reduce_|allreduce_fusion_kernel)"
+)
 _NOT_COMPUTATION = re.compile(r"Memset|dma|.*(Memcpy|Sync)")
 MAX_MICROSECONDS = 4e15
 MOST_REMEMBERED = 4096  # kinds of call; a job whose sizes always change must not fill the memory
@@ -32,13 +40,15 @@ MOST_REMEMBERED = 4096  # kinds of call; a job whose sizes always change must no
 
 class Kind(Enum):
     OPERATOR = auto()  # c10d::allreduce_
+    SYMMETRIC = auto()  # symm_mem::one_shot_all_reduce
     RECORD = auto()  # record_param_comms
     BACKEND = auto()  # nccl:all_reduce
     SCOPE = auto()
     STEP = auto()
     WINDOW = auto()  # the whole profile
     LAUNCH = auto()
-    COMMUNICATION = auto()
+    COMMUNICATION = auto()  # a kernel that runs a call
+    LIBRARY = auto()  # any other kernel that communicates
     COMPUTATION = auto()
     OTHER = auto()
 
@@ -97,13 +107,17 @@ def _classify(category: str | None, name: str) -> Kind:
     if category in _LAUNCH_CATEGORIES:
         return Kind.LAUNCH if "Launch" in name or "Enqueue" in name else Kind.OTHER
     if category in _KERNEL_CATEGORIES:
-        if _COMMUNICATION_KERNEL.match(name):
+        if NCCL_KERNEL.match(name) or _SYMMETRIC_KERNEL.search(name):
             return Kind.COMMUNICATION
+        if _LIBRARY_KERNEL.search(name):
+            return Kind.LIBRARY
         return Kind.OTHER if _NOT_COMPUTATION.match(name) else Kind.COMPUTATION
     if category not in _HOST_CATEGORIES:
         return Kind.WINDOW if category == "Trace" else Kind.OTHER
     if name.startswith("c10d::") and name != "c10d::check_for_nan":
         return Kind.OPERATOR
+    if symmetric_operation(name):
+        return Kind.SYMMETRIC
     if name == "record_param_comms":
         return Kind.RECORD
     if _BACKEND_SPAN.match(name):
@@ -204,7 +218,7 @@ class Trace:
                     if "Graph" in event.name:
                         self.graph_launches.add(correlation)
                 continue
-            if kind is computation or kind is Kind.COMMUNICATION:
+            if kind is computation or kind in (Kind.COMMUNICATION, Kind.LIBRARY):
                 correlation = self._ids(event).correlation or -1
                 self._kernels.extend((correlation, kind is not computation, event.ts, max(event.dur, 0)))
             if kind is not computation:

@@ -1,6 +1,7 @@
 """Reads the traces of one run, a file for each rank."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -148,3 +149,10 @@ def _about_gaps(ranks: list[RankTables], collectives: pl.DataFrame) -> Iterator[
         yield f"The trace holds no kernel or other end for {counted(count, 'call')}."
     if count := sum(rank.kernels_without_call for rank in ranks):
         yield f"The trace holds no call or launch for {counted(count, 'communication kernel')}."
+    if kernels := sum((rank.library_kernels for rank in ranks), Counter[str]()):
+        ((commonest, _),) = kernels.most_common(1)
+        name = re.split(r"[(<]", commonest.removeprefix("void ").replace("(anonymous namespace)::", ""))[0]
+        yield (
+            f"Some communication has no rows: the trace holds no call for "
+            f"{counted(kernels.total(), 'kernel')} of other libraries, such as {name}."
+        )

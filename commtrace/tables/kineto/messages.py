@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from commtrace.tables.kineto.calls import Call
 from commtrace.tables.kineto.events import MOST_REMEMBERED, NO_ARGUMENTS, Arguments
 from commtrace.tables.kineto.groups import Groups
-from commtrace.tables.kineto.names import dtype_of
+from commtrace.tables.kineto.names import SYMMETRIC_MEMORY, dtype_of, is_fused, symmetric_operation
 from commtrace.tables.kineto.values import count_of, counts_of, item_of
 
 _MAX_ELEMENTS = 1 << 58  # the bytes must fit too
@@ -36,6 +36,19 @@ _POSITIONS = {
     "recv": _Positions(None, 0, peer=2, tag=3),
 }
 _ANY_SOURCE = _Positions(None, 0, tag=2)
+# By a word in a symmetric memory operator's name. The first that fits wins, and the rest give only an input.
+_SYMMETRIC_POSITIONS = {
+    "vdev": _Positions(),  # its tensors are buffers, and the sizes are on the device
+    "multi_root": _Positions(0),
+    "tile_reduce": _Positions(0, peer=2),
+    "one_shot_reduce": _Positions(0, peer=2),
+    "broadcast": _Positions(0, peer=1),
+    "multimem_all_gather": _Positions(0, 2),
+    "reduce_scatter_out": _Positions(0, 3),
+    "reduce_scatter_offset": _Positions(0, 1),
+    "all_to_all": _Positions(0, 1),
+    "_get": _Positions(None, 0),
+}
 _OUT_SPLITS, _IN_SPLITS = 3, 4  # of alltoall_base_
 
 
@@ -48,6 +61,8 @@ class Messages:
 
     def describe(self, call: Call) -> dict[str, Any]:
         """Columns of the collectives table. `group` is still a `GroupKey`."""
+        if len(call.fallbacks) == 1 and call.fallbacks[0].op == call.op:
+            return self.describe(call.fallbacks[0]) | {"operator": call.span.name}
         spans = (call.operator, call.record, call.backend[0] if call.backend else None)
         arguments = [span.arguments if span else NO_ARGUMENTS for span in spans]
         name = call.operator.name if call.operator else None
@@ -61,6 +76,8 @@ class Messages:
     def _describe(
         self, op: str, name: str | None, operator: Arguments, record: Arguments, backend: Arguments
     ) -> dict[str, Any]:
+        if name and name.startswith(SYMMETRIC_MEMORY):
+            return self._describe_symmetric(op, name, operator, record)
         at = _ANY_SOURCE if name == "c10d::recv_any_source_" else _POSITIONS.get(op, _Positions())
         group, members, size = self._groups.of(record)
         peer = (
@@ -97,8 +114,7 @@ class Messages:
             ("out", received, record.out_splits, outputs, _OUT_SPLITS),
         ):
             total = count_of(total, below=_MAX_ELEMENTS)
-            columns[f"{side}_numel"] = total
-            columns[f"{side}_bytes"] = total if not total else width and total * width
+            columns |= _amounts(side, total, width)
             splits = counts_of(listed)
             if name == "c10d::alltoall_":
                 splits = splits or tensors
@@ -108,6 +124,43 @@ class Messages:
                 splits = [1] * size
             columns[f"{side}_splits"] = _in_elements(splits, total, size)
         return columns
+
+    def _describe_symmetric(
+        self, op: str, name: str, operator: Arguments, record: Arguments
+    ) -> dict[str, Any]:
+        """A profile holds no string argument, so only a fallback's `record` can name the group."""
+        at = next((at for word, at in _SYMMETRIC_POSITIONS.items() if word in name), _Positions(0))
+        group, members, size = self._groups.of(record)
+        shapes = operator.input_shapes
+        supplied, received = (_total(_sizes(item_of(shapes, position))) for position in at[:2])
+        dtype, width = dtype_of(item_of(operator.input_types, 0)) or (None, None)
+        if is_fused(name) and op == "reduce_scatter":  # it sends the product
+            left, right = (counts_of(item_of(shapes, position)) for position in range(2))
+            supplied = math.prod(left[:-1]) * right[-1] if left and right else None
+            dtype, width = (None, None) if "scaled" in name else (dtype, width)
+        if op == "reduce_scatter" and received is None and supplied is not None and size:
+            received = supplied // size
+        if op == "custom":
+            supplied, received = (supplied, 0) if symmetric_operation(name) == "put" else (0, received)
+        supplied, received = _conventional(op, supplied, received, size, None)
+        return {
+            "group": group,
+            "op": op,
+            "operator": name,
+            "dtype": dtype,
+            "peer": _peer(op, NO_ARGUMENTS, item_of(operator.input_values, at.peer), members),
+            # The others run in the caller's stream, and hold up whatever follows in it.
+            "is_async": is_fused(name) or "low_contention" in name,
+            **_amounts("in", count_of(supplied, below=_MAX_ELEMENTS), width),
+            **_amounts("out", count_of(received, below=_MAX_ELEMENTS), width),
+        }
+
+
+def _amounts(side: str, elements: int | None, width: int | None) -> dict[str, int | None]:
+    return {
+        f"{side}_numel": elements,
+        f"{side}_bytes": elements if not elements else width and elements * width,
+    }
 
 
 def _peer(op: str, record: Arguments, argument: Any, members: tuple[int, ...] | None) -> int | None:

@@ -22,6 +22,12 @@ _KNOWN_NAME = re.compile(
     rf"(?:monitored|sparse)?({'|'.join(_OPS)})(?:v|base|oop|single|anysource|intotensor|tensor|coalesced)*"
 )
 
+SYMMETRIC_MEMORY = "symm_mem::"
+# Whole words, or `_async_input_mm` would be a put. Puts and gets have no call at their other end to match.
+_SYMMETRIC_OP = re.compile(
+    r"(?<![a-z])(all_reduce|all_gather|reduce_scatter|all_to_all|broadcast|reduce|put|get(?!_remote))(?![a-z])"
+)
+
 # A type's name and size, then how record_param_comms and the shapes spell it.
 _DTYPES: list[tuple[Any, ...]] = [
     ("bool", 1, "Bool"),
@@ -44,9 +50,22 @@ _DTYPES: list[tuple[Any, ...]] = [
 _BY_SPELLING = {spelling.lower(): (row[0], row[1]) for row in _DTYPES for spelling in (row[0], *row[2:])}
 
 
+def symmetric_operation(name: str) -> str | None:
+    """Such as `all_gather` or `put`, if `name` is a symmetric memory operator that communicates."""
+    found = _SYMMETRIC_OP.search(name) if name.startswith(SYMMETRIC_MEMORY) else None
+    return found[1] if found else None
+
+
+def is_fused(name: str) -> bool:
+    """Whether the operator computes while it communicates, as asynchronous tensor parallelism does."""
+    return name.startswith(f"{SYMMETRIC_MEMORY}fused_")
+
+
 @cache
 def op_of(name: str) -> str:
     """For `c10d::allreduce_`, `nccl:send 0->1`, `all_to_allv` and the like."""
+    if word := symmetric_operation(name):
+        return _OPS.get(word.replace("_", ""), "custom")
     letters = re.sub(r"[^a-z]", "", name.rpartition(":")[2].lower())
     known = _KNOWN_NAME.fullmatch(letters)
     return _OPS[known[1]] if known else "custom"
@@ -54,7 +73,7 @@ def op_of(name: str) -> str:
 
 @cache
 def op_of_kernel(name: str) -> str:
-    letters = name.partition("(")[0].lower().replace("_", "")
+    letters = name.replace("(anonymous namespace)", "").partition("(")[0].lower().replace("_", "")
     if "sendrecv" in letters:  # also runs all-to-all, gather and scatter
         return "custom"
     return next((op for word, op in _OPS.items() if word in letters), "custom")

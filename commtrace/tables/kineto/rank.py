@@ -11,10 +11,12 @@ import polars as pl
 
 from commtrace.tables import schema
 from commtrace.tables.kineto import scopes
-from commtrace.tables.kineto.calls import Call, find_calls
+from commtrace.tables.kineto.calls import Call, find_calls, unexplained_kernels
 from commtrace.tables.kineto.events import Kind, Span, Thread, Trace
 from commtrace.tables.kineto.groups import GroupKey, Groups, distributed_info
 from commtrace.tables.kineto.messages import Messages
+from commtrace.tables.kineto.names import is_fused
+from commtrace.tables.kineto.symmetric import SymmetricOperators
 from commtrace.tables.kineto.values import count_of
 from commtrace.tables.text import clean
 
@@ -31,7 +33,10 @@ class RankTables:
         self.first_seqs: dict[GroupKey, int | None] = {}
 
         steps = _Steps(trace)
-        calls, self.kernels_without_call = find_calls(trace)
+        symmetric = SymmetricOperators(trace)
+        calls, self.kernels_without_call = find_calls(trace, symmetric.launched)
+        calls = symmetric.absorb(calls)
+        self.library_kernels = unexplained_kernels(trace, calls)
         redistributions = [
             span for span in trace.spans[Kind.SCOPE] if scopes.REDISTRIBUTION.fullmatch(span.name)
         ]
@@ -44,7 +49,7 @@ class RankTables:
             schema.REDISTRIBUTIONS, self._redistribution_rows(trace, steps, redistributions)
         )
         self.steps = _table(schema.STEPS, ({"rank": rank, **row} for row in steps.rows))
-        self.kernels = self._kernel_table(trace, steps)
+        self.kernels = self._kernel_table(trace, steps, symmetric.communicating)
         self.row = self._rank_row(trace)
 
     def _collective_rows(
@@ -80,10 +85,12 @@ class RankTables:
             if (group := row["group"]) is not None:
                 row["group"] = self.group_keys.setdefault(group, len(self.group_keys))
                 pair = (call.op, row["peer"]) if call.op in ("send", "recv") else ()
-                if None not in pair:
+                # A put or a get is made by one member alone, and must not shift its count.
+                is_one_sided = call.span.kind is Kind.SYMMETRIC and call.op == "custom"
+                if None not in pair and not is_one_sided:
                     row["seq"] = counts[row["group"], pair]
                     counts[row["group"], pair] += 1
-                if not pair and row["seq"] == 0:
+                if not pair and row.get("seq") == 0:
                     seq = count_of(call.record.seq) if call.record else None
                     self.first_seqs[group] = seq - 1 if seq else None
             yield row
@@ -108,7 +115,7 @@ class RankTables:
                 "thread": _thread_id(span),
             }
 
-    def _kernel_table(self, trace: Trace, steps: "_Steps") -> pl.DataFrame:
+    def _kernel_table(self, trace: Trace, steps: "_Steps", communicating: set[int]) -> pl.DataFrame:
         correlations, communicates, starts, ends = trace.kernels()
         threads, launches = trace.launches(correlations)
         launched = threads >= 0
@@ -116,7 +123,7 @@ class RankTables:
             launched & (launches < steps.starts[-1]) if len(steps.starts) > 1 else np.ones_like(launched)
         )
         columns = {
-            "is_communication": communicates,
+            "is_communication": communicates | np.isin(correlations, list(communicating)),
             "start_ns": starts + trace.base_ns,
             "end_ns": ends + trace.base_ns,
             "step": np.where(launched, steps.at_each(launches), -1),
@@ -127,7 +134,7 @@ class RankTables:
 
     def _rank_row(self, trace: Trace) -> dict[str, Any]:
         spans = [span for same in trace.spans.values() for span in same]
-        on_host = (span for span in spans if span.kind not in (Kind.COMMUNICATION, Kind.WINDOW))
+        on_host = (span for span in spans if span.kind not in (Kind.COMMUNICATION, Kind.LIBRARY, Kind.WINDOW))
         return {
             "rank": self.rank,
             "host": trace.host,
@@ -147,21 +154,29 @@ class RankTables:
 def _times(call: Call, trace: Trace) -> dict[str, Any]:
     """A kernel's times, or else those of a backend that works on the host."""
     on_host = [span for span in call.backend if span.name.startswith(("gloo", "mpi"))]
-    if call.span.name == "c10d::monitored_barrier_" or (call.op == "custom" and not call.backend):
+    is_users = call.op == "custom" and not call.backend and call.span.kind is not Kind.SYMMETRIC
+    if call.span.name == "c10d::monitored_barrier_" or is_users:
         on_host = [call.span]
     spans = call.kernels or on_host
     if not spans:
         return {"done_exact": False}
     start, end = min(span.start for span in spans), max(span.end for span in spans)
     times = {"start_ns": start + trace.base_ns, "done_ns": end + trace.base_ns, "status": "done"}
+    # Computation lies between a fused operator's kernels, and between the calls of a fallback.
+    is_bound = len(call.fallbacks) > 1 if call.fallbacks else is_fused(call.span.name)
     if call.kernels:
-        device = count_of(call.kernels[0].arguments.device)
-        name = None if device is None else f"cuda:{device}"
-        return {**times, "done_exact": True, "device_ns": end - start, "device": name}
+        devices = (count_of(kernel.arguments.device) for kernel in call.kernels)
+        name = next((f"cuda:{device}" for device in devices if device is not None), None)
+        return {
+            **times,
+            "done_exact": not is_bound,
+            "device_ns": None if is_bound else end - start,
+            "device": name,
+        }
     # Gloo ends the span of a send or a receive only when it is waited for.
     return {
         **times,
-        "done_exact": call.op not in ("send", "recv"),
+        "done_exact": call.op not in ("send", "recv") and not is_bound,
         "device": None if trace.has_devices else "cpu",
     }
 
