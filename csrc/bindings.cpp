@@ -7,6 +7,7 @@
 #include "collectives/device_completion.h"
 #include "collectives/interception.h"
 #include "collectives/profiler_tag.h"
+#include "collectives/symmetric.h"
 #include "session.h"
 
 namespace commtrace {
@@ -63,7 +64,6 @@ void bindSession(py::module_& module) {
              session.endStep(lock, nullptr);
              session.timelines.stepEnded(lock);
            })
-      .def("note", &Session::note)
       .def("string",
            [](Session& session, const std::string& text) { return session.definitions.string(Lock(), text); })
       .def("stack", row(Definition::Stack))
@@ -96,6 +96,23 @@ void bindBatches(py::module_& module) {
       return work.get() == plain ? returned : py::cast(work);
     };
     return py::cpp_function(end, py::is_method(type));
+  });
+}
+
+void bindUnseen(py::module_& module) {
+  const auto note = [](const std::string& text) {
+    if (const auto session = Session::currentUnderGil(); session && !inSymmetricOperator()) {
+      session->note(text);
+    }
+  };
+  module.def("intercept_collectives", interceptCollectives);
+  module.def("note", note);
+  module.def("wrap_with_note", [note](py::object original, py::handle type, std::string text) {
+    const auto noting = [=](const py::args& arguments, const py::kwargs& keywords) {
+      note(text);
+      return original(*arguments, **keywords);
+    };
+    return py::cpp_function(noting, py::is_method(type));
   });
 }
 
@@ -153,6 +170,7 @@ PYBIND11_MODULE(_native, module) {
   commtrace::bindCauses(module);
   commtrace::bindSession(module);
   commtrace::bindBatches(module);
+  commtrace::bindUnseen(module);
   commtrace::bindCustom(module);
   commtrace::offerTracerToExtensions();
 }

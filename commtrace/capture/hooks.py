@@ -17,6 +17,10 @@ def follow_torch(patches: Patches) -> None:
     patches.hook_when_imported("torch.distributed.device_mesh", "DeviceMesh.__init__", hook.MESH_INIT)
     _follow_optimizers(patches)
     _follow_batches(patches)
+    # It defines operators of its own.
+    patches.when_imported(
+        "torch.distributed._symmetric_memory", lambda _: patches.native.intercept_collectives()
+    )
     for module in ("torch.distributed.nn.functional", "torch.distributed._functional_collectives"):
         patches.when_imported(module, lambda _: _follow_differentiable_collectives(patches))
 

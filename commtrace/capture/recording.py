@@ -18,11 +18,13 @@ from commtrace.capture import journal_file
 from commtrace.capture.causes import follow_causes
 from commtrace.capture.compat import torch_internals
 from commtrace.capture.compat.patches import Patches
+from commtrace.capture.compat.versions import warn_once_if_newer
 from commtrace.capture.describer import Describer
 from commtrace.capture.hooks import follow_torch
 from commtrace.capture.limits import check_stall_after, parse_size, refuse_unless_full
 from commtrace.capture.native.loader import load_native
 from commtrace.capture.observer import Observer
+from commtrace.capture.unseen import follow_unseen, note_libraries
 from commtrace.errors import CommtraceError
 
 _HEARTBEAT_PERIOD = 0.5
@@ -38,6 +40,7 @@ class _Capture:
         try:
             follow_torch(self.patches)
             follow_causes(self.patches)
+            follow_unseen(self.patches)
             for mesh in torch_internals.existing_meshes():
                 self.describer.mesh_created(mesh)
         except BaseException:
@@ -81,6 +84,7 @@ class Recording:
 
     def start(self) -> None:
         global _capture
+        warn_once_if_newer()
         load_native()
         with _lock:
             if self.active:
@@ -159,6 +163,7 @@ class Recording:
         capture.recordings.append(self)
         if self._observer is not None:
             capture.describer.observers[self._native] = self._observer
+        note_libraries(capture.patches)
         self.learn_rank()
 
     def _temporary_folder(self) -> Path:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.distributed.tensor import DTensor, Partial
 
+from commtrace.capture.compat.versions import TESTED
 from commtrace.errors import CommtraceError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -21,7 +22,7 @@ def _find(name: str) -> Any:
     except (ImportError, AttributeError) as error:
         raise CommtraceError(
             f"torch {torch.__version__} has no {name.replace(':', '.')}, which commtrace.debug needs; "
-            "use torch 2.11 to 2.14"
+            f"use {TESTED}"
         ) from error
 
 

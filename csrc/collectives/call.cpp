@@ -57,7 +57,11 @@ COMMTRACE_APART std::shared_ptr<Graph> graphCapturing(Session& session, c10::Dev
 Call::Call(Session& session, const CallStack& stack, const Message& message,
            std::shared_ptr<const Group> group, c10d::ProcessGroup* processGroup,
            std::optional<int64_t> ownSeq)
-    : group_(std::move(group)), op_(message.op), peer_(message.peer) {
+    : group_(std::move(group)),
+      op_(message.op),
+      peer_(message.peer),
+      isAsync_(message.isAsync),
+      timedInPart_(message.timedInPart) {
   const auto refinement = refine(session, stack);
   Redistribution* redistribution = Redistribution::running();
   const bool isCompiled = redistribution == nullptr && refinement && refinement->layout;
@@ -175,7 +179,7 @@ void Call::returned(bool over) {
   const Lock lock;
   leaveBackend(lock, false);
   if (over) {
-    markDone(lock, returned_, format::kDoneExact);
+    markDone(lock, returned_, timedInPart_ ? 0 : uint32_t{format::kDoneExact});
   }
 }
 
@@ -209,6 +213,10 @@ void Call::waitEnded(int64_t began, int64_t time) {
 }
 
 void Call::abandoned(const Lock&, const Recording* only) {
+  // On a device, a blocking call needs no wait, even if the backend gives it a Work.
+  if (site_.runsOnDevice && !isAsync_) {
+    return;
+  }
   for (const auto& [recording, slot] : rows_) {
     if (only == nullptr || recording.get() == only) {
       slot.update([](format::Collective& record) { record.flags |= format::kAbandoned; });

@@ -73,6 +73,7 @@ class Call {
   Site site_;
   Op op_;
   int64_t peer_;
+  bool isAsync_, timedInPart_;
   int64_t issued_ = 0;
   int64_t returned_ = 0;
   Rows<format::Collective> rows_;

@@ -36,7 +36,7 @@ struct Outcome {
 // The watchdog reports every call's outcome, up to 100 ms late. False if no report will come.
 bool followWatchdog(c10d::Work& work, const Outcome& outcome) {
   // In this mode NCCL starts no watchdog.
-  static const bool blocks = c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false);
+  const bool blocks = c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false);
   const auto report = [outcome](c10::ivalue::Future& future) {
     const bool hasResult = !future.hasError() && future.constValue().isInt();
     const auto result =
@@ -154,7 +154,7 @@ void hookOnce() {
 void hookDevices() { [[maybe_unused]] static const bool once = (hookOnce(), true); }
 
 DeviceCall::DeviceCall(Session& session, const Message& message, const std::shared_ptr<Call>& call)
-    : isP2P_(message.isP2P()) {
+    : isP2P_(message.isP2P()), isAsync_(message.isAsync) {
   if (call->site().launchesAreSeen) {
     NcclLauncher& launcher = NcclLauncher::ofThisThread();
     // A barrier's tensor gives only the kind of device, and the backend picks which.
@@ -189,7 +189,7 @@ WorkPointer DeviceCall::follow(const std::shared_ptr<Call>& call, WorkPointer wo
 }
 
 WorkPointer DeviceCall::followUnseen(const std::shared_ptr<Call>& call, WorkPointer work) {
-  const bool ranInCallersStream = inCallersStream_ && !work && !isP2P_;
+  const bool ranInCallersStream = inCallersStream_ && !work && !isP2P_ && !isAsync_;
   if (ranInCallersStream) {
     inCallersStream_->end();
     inCallersStream_->close();

@@ -22,7 +22,7 @@ class DeviceCall {
  private:
   WorkPointer followUnseen(const std::shared_ptr<Call>& call, WorkPointer work);
 
-  const bool isP2P_;
+  const bool isP2P_, isAsync_;
   std::shared_ptr<Device> device_;
   // Where NCCL's launches are not seen, the call is timed in the caller's stream.
   std::shared_ptr<Launch> inCallersStream_;

@@ -1,8 +1,12 @@
 #include "collectives/interception.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <unordered_set>
+
 #include "collectives/passage.h"
+#include "collectives/symmetric.h"
 
 namespace commtrace {
 namespace {
@@ -14,7 +18,8 @@ constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kKey);
 // Null for a call that is not traced. Fake tensors come as meta ones.
 std::shared_ptr<Session> sessionFor(c10::DispatchKeySet keys) {
   auto session = Session::current();
-  return session && !keys.has_backend(c10::BackendComponent::MetaBit) ? std::move(session) : nullptr;
+  const bool traced = session && !keys.has_backend(c10::BackendComponent::MetaBit) && !inSymmetricOperator();
+  return traced ? std::move(session) : nullptr;
 }
 
 struct BoxedArguments {
@@ -45,6 +50,29 @@ class BoxedInterceptor final : public c10::OperatorKernel {
     if (work.get() != returned) {
       stack->back() = c10::IValue(std::move(work));
     }
+  }
+
+ private:
+  const Operator op_;
+};
+
+class SymmetricInterceptor final : public c10::OperatorKernel {
+ public:
+  explicit SymmetricInterceptor(Operator op) : op_(std::move(op)) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const auto session = sessionFor(keys);
+    if (!session) {
+      return handle.redispatchBoxed(keys & kBelow, stack);
+    }
+    Passage passage(*session, op_);
+    passage.pass(SymmetricArguments(op_, handle.schema(), torch::jit::last(*stack, op_.argumentCount)), [&] {
+      inSymmetricOperator() = true;
+      const auto leave = c10::make_scope_exit([] { inSymmetricOperator() = false; });
+      handle.redispatchBoxed(keys & kBelow, stack);
+    });
+    WorkPointer none;
+    passage.follow(none);
   }
 
  private:
@@ -132,23 +160,33 @@ bool installTyped(torch::Library& library, const c10::OperatorHandle& handle, co
   return false;
 }
 
-void registerKernels() {
-  auto* library = new torch::Library(torch::Library::IMPL, "c10d", kKey, __FILE__, __LINE__);
-  auto& dispatcher = c10::Dispatcher::singleton();
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    const auto handle = name.getNamespace() == "c10d" ? dispatcher.findSchema(name) : std::nullopt;
-    if (!handle) {
-      continue;
-    }
-    if (Operator op(handle->schema()); op.communicates() && !installTyped(*library, *handle, op)) {
-      library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                                     std::make_unique<BoxedInterceptor>(std::move(op))));
-    }
-  }
+template <class Interceptor>
+void installBoxed(torch::Library& library, const c10::OperatorHandle& handle, Operator op) {
+  library.impl(c10::toString(handle.operator_name()).c_str(),
+               torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Interceptor>(std::move(op))));
 }
 
 }  // namespace
 
-void interceptCollectives() { [[maybe_unused]] static const bool once = (registerKernels(), true); }
+void interceptCollectives() {
+  static auto& c10d = *new torch::Library(torch::Library::IMPL, "c10d", kKey, __FILE__, __LINE__);
+  static auto& symmetric = *new torch::Library(torch::Library::IMPL, "symm_mem", kKey, __FILE__, __LINE__);
+  static auto& met = *new std::unordered_set<c10::OperatorName>;
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const bool isSymmetric = name.getNamespace() == "symm_mem";
+    const auto handle =
+        isSymmetric || name.getNamespace() == "c10d" ? dispatcher.findSchema(name) : std::nullopt;
+    if (!handle || !met.insert(name).second) {
+      continue;
+    }
+    Operator op = isSymmetric ? symmetricOperator(handle->schema()) : Operator(handle->schema());
+    if (op.communicates() && isSymmetric) {
+      installBoxed<SymmetricInterceptor>(symmetric, *handle, std::move(op));
+    } else if (op.communicates() && !installTyped(c10d, *handle, op)) {
+      installBoxed<BoxedInterceptor>(c10d, *handle, std::move(op));
+    }
+  }
+}
 
 }  // namespace commtrace

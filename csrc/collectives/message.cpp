@@ -7,6 +7,9 @@
 namespace commtrace {
 namespace {
 
+constexpr const char* kReduceOps[] = {"sum",  "avg", "product", "min",       "max",
+                                      "band", "bor", "bxor",    "premul_sum"};
+
 Op opNamed(std::string_view name) {
   // In this order, since some names hold others.
   constexpr std::pair<std::string_view, Op> kStems[] = {{"allreduce", Op::AllReduce},
@@ -44,15 +47,6 @@ void addTensor(const at::Tensor& tensor, Payload& payload, Message& message) {
   if (!message.dtype) [[likely]] {
     message.dtype = tensor.scalar_type();
     message.device = tensor.device();
-  }
-}
-
-void addTensors(const c10::IValue& value, Payload& payload, Message& message) {
-  if (value.isTensor()) {
-    addTensor(value.toTensor(), payload, message);
-  }
-  for (const c10::IValue& item : value.isList() ? value.toListRef() : Arguments()) {
-    addTensors(item, payload, message);
   }
 }
 
@@ -98,6 +92,24 @@ std::vector<int64_t> splitsInElements(const c10::IValue& value, const c10::IValu
 
 }  // namespace
 
+void addTensors(const c10::IValue& value, Payload& payload, Message& message) {
+  if (value.isTensor()) {
+    addTensor(value.toTensor(), payload, message);
+  }
+  for (const c10::IValue& item : value.isList() ? value.toListRef() : Arguments()) {
+    addTensors(item, payload, message);
+  }
+}
+
+const char* reduceOpName(int reduceOp) {
+  return reduceOp >= 0 && reduceOp < std::ssize(kReduceOps) ? kReduceOps[reduceOp] : nullptr;
+}
+
+int reduceOpNamed(std::string_view name) {
+  const auto* found = std::ranges::find(kReduceOps, name);
+  return found != std::end(kReduceOps) ? static_cast<int>(found - kReduceOps) : -1;
+}
+
 const char* nameOf(Op op) {
   constexpr const char* kNames[] = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
                                     "broadcast",  "reduce",     "gather",         "scatter",
@@ -105,11 +117,14 @@ const char* nameOf(Op op) {
   return kNames[static_cast<size_t>(op)];
 }
 
-Operator::Operator(const c10::FunctionSchema& schema)
+Operator::Operator(const c10::FunctionSchema& schema, Op op)
     : name(schema.name()),
-      op(opNamed(name)),
+      op(op),
       argumentCount(schema.arguments().size()),
       returnsWork(!schema.returns().empty() && schema.returns().back().type()->str().ends_with("c10d.Work")) {
+}
+
+Operator::Operator(const c10::FunctionSchema& schema) : Operator(schema, opNamed(schema.name())) {
   for (int position = 0; position < std::ssize(schema.arguments()); ++position) {
     const std::string& argument = schema.arguments()[position].name();
     if (argument == "process_group") {

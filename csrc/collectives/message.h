@@ -30,6 +30,9 @@ enum class Op {
 };
 
 const char* nameOf(Op op);
+// Null, or -1, for one that is not known.
+const char* reduceOpName(int reduceOp);
+int reduceOpNamed(std::string_view name);
 
 // One direction of a call.
 struct Payload {
@@ -50,11 +53,15 @@ struct Message {
   int reduceOp = -1;
   bool isAsync = false;
   bool isCustom = false;     // tagged by the user, who also gives its `seq`
-  bool timedInPart = false;  // its span in the caller's stream is not just its communication
+  bool isSymmetric = false;  // a symm_mem:: operator's, which the group's backend has no part in
+  bool timedInPart = false;  // it computes too, so its span is only a bound
 
   bool isP2P() const { return op == Op::Send || op == Op::Recv; }
   int64_t elementSize() const { return dtype ? static_cast<int64_t>(c10::elementSize(*dtype)) : 0; }
 };
+
+// Counts a tensor, or lists of them, into the payload. The first gives the message its dtype and device.
+void addTensors(const c10::IValue& value, Payload& payload, Message& message);
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 
@@ -63,7 +70,10 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 struct Operator {
   explicit Operator(const c10::FunctionSchema& schema);
 
-  bool communicates() const { return group >= 0; }
+  // With no positions.
+  Operator(const c10::FunctionSchema& schema, Op op);
+
+  bool communicates() const { return (isSymmetric ? input : group) >= 0; }
   // Null if the caller passed none.
   c10d::ProcessGroup* groupOf(Arguments arguments) const;
   // It does not check the arguments: that is the backend's job, and the job must get the backend's error.
@@ -76,6 +86,7 @@ struct Operator {
   Op op;
   size_t argumentCount;
   bool returnsWork;
+  bool isSymmetric = false;
   int group = -1, input = -1, output = -1, inSplits = -1, outSplits = -1;
   int peer = -1, tag = -1, reduceOp = -1, isAsync = -1;
 };

@@ -39,14 +39,17 @@ class Passage {
   template <class Source>
   COMMTRACE_HOT void begin(const Source& arguments) {
     c10d::ProcessGroup* processGroup = arguments.group();
-    if (processGroup == nullptr) [[unlikely]] {
+    if (processGroup == nullptr && !op_.isSymmetric) [[unlikely]] {
       return;
     }
     const CallStack frames(session_);
-    auto group = session_.groups.find(session_, *processGroup, frames.runsPython());
+    auto group = processGroup ? session_.groups.find(session_, *processGroup, frames.runsPython())
+                              : session_.groups.foreign(session_, "symm_mem", "symmetric memory");
     Message message = arguments.read(group->size);
     message.isAsync &= !(message.isP2P() && frames.info().blockingP2P);
-    call_ = std::make_shared<Call>(session_, frames, message, std::move(group), processGroup, std::nullopt);
+    const bool isOneSided = message.isSymmetric && message.op == Op::Custom;
+    call_ = std::make_shared<Call>(session_, frames, message, std::move(group), processGroup,
+                                   isOneSided ? std::optional<int64_t>(-1) : std::nullopt);
     if (const Layout* layout = call_->compiledLayout()) [[unlikely]] {
       compiledSpan_ = RedistributionSpan(*layout);
     }

@@ -13,6 +13,9 @@ std::string ncclNameOf(const Operator& op, Arguments arguments) {
   if (name.ends_with('_')) {
     name.pop_back();
   }
+  if (op.isSymmetric) {
+    return op.name;
+  }
   if (op.op == Op::AllToAll) {
     return hasRowSplits(op, arguments) ? "all_to_allv" : "all_to_all";
   }
@@ -52,7 +55,7 @@ std::unique_ptr<detail::ProfilerScope> tagForProfiler(const Operator& op, Argume
   // It gives all_to_all_single's splits as they were passed, in rows, and no others but all_to_all's.
   const auto splits = [&](int position, const Payload& payload) {
     return position >= 0                ? arguments[position].toIntVector()
-           : message.op == Op::AllToAll ? *payload.splits
+           : message.op == Op::AllToAll ? payload.splits.value_or(std::vector<int64_t>())
                                         : std::vector<int64_t>();
   };
   const int rank = op.peer >= 0 || message.isP2P() ? static_cast<int>(message.peer) : group.rank;

@@ -9,16 +9,6 @@
 #include "session.h"
 
 namespace commtrace {
-namespace {
-
-const char* reduceOpName(int reduceOp) {
-  constexpr const char* kNames[] = {"sum",  "avg", "product", "min",       "max",
-                                    "band", "bor", "bxor",    "premul_sum"};
-  return reduceOp >= 0 && reduceOp < std::ssize(kNames) ? kNames[reduceOp] : nullptr;
-}
-
-}  // namespace
-
 std::string dtypeName(c10::ScalarType dtype) { return torch::getTHPDtype(dtype)->name; }
 
 Site Sites::find(Session& session, const Message& message, const Group& group,
@@ -57,6 +47,11 @@ Site Sites::learn(Session& session, const Message& message, const Group& group,
   site.launchesAreSeen = backend.starts_with("nccl") && isNcclHooked();
   site.runsOnDevice = !backend.empty() && !message.device->is_cpu() && backend != "gloo" &&
                       backend != "mpi" && backend != "fake";
+  if (message.isSymmetric) {
+    // On a device, torch tags its own kernels, and NCCL their fallbacks.
+    site.runsOnDevice = site.tagsProfilerItself = message.device && !message.device->is_cpu();
+    site.launchesAreSeen = false;
+  }
 
   const Lock lock;
   const auto text = [&](const std::string& value) { return session.definitions.string(lock, value); };

@@ -44,9 +44,8 @@ std::shared_ptr<Mark> Device::mark(const c10::Stream& stream) noexcept {
     auto mark = std::make_shared<Mark>(stream, number);
     guard.lock();
     queue.marks.push_back(mark);
-    if (marksQueued_++ + watching_ == 0) {
-      wake_.notify_one();
-    }
+    // Waking the polling thread now could hold this one up between the mark and its kernel.
+    ++marksQueued_;
     return mark;
   } catch (const std::exception& error) {
     giveUp(error.what());
@@ -58,7 +57,7 @@ void Device::watch(const void* lane, std::shared_ptr<Watched> watched) {
   const Guard guard(mutex_);
   if (!stopping_) {
     lanes_[lane].watched.push_back(std::move(watched));
-    if (watching_++ + marksQueued_ == 0) {
+    if (watching_++ == 0) {
       wake_.notify_one();
     }
   }
@@ -133,6 +132,7 @@ void Device::run() {
 
 void Device::catchUp(int64_t patience) {
   Guard guard(mutex_);
+  wake_.notify_one();
   const int64_t began = now();
   while (marksQueued_ > 0 && !stopping_ && now() < std::max(began, lastReached_) + patience) {
     polled_.wait_for(guard, std::chrono::milliseconds(10));

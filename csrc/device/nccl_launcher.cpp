@@ -1,5 +1,6 @@
 #include "device/nccl_launcher.h"
 
+#include "collectives/symmetric.h"
 #include "session.h"
 
 namespace commtrace {
@@ -47,7 +48,12 @@ void NcclLauncher::assign(Session& session, const void* communicator, void* stre
     launch->calls.append(expected_);
     expected_.clear();
   } else if (grouped == grouped_.end()) {
-    // A further kernel of the call that this thread is in, if it is in any.
+    if (backendDepth_ == 0 && !inSymmetricOperator()) {
+      session.note(
+          "NCCL was called past the process group, for instance through a backend object or torch.cuda.nccl. "
+          "Those calls are missing.");
+    }
+    // A further kernel of the call that this thread is in.
     for (const auto& launch : launched_) {
       matches(launch) ? grouped_.push_back(launch) : launch->blur();
     }

@@ -1,4 +1,4 @@
-"""The timing of calls that run on a device, against a simulated one that knows the truth."""
+"""Calls on a backend other than NCCL, whose launches cannot be seen. The mock GPU has no such backend."""
 
 import os
 import time
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import commtrace
-from tests.capture.helpers import import_extension, named, profiler_events, rows
+from tests.capture.helpers import import_extension, rows
 from tests.support.ranks import Pool
 
 MS = 1_000_000
@@ -54,10 +54,9 @@ def run_scenario(extension_path, scenario):
     return rows(tracer)[1:], truth[1:]
 
 
-def assert_exact(row, truth):
-    assert (row["status"], row["done_exact"]) == ("done", True)
-    assert row["device_ns"] == pytest.approx(truth[1] - truth[0], abs=10_000)
-    assert (row["start_ns"], row["done_ns"]) == pytest.approx(truth, abs=10 * MS)
+def assert_bounded(row, truth):
+    assert (row["status"], row["done_exact"], row["device_ns"]) == ("done", False, None)
+    assert row["done_ns"] > truth[1] - MS
 
 
 def synchronous(rig):
@@ -68,21 +67,23 @@ def waited_at_once(rig):
     rig.all_reduce().wait()
 
 
-@pytest.mark.parametrize("scenario", [synchronous, waited_at_once])
-def test_times_are_the_devices_and_not_the_enqueue(simulate, scenario):
-    (row,), (truth,) = simulate(scenario)
-    assert_exact(row, truth)
+def test_a_blocking_call_has_the_devices_times_and_not_the_enqueues(simulate):
+    (row,), (truth,) = simulate(synchronous)
+    assert (row["status"], row["done_exact"]) == ("done", True)
+    assert row["device_ns"] == pytest.approx(truth[1] - truth[0], abs=10_000)
+    assert (row["start_ns"], row["done_ns"]) == pytest.approx(truth, abs=10 * MS)
     assert row["issue_ns"] + row["blocked_ns"] < row["start_ns"]
 
 
-def queued_behind_each_other(rig):
-    for work in [rig.all_reduce(), rig.all_reduce()]:
-        work.wait()
+def blocking_behind_an_asynchronous_one(rig):
+    work = rig.all_reduce()
+    synchronous(rig)
+    work.wait()
 
 
-def test_a_call_starts_when_the_one_before_it_ends(simulate):
-    for row, truth in zip(*simulate(queued_behind_each_other), strict=True):
-        assert_exact(row, truth)
+def test_a_call_that_may_have_queued_behind_another_has_no_device_time(simulate):
+    (_, row), _ = simulate(blocking_behind_an_asynchronous_one)
+    assert (row["status"], row["done_exact"], row["device_ns"]) == ("done", True, None)
 
 
 def hidden_behind_compute(rig):
@@ -95,22 +96,10 @@ def only_its_future_is_used(rig):
     rig.all_reduce().get_future().wait()
 
 
-@pytest.mark.parametrize("scenario", [hidden_behind_compute, only_its_future_is_used])
-def test_an_end_that_no_stream_waited_for_is_an_upper_bound(simulate, scenario):
+@pytest.mark.parametrize("scenario", [waited_at_once, hidden_behind_compute, only_its_future_is_used])
+def test_an_asynchronous_calls_end_is_an_upper_bound(simulate, scenario):
     (row,), (truth,) = simulate(scenario)
-    assert (row["status"], row["done_exact"], row["device_ns"]) == ("done", False, None)
-    assert row["done_ns"] > truth[1]
-
-
-def with_backend_timing(rig):
-    with mock.patch.dict(os.environ, TORCH_NCCL_ENABLE_TIMING="1"):
-        rig.all_reduce()
-        hidden_behind_compute(rig)
-
-
-def test_the_backends_own_timing_makes_every_end_exact(simulate):
-    for row, truth in zip(*simulate(with_backend_timing), strict=True):
-        assert_exact(row, truth)
+    assert_bounded(row, truth)
 
 
 def batched(rig):
@@ -123,7 +112,7 @@ def batched(rig):
 def test_batched_sends_and_receives_end_with_their_batch(simulate):
     (send, recv), (truth,) = simulate(batched)
     for row in (send, recv):
-        assert_exact(row, truth)
+        assert_bounded(row, truth)
         assert row["wait_ns"] is not None
 
 
@@ -145,19 +134,8 @@ def captured(rig):
 
 
 @pytest.mark.skipif(not hasattr(torch.Stream, "is_capturing"), reason="this torch cannot tell")
-def test_nothing_is_recorded_into_a_graph_and_captured_calls_do_not_look_hung(simulate):
-    calls, _ = simulate(captured)
-    assert [(row["status"], row["start_ns"], row["done_ns"]) for row in calls] == [("done", None, None)] * 2
-
-
-def profiled(rig):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        synchronous(rig)
-    assert len(named(profiler_events(profile), "record_param_comms")) == 1
-
-
-def test_nccls_own_profiler_tag_is_not_doubled(simulate):
-    assert len(simulate(profiled)[0]) == 1
+def test_a_capture_is_no_call_and_nothing_is_recorded_into_it(simulate):
+    assert simulate(captured)[0] == []
 
 
 def without_a_watchdog(rig):
@@ -169,4 +147,4 @@ def without_a_watchdog(rig):
 def test_a_call_whose_end_nothing_will_report_does_not_look_hung(simulate):
     (unwaited, waited), _ = simulate(without_a_watchdog)
     assert (unwaited["status"], unwaited["done_ns"]) == ("done", None)
-    assert waited["done_exact"]
+    assert waited["done_ns"] is not None

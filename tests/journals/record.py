@@ -1,8 +1,10 @@
-"""Records a fixture for the current format version, with every kind of record in it.
+"""Records the fixtures for the current format version, which between them have every kind of record.
 
     torchrun --nproc-per-node 2 --no-python sh -c 'python - tests/journals/vN < tests/journals/record.py'
 
-Add a folder when the version changes. Never record an old one again: it stands for what users have on disk.
+Then do the same for the folder `cuda-vN`, with `python -m tests.mock_gpu mock` in front.
+
+Add folders when the version changes. Never record an old one again: it stands for what users have on disk.
 """
 
 import linecache
@@ -37,10 +39,34 @@ with commtrace.trace(sys.argv[1], max_size="64KiB", stall_after=3):
 dist.destroy_process_group()
 """
 
+CUDA_JOB = """\
+import sys, torch, commtrace
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+dist.init_process_group("nccl")
+mesh = init_device_mesh("cuda", (2,), mesh_dim_names=("tp",))
+x, early, graph = torch.ones(2, 3, device="cuda"), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+with torch.cuda.graph(early):
+    torch.cuda._sleep(1)
+with commtrace.trace(sys.argv[1], max_size="64KiB"):
+    early.replay()
+    dist.all_reduce(x, async_op=True).wait()
+    with torch.cuda.graph(graph):
+        DTensor.from_local(x, mesh, [Shard(0)]).full_tensor()
+        dist.all_to_all_single(torch.empty_like(x), x, [1, 1], [1, 1])
+    for _ in range(2):
+        commtrace.step()
+        graph.replay()
+dist.destroy_process_group()
+"""
+
 if __name__ == "__main__":
     # No name or path of this computer is to be recorded, which is why this script comes on stdin.
     mock.patch.multiple(journal_file, library_roots=lambda: ["/python/"], package_roots=list).start()
     mock.patch("socket.gethostname", lambda: "node0").start()
-    linecache.cache["train.py"] = (len(JOB), None, JOB.splitlines(keepends=True), "train.py")
+    job = CUDA_JOB if "cuda" in sys.argv[1] else JOB
+    linecache.cache["train.py"] = (len(job), None, job.splitlines(keepends=True), "train.py")
     assert sys._getframe().f_code.co_filename == "<stdin>", __doc__
-    exec(compile(JOB, "train.py", "exec"), {})
+    exec(compile(job, "train.py", "exec"), {})

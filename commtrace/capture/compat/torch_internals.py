@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from commtrace.capture.compat.versions import TESTED
 from commtrace.errors import CommtraceError
 
 REDISTRIBUTE_MODULE = "torch.distributed.tensor._redistribute"
@@ -21,9 +22,7 @@ def require(owner: Any, path: str) -> Any:
     for name in path.split("."):
         value = getattr(value, name, None)
         if value is None:
-            raise CommtraceError(
-                f"torch {torch.__version__} has no {owner.__name__}.{path}; use torch 2.11 to 2.14"
-            )
+            raise CommtraceError(f"torch {torch.__version__} has no {owner.__name__}.{path}; use {TESTED}")
     return value
 
 

@@ -1,5 +1,5 @@
-// An accelerator and a backend that behave as CUDA and NCCL are documented to, with no hardware. A stream is
-// the time at which its queue will be empty, so every true start and end is known to the test.
+// An accelerator that is not CUDA, with a backend that is not NCCL. A stream is the time at which its queue
+// will be empty, so every true start and end is known to the test.
 #pragma once
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -9,7 +9,6 @@
 #include <atomic>
 #include <chrono>
 #include <thread>
-#include <torch/csrc/distributed/c10d/ParamCommsUtils.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 namespace simulated {
@@ -52,7 +51,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
     state.eventsWhileCapturing += state.capturing;
-    *event = new int64_t(state.computeReady());
+    *event = *event ? *event : new int64_t;
+    timeOf(*event) = state.computeReady();
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete &timeOf(event); }
   bool queryEvent(void* event) const override { return now() >= timeOf(event); }
@@ -74,7 +74,6 @@ struct Work final : c10d::Work {
   bool wait(std::chrono::milliseconds) override { return synchronize(), true; }
   void synchronize() override { state.computeStream = std::max(state.computeStream, end); }
   bool isCompleted() override { return now() >= end; }
-  float getDuration() const override { return duration / 1e6; }
   c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override { return outcome; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     auto completeAtOnce = c10::make_intrusive<c10::ivalue::Future>(c10::NoneType::get());
@@ -83,7 +82,6 @@ struct Work final : c10d::Work {
   }
 
   const int64_t end;
-  const int64_t duration = state.duration;
   const c10::intrusive_ptr<c10::ivalue::Future> outcome =
       c10::make_intrusive<c10::ivalue::Future>(c10::AnyType::get());
 };
@@ -91,16 +89,13 @@ struct Work final : c10d::Work {
 struct Backend final : c10d::Backend {
   Backend() : c10d::Backend(0, 2) {}
 
-  const std::string getBackendName() const override { return "nccl"; }
+  const std::string getBackendName() const override { return "simulated"; }
   void startCoalescing() override { coalescing = true; }
   WorkPointer endCoalescing() override { return coalescing = false, launch(); }
   WorkPointer send(std::vector<at::Tensor>&, int, int) override { return launch(); }
   WorkPointer recv(std::vector<at::Tensor>&, int, int) override { return launch(); }
 
-  WorkPointer allreduce(std::vector<at::Tensor>& tensors, const c10d::AllreduceOptions& options) override {
-    const int64_t numel = tensors[0].numel();
-    RECORD_PARAM_COMMS(1, std::make_tuple(std::string("0"), std::string()), 0, "allreduce", numel, numel,
-                       at::kFloat, std::vector<int64_t>(), std::vector<int64_t>(), 0, 1, 2);
+  WorkPointer allreduce(std::vector<at::Tensor>&, const c10d::AllreduceOptions& options) override {
     return options.asyncOp ? launch() : (state.launch(state.computeStream), WorkPointer());
   }
 
