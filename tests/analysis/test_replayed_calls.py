@@ -11,6 +11,7 @@ from commtrace.analysis.problems.diagnosis import diagnose
 from commtrace.analysis.slowdowns.stragglers import find_stragglers
 from commtrace.analysis.totals import sums
 from commtrace.cli import main
+from commtrace.cli._watch import watch
 from commtrace.tables.reader import read
 from tests.support.journal_writer import T0, JournalWriter
 from tests.support.perfetto import imported
@@ -201,3 +202,17 @@ def test_a_rank_whose_graph_is_shorter_is_absent_from_the_first_call_that_it_lac
     (problem,) = diagnose(joined(tmp_path), running={0, 1})
     assert problem.ranks == [1]
     assert f"all_gather (8 float32) at model.py:1, module layers.{LAYERS - 1}" in problem.message
+
+
+def test_a_rank_that_only_replays_is_seen_to_move_on(tmp_path, monkeypatch):
+    rank = Rank(tmp_path, 0, state="open", end_ns=T0 + 100_000 * MS)
+    rank.replay(0)
+    rank.journal.close()
+    tables = joined(tmp_path)
+
+    def replay_again(_):
+        rank.replay(1, status="pending")
+        rank.journal.close()
+
+    monkeypatch.setattr("time.sleep", replay_again)
+    assert watch(tables).running == {0}
