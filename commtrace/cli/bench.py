@@ -14,8 +14,7 @@ from typing import IO, Any
 import polars as pl
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from commtrace.bench import sweep
-from commtrace.bench import table
+from commtrace.bench import sweep, table
 from commtrace.capture.native.build import ensure_built
 from commtrace.cli._launch import add_process_count, options_for_ranks, torchrun_command
 from commtrace.cli._runs import tell
