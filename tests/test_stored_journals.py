@@ -9,11 +9,13 @@ import commtrace
 from tests.support.ranks import ROOT
 
 VERSIONS = sorted((Path(__file__).parent / "journals").glob("v*"))
+CUDA_VERSIONS = sorted((Path(__file__).parent / "journals").glob("cuda-v*"))
 
 
 def test_the_current_version_has_a_fixture():
     (current,) = re.findall(r"kVersion = (\d+)", (ROOT / "csrc/journal/format.h").read_text())
     assert {folder.name for folder in VERSIONS} == {f"v{version + 1}" for version in range(int(current))}
+    assert f"cuda-v{current}" in {folder.name for folder in CUDA_VERSIONS}
 
 
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
@@ -42,3 +44,31 @@ def test_every_kind_of_record_reads_back(folder):
         ("[P]", "[R]", "aten.exp.default", [1] * 7),
     ]
     assert "train.py:22" in run._tables.stall_frames["source"].to_list()
+
+
+@pytest.mark.parametrize("folder", CUDA_VERSIONS, ids=lambda folder: folder.name)
+def test_replays_stream_waits_and_notes_read_back(folder):
+    run = commtrace.load(folder)
+    (note,) = run.notes
+    assert "captured before tracing began" in note
+    calls = run.collectives.filter(rank=1, status="done")
+    assert calls.select(
+        "op", "seq", "step", "replay_id", "redistribution_id", "in_splits", "source"
+    ).rows() == [
+        ("all_reduce", 0, 0, None, None, None, "train.py:13"),
+        ("all_gather", 1, 1, 0, 0, None, "train.py:15"),
+        ("all_to_all", 2, 1, 0, None, [3, 3], "train.py:16"),
+        ("all_gather", 3, 2, 1, 1, None, "train.py:15"),
+        ("all_to_all", 4, 2, 1, None, [3, 3], "train.py:16"),
+    ]
+    assert calls["device_ns"][-2:].null_count() == 0
+    assert run.replays.filter(rank=1).select("calls", "step", "done_exact", "source").rows() == [
+        (2, step, True, "train.py:19") for step in (1, 2)
+    ]
+    assert (
+        run.redistributions.filter(rank=1).select("src", "dst", "shape").rows()
+        == [("[S(0)]", "[R]", [4, 3])] * 2
+    )
+    (wait,) = run._tables.stream_waits.filter(rank=1).to_dicts()
+    assert wait["collective_id"] == 0
+    assert calls["issue_ns"][0] < wait["issue_ns"] < calls["issue_ns"][1]
