@@ -16,6 +16,8 @@ IS_DIRECT = pl.col("cause").eq_missing("user") & ~(
     pl.col("cause_detail").cast(pl.String).str.contains("object").fill_null(False)
 )
 IS_OWN_REDISTRIBUTION = pl.col("cause").eq_missing("redistribution") & pl.col("cause_detail").is_null()
+# The host launches a CUDA graph whole, so its calls have no waits, and no pauses between them.
+IS_REPLAYED = pl.col("replay_id").is_not_null()
 
 _OF_REDISTRIBUTION = ("src", "dst", "kind", "aten_op", "arg_index", "mesh", "shape", "input_id")
 _NAMED_AT_MOST = 3

@@ -9,6 +9,7 @@ from commtrace.analysis.findings.evidence import (
     IS_DIRECT,
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
+    IS_REPLAYED,
     Evidence,
     Finding,
     split,
@@ -18,12 +19,7 @@ from commtrace.analysis.findings.evidence import (
 
 def find(evidence: Evidence) -> Iterator[Finding]:
     calls = evidence.calls.filter(
-        IS_FREE,
-        "is_async",
-        pl.col("wait_ns").is_null(),
-        pl.col("status") != "failed",
-        # A graph's waits are edges between its kernels, and leave no record.
-        pl.col("replay_id").is_null(),
+        IS_FREE, "is_async", ~IS_REPLAYED, pl.col("wait_ns").is_null(), pl.col("status") != "failed"
     )
     yield from _dropped_handles(evidence, calls)
     yield from _unused_results(evidence, calls)

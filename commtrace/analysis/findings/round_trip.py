@@ -8,6 +8,7 @@ import polars as pl
 from commtrace.analysis.findings.evidence import (
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
+    IS_REPLAYED,
     Evidence,
     Finding,
     forced_by,
@@ -49,15 +50,21 @@ def _trips(evidence: Evidence) -> pl.DataFrame:
         "mesh", "step", "phase", pl.col(_NEXT).name.prefix("next_"), output_id="input_id"
     )
     communication = (
-        evidence.calls.with_columns(following_ns=pl.col("issue_ns").shift(-1))
+        evidence.calls.with_columns(
+            following_ns=pl.col("issue_ns").shift(-1),
+            # That of the next call in the same replay. A direct one could be anywhere, and gets -1.
+            following_id=pl.when(pl.col("replay_id").diff(-1) == 0).then(
+                pl.col("redistribution_id").shift(-1).fill_null(-1)
+            ),
+        )
         .group_by(pl.col("redistribution_id").alias("id"))
-        .agg(IS_FREE.all(), pl.last("op", "reduce_op", "size", "following_ns"))
+        .agg(IS_FREE.all(), pl.last("op", "reduce_op", "size", "following_ns", "following_id"))
     )
     trips = (
         moves.drop_nulls("output_id")
         .join(communication.filter(IS_FREE), on="id")
         .join(uses, on=["output_id", "mesh", "step", "phase"], nulls_equal=True)
-        .filter(_is_untouched(), (pl.col("following_ns") >= pl.col("next_start_ns")).fill_null(True))
+        .filter(_is_untouched(), _is_next())
     )
     layouts = trips.select("src", "dst", "next_dst").unique()
     ways = pl.Series("way", [_way(*row) for row in layouts.iter_rows()], pl.String)
@@ -66,9 +73,20 @@ def _trips(evidence: Evidence) -> pl.DataFrame:
         trips.join(layouts.with_columns(ways).drop_nulls(), on=layouts.columns, maintain_order="left")
         .with_columns(
             lines=pl.when(_IN_BACKWARD).then(pl.concat_str(ends[::-1])).otherwise(pl.concat_str(ends)),
-            pause_ns=pl.col("next_start_ns") - pl.col("end_ns"),
+            pause_ns=pl.when(~IS_REPLAYED).then(pl.col("next_start_ns") - pl.col("end_ns")),
         )
         .select("id", "way", "lines", "pause_ns", "^next_.*$")
+    )
+
+
+def _is_next() -> pl.Expr:
+    """Whether no collective came between the two. A replay keeps their order, and not their times."""
+    by_time = pl.col("following_ns") >= pl.col("next_start_ns")
+    return (
+        pl.when(IS_REPLAYED)
+        .then(pl.col("following_id") >= pl.col("next_id"))
+        .otherwise(by_time)
+        .fill_null(True)
     )
 
 
@@ -128,7 +146,7 @@ def _finding(evidence: Evidence, calls: pl.DataFrame, call: dict) -> Finding:
     else:
         message += ": a gather where an all-to-all would do."
         on_cpu = call["device"] == "cpu"
-        fix = f"{direct}." + " On a GPU that moves less; on the CPU torch gathers either way." * on_cpu
+        fix = f"{direct}." + " On a GPU that moves less; on the CPU DTensor gathers either way." * on_cpu
         savings = {} if on_cpu else {"bytes_share": spared, "time_share": spared}
     return evidence.finding(
         "round_trip", calls, f"A round trip: {message}", fix + _PROVISO, at=call, variant=way, **savings

@@ -9,6 +9,7 @@ from commtrace.analysis.findings.evidence import (
     IS_DIRECT,
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
+    IS_REPLAYED,
     Evidence,
     Finding,
     lines_of,
@@ -40,7 +41,9 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     calls = (
         evidence.calls.with_columns(
             run=pl.struct(place).rle_id(),
-            pause_ns=pl.col("issue_ns").diff() - pl.col("blocked_ns").fill_null(0).shift(),
+            pause_ns=pl.when(~IS_REPLAYED).then(
+                pl.col("issue_ns").diff() - pl.col("blocked_ns").fill_null(0).shift()
+            ),
         )
         .filter(IS_FREE, is_eligible, ~pl.col("is_one_off"), pl.col("bytes") <= _LARGEST_BYTES)
         .filter(is_op("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"))
@@ -60,12 +63,9 @@ def _finding(evidence: Evidence, calls: pl.DataFrame) -> Finding:
     message = f"{often} small {op} calls in a row, of at most {largest:,} bytes each, could be one"
     if len(lines := lines_of(calls["source"])) > 1:
         message += f", at {some_of(lines)}"
-    fix = (
-        f"concatenate their `to_local()` tensors, make one {op} of that, and wrap its pieces with "
-        "`DTensor.from_local`"
-        if call["cause"] == "redistribution"
-        else f"concatenate the tensors, make one {op} of that, and split the result"
-    )
+    fix = f"concatenate the tensors, make one {op} of that, and split the result"
+    if call["cause"] == "redistribution":
+        fix += ". DTensors need `to_local()` before, and `DTensor.from_local` after"
     return evidence.finding(
         "small_collectives",
         calls,
