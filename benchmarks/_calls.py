@@ -1,5 +1,6 @@
 """The work that the overhead benchmarks time, on the fake backend."""
 
+import importlib.util
 import runpy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,13 +34,19 @@ def standard_calls() -> Iterator[dict[str, Callable[[], object]]]:
         plain = torch.ones(8, 8)
         x = DTensor.from_local(torch.ones(1, 8), mesh, [Shard(0)])
         y = DTensor.from_local(torch.ones(1, 32), mesh, [Shard(0)])
-        yield {
+        calls: dict[str, Callable[[], object]] = {
             "t + t": lambda: plain + plain,
             "DTensor add, no communication": lambda: x + x,
             "dist.all_reduce": lambda: dist.all_reduce(plain),
             "redistribute, S(0) to R": lambda: y.redistribute(mesh, [Replicate()]),
             "mm with an implicit gather": lambda: torch.mm(x, y),
         }
+        if importlib.util.find_spec("spmd_types"):
+            import spmd_types as spmd
+
+            tp = init_device_mesh("cpu", (2, 4), mesh_dim_names=("dp", "tp")).get_group("tp")
+            calls["spmd_types, S(0) to R"] = lambda: spmd.redistribute(plain, tp, src=spmd.S(0), dst=spmd.R)
+        yield calls
 
 
 @contextmanager
