@@ -63,8 +63,8 @@ def test_all_48_collectives_of_the_spmd_types_workload_are_explained(tmp_path):
     gather, scatter = ("all_gather", "[S(0)]", "[R]"), ("reduce_scatter", "[P]", "[S(0)]")
     expected = {}
     for block in "01":
-        expected[block, "forward", enters, *gather] = expected[block, "forward", leaves, *scatter] = 6
-        expected[block, "backward", leaves, *gather] = expected[block, "backward", enters, *scatter] = 6
+        expected[(block, "forward", enters, *gather)] = expected[(block, "forward", leaves, *scatter)] = 6
+        expected[(block, "backward", leaves, *gather)] = expected[(block, "backward", enters, *scatter)] = 6
     assert tally(rows, "module", "phase", "source", "op", "src", "dst") == expected
     assert tally(rows, "cause", "mesh_dim", "kind") == {("redistribution", "tp", "explicit"): 48}
     moves = run.redistributions.select("cause", "mesh", "shape", "dtype", "status").rows()
