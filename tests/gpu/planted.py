@@ -10,6 +10,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 import commtrace
 from tests.support.gpus import take_a_gpu
@@ -38,6 +39,18 @@ def host_runs_ahead(rank, tensor):
         dist.broadcast(tensor, 1)
 
 
+def absent_from_a_replay(rank, tensor):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.broadcast(tensor, 1)  # absent_from_a_replay: waiting
+        dist.all_reduce(tensor)
+    for step in range(4):
+        if (rank, step) == (1, 2):
+            time.sleep(FOREVER)  # absent_from_a_replay: stuck
+        graph.replay()
+    torch.cuda.synchronize()
+
+
 def operation(rank, tensor):
     if rank == 0:
         dist.all_reduce(tensor)  # operation: one
@@ -48,7 +61,10 @@ def operation(rank, tensor):
 def timed_out(rank, tensor):
     if rank == 1:
         time.sleep(FOREVER)  # timed_out: stuck
-    dist.all_reduce(tensor, async_op=True).wait()  # timed_out: waiting
+    dist.all_reduce(tensor)  # timed_out: waiting
+    torch.cuda.synchronize()
+    # The kernel has been aborted, and the watchdog is about to end the process.
+    time.sleep(FOREVER)
 
 
 def late_host(rank, tensor):
@@ -70,7 +86,7 @@ def late_device(rank, tensor):
 def main(folder, job):
     rank = int(os.environ["RANK"])
     take_a_gpu(rank, 2)
-    dist.init_process_group("nccl", timeout=timedelta(seconds=15 if job == "timed_out" else FOREVER))
+    dist.init_process_group("nccl", timeout=timedelta(seconds=FOREVER))
     tensor = torch.ones(1024, device="cuda")
     # NCCL connects, and CUDA loads a kernel, at its first use. Both hold the host.
     torch.cuda._sleep(1)
@@ -78,6 +94,8 @@ def main(folder, job):
     dist.reduce(tensor, 1)
     dist.all_reduce(tensor)
     torch.cuda.synchronize()
+    if job == "timed_out":
+        _set_pg_timeout(timedelta(seconds=5))
     with commtrace.trace(folder, stall_after=1):
         dist.all_reduce(tensor)
         torch.cuda.synchronize()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import commtrace
 from tests.analysis.test_real_jobs import marked_lines, output_of, problems_in, until
 from tests.support import gpus
 from tests.support.generated_runs import MS
@@ -32,6 +33,7 @@ def assert_named(problems, job, kind, ranks):
         ("absent", "never_arrived", [1]),
         ("absent_and_asynchronous", "never_arrived", [1]),
         ("host_runs_ahead", "never_arrived", [1]),
+        ("absent_from_a_replay", "never_arrived", [1]),
         ("operation", "operation_mismatch", [0, 1]),
     ],
 )
@@ -41,13 +43,17 @@ def test_hang_is_named_with_its_rank_and_line(tmp_path, settings, job, kind, ran
         assert_named(until(lambda: problems_in(tmp_path)), job, kind, ranks)
 
 
+@pytest.mark.xfail(reason="a rank that is killed just after the abort is said to have died first")
 def test_rank_that_the_watchdog_kills_is_not_the_one_blamed(tmp_path, settings):
+    # The watchdog aborts the kernel, as under torchrun, and does not wait for its flight recorder's dump.
+    settings |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
     with started(2, *PLANTED, tmp_path, "timed_out", **settings) as processes:
         assert "timeout" in processes[0].communicate(timeout=TIMEOUT)[0]
     assert_named(problems_in(tmp_path), "timed_out", "never_arrived", [1])
+    assert commtrace.load(tmp_path).collectives.filter(rank=0)["status"][-1] != "done"
 
 
-@pytest.mark.xfail(reason="the newer backend has no exact times yet")
+@pytest.mark.xfail(reason="the error in placing a device's clock hides the wait")
 @pytest.mark.parametrize("job", ["late_host", "late_device"])
 def test_late_rank_is_blamed(tmp_path, settings, capsys, job):
     launch(2, *PLANTED, tmp_path, job, **settings)

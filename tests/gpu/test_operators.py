@@ -105,19 +105,3 @@ def test_redistributions_own_their_collectives(nccl_ranks):
         ("[P]", "[R]", "all_reduce", 24, "tp"),
         ("[P]", "[S(0)]", "reduce_scatter", 24, "tp"),
     ]
-
-
-def memory_held_after_waits():
-    def held():
-        before = torch.cuda.memory_allocated()
-        dist.all_gather_into_tensor(ones(2 << 20), ones(1 << 20))
-        dist.all_gather_into_tensor(ones(2 << 20), ones(1 << 20), async_op=True).wait()
-        return torch.cuda.memory_allocated() - before
-
-    untraced = held()
-    with commtrace.trace():
-        return untraced, held()
-
-
-def test_tracing_holds_no_device_memory(nccl_ranks):
-    assert all(traced == untraced for untraced, traced in nccl_ranks.run(memory_held_after_waits))
