@@ -3,6 +3,7 @@
 import importlib.util
 import linecache
 import os
+import re
 from collections import Counter
 
 import pytest
@@ -25,6 +26,7 @@ pytestmark = [
 ]
 
 EXAMPLE = ROOT / "examples/torchtitan"
+PAGE = ROOT / "docs/torchtitan.md"
 LAYERS = 6
 STEPS, REPLAYED_STEPS = range(6), range(2, 6)
 
@@ -45,9 +47,7 @@ def folder(tmp_path_factory):
         "HF_HUB_OFFLINE": "1",
         "HF_DATASETS_OFFLINE": "1",
     }
-    train = (
-        "-m commtrace run --nproc-per-node 4 -o run -m torchtitan.train --module small_llama --config config"
-    )
+    train = re.search(r"^python (-m commtrace run .*)", PAGE.read_text(encoding="utf-8"), re.MULTILINE)[1]
     for words in ([EXAMPLE / "make_assets.py"], train.split()):
         done = command(*words, cwd=folder, **settings)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -57,7 +57,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def calls(folder):
     """Rank 0's."""
-    return [row for row in rows_of(commtrace.load(folder / "run")) if row["rank"] == 0]
+    return [row for row in rows_of(commtrace.load(folder / "runs/a")) if row["rank"] == 0]
 
 
 def test_every_step_has_all_its_calls(calls):
@@ -110,14 +110,13 @@ def test_each_tensor_parallel_gather_and_scatter_names_its_transition_module_and
 
 
 def test_the_run_is_whole_and_healthy(folder):
-    run = commtrace.load(folder / "run")
+    run = commtrace.load(folder / "runs/a")
     assert run.notes == ()
     assert set(run.collectives["status"]) == {"done"}
     assert run.collectives["match_id"].null_count() == 0
-    assert main(["diagnose", str(folder / "run")]) == 0
+    assert main(["diagnose", str(folder / "runs/a")]) == 0
 
 
-@pytest.mark.xfail(reason="replayed calls have no wait_ns")
 def test_no_result_is_said_to_be_unused(folder, capsys):
-    findings = output_of(capsys, "report", folder / "run")[1]["findings"]
+    findings = output_of(capsys, "report", folder / "runs/a")[1]["findings"]
     assert "never_waited" not in [finding["kind"] for finding in findings]
