@@ -47,7 +47,7 @@ class Describer:
         self._modules = ModulePaths(self.session, self._names)
         self._meshes = MeshNames(self._name_group, self.session.expect_meshes)
         self._axes = SpmdAxes(self._meshes)
-        self._causes = Causes(self._names, self._modules)
+        self._causes = Causes(self._names, self._modules, self._axes)
         self._refiner_numbers = itertools.count()
         self._refiners: dict[int, Callable[..., Any]] = {}
         # The native caches are keyed on the addresses of these.
@@ -113,20 +113,9 @@ class Describer:
         return torch_internals.address_of(group), self._names.text(name), axis is group
 
     def spmd_layout(self, axis: Any, src: Any, dst: Any, dimensions: int, dtype: Any) -> Any:
-        group, name = self._axes.find(axis)
-        ranks = torch_internals.members_of(torch_internals.address_of(group))
-        layout = LayoutText(
-            src=format_spmd_type(src, dimensions),
-            dst=format_spmd_type(dst, dimensions),
-            aten_op=None,
-            arg_index=None,
-            dtype=str(dtype).removeprefix("torch."),
-            mesh_names=None if name is None else (name,),
-            mesh_shape=(group.size(),),
-            group_names=() if name is None else (group.group_name,),
-            stride=ranks[1] - ranks[0] if ranks[1:] else 1,
-        )
-        return self._names.layout(layout)
+        types = format_spmd_type(src, dimensions), format_spmd_type(dst, dimensions)
+        layout = self._axes.layout(axis, *types, dtype)
+        return None if layout is None else self._names.layout(layout)
 
     def members(self, group_address: int) -> list[int]:
         self._group_found()

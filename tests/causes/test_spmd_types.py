@@ -1,6 +1,5 @@
 """spmd_types' transitions on real Gloo ranks, against what the job asks for and what the profiler sees."""
 
-import contextlib
 import enum
 
 import pytest
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from spmd_types import I, P, R, S, V
 from spmd_types.checker import typecheck
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
@@ -221,23 +221,65 @@ def test_fake_tensors_make_no_row(fake_world):
     assert tracer.run.redistributions.is_empty()
 
 
-def compiled_step(traced):
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kept = S(-1)
+
+    def forward(self, x):
+        whole = spmd.redistribute(x, dist.group.WORLD, src=S(0), dst=R).sin()  # enters
+        return spmd.reduce_scatter(whole, "tp", dst=self.kept, op_dtype=torch.float64)  # leaves
+
+
+def compiled_step(backend, training, cache_tag):
+    """Traced and then untraced. spmd_types breaks the graph at a tensor that has a grad_fn."""
+
+    def step():
+        torch.compiler.reset()
+        counters.clear()
+        model = nn.Sequential(torch.compile(Block(), backend=backend))
+        x = torch.full((2, 4), 1.0 + dist.get_rank(), requires_grad=training)
+        with spmd.set_current_mesh(mesh), torch.compiler.config.patch(cache_key_tag=cache_tag):
+            y = model(x)
+            if training:
+                y.sum().backward()
+        return y.tolist(), training and x.grad.tolist(), dict(counters["frames"]), dict(counters["stats"])
+
+    mesh = world_mesh("tp")
+    # Dynamo compiles differently on a thread that has never called spmd_types.
+    spmd.convert(torch.ones(1), mesh.get_group(), src=R, dst=R)
+    with commtrace.trace() as tracer:
+        traced = step()
+    assert traced == step()
+    return rows_of(tracer.run), tracer.run.redistributions.select("mesh", "dtype").rows()
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_transitions_are_explained_and_compile_as_untraced(two_ranks, cache_tag, backend, training):
+    enters, leaves = line(Block, "enters"), line(Block, "leaves")
+    expected = [
+        ("forward", "all_gather", "[S(0)]", "[R]", enters),
+        ("forward", "reduce_scatter", "[P]", "[S(1)]", leaves),
+        ("backward", "all_gather", "[S(1)]", "[R]", leaves),
+        ("backward", "reduce_scatter", "[P]", "[S(0)]", enters),
+    ][: 4 if training else 2]
+    for rows, moves in two_ranks.run(compiled_step, backend, training, cache_tag):
+        assert list(tally(rows, "phase", "op", "src", "dst", "source").elements()) == expected
+        assert [(row["module"], row["shape"]) for row in rows] == [("0", [4, 4])] * len(expected)
+        assert moves[:2] == [("tp=2", "float32"), ("tp=2", "float64")]
+        assert len(moves) == len(expected)
+
+
+def test_a_transition_of_symbolic_sizes_has_no_shape_and_adds_no_guard(fake_world):
     torch.compiler.reset()
-    model = nn.Sequential(torch.compile(Gathers(), backend="aot_eager"))
-    x = torch.full((2,), 1.0 + dist.get_rank(), requires_grad=True)
-    with commtrace.trace() if traced else contextlib.nullcontext() as tracer:
-        model(x).sum().backward()
-    return x.grad.tolist(), tracer and rows_of(tracer.run)
-
-
-def test_compiled_transitions_are_blamed_on_the_models_line(two_ranks):
-    (untraced, _), (gradient, rows) = (two_ranks.run(compiled_step, traced)[0] for traced in (False, True))
-    assert gradient == untraced
-    place = "0", line(Gathers, "gathers")
-    assert tally(rows, "phase", "op", "module", "source") == {
-        ("forward", "all_gather", *place): 1,
-        ("backward", "reduce_scatter", *place): 1,
-    }
+    gathers = torch.compile(Gathers(), backend="aot_eager", dynamic=True, fullgraph=True)
+    with commtrace.trace() as tracer:
+        spmd.convert(torch.ones(1), dist.group.WORLD, src=R, dst=R)
+        gathers(torch.ones(2))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            gathers(torch.ones(3))
+    assert tally(rows_of(tracer.run), "src", "dst", "shape") == {("[S(0)]", "[R]", None): 2}
 
 
 def test_a_broken_budget_names_the_transition(fake_world):

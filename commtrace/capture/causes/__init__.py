@@ -19,6 +19,7 @@ from commtrace.capture.compat.patches import Patches
 from commtrace.capture.context.frames import Frame
 from commtrace.capture.context.modules import ModulePaths
 from commtrace.capture.context.names import Names
+from commtrace.capture.context.spmd_axes import SpmdAxes
 
 # The first to answer wins, so a part of torch comes before those that call it.
 _RULES = (
@@ -41,9 +42,9 @@ def follow_causes(patches: Patches) -> None:
 
 
 class Causes:
-    def __init__(self, names: Names, modules: ModulePaths) -> None:
+    def __init__(self, names: Names, modules: ModulePaths, axes: SpmdAxes) -> None:
         self._refinements = Refinements(names, modules)
-        self._compiled = CompiledCode(names, modules)
+        self._compiled = CompiledCode(names, modules, axes)
 
     def judge(self, frames: Sequence[Frame]) -> Verdict:
         """Called once for each stack, which may be a collective's, a redistribution's or a module's."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -37,6 +38,12 @@ def follow_spmd_types(patches: Patches) -> None:
 
     for module, names in _TRANSITIONS.items():
         patches.when_imported(f"{_PACKAGE}.{module}", functools.partial(follow, names=names))
+
+
+def is_transition(code: CodeType) -> bool:
+    """Whether it is that of a transition which can communicate."""
+    names = _TRANSITIONS["_collectives"]
+    return code.co_name in names and code.co_filename == f"{folder_of(_PACKAGE)}{_COLLECTIVES}"
 
 
 def judge_spmd_transition(stack: Stack, refinements: Refinements) -> Verdict | None:

@@ -4,9 +4,12 @@ import sys
 import weakref
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from commtrace.capture.compat import torch_internals
 from commtrace.capture.context.meshes import MeshNames
+from commtrace.capture.context.names import LayoutText
 
 
 class SpmdAxes:
@@ -32,6 +35,24 @@ class SpmdAxes:
             seen.add(names[0])
             return group, names[0]
         return group, self._meshes.name_of(group) or (next(iter(seen)) if len(seen) == 1 else None)
+
+    def layout(self, axis: Any, src: str, dst: str, dtype: torch.dtype) -> LayoutText | None:
+        """A transition is a redistribution on a mesh that has only its axis."""
+        group, name = self.find(axis)
+        if group is None:
+            return None
+        ranks = torch_internals.members_of(torch_internals.address_of(group))
+        return LayoutText(
+            src=src,
+            dst=dst,
+            aten_op=None,
+            arg_index=None,
+            dtype=str(dtype).removeprefix("torch."),
+            mesh_names=None if name is None else (name,),
+            mesh_shape=(group.size(),),
+            group_names=() if name is None else (group.group_name,),
+            stride=ranks[1] - ranks[0] if ranks[1:] else 1,
+        )
 
 
 def _current_mesh() -> tuple[dict[Any, Any], dict[str, Any]]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
+from commtrace.capture.causes.compiled.transitions import TRANSITION, Transition
 from commtrace.capture.context.modules import join_path
 from commtrace.capture.context.names import SourceLine
 from commtrace.capture.context.user_code import is_user_file
@@ -49,6 +50,7 @@ class Place(NamedTuple):
     lines: tuple[SourceLine, ...]  # innermost first
     anchor: int | None  # an index into the compilation's anchors; None outside any inlined module
     path: str  # from the anchor
+    transition: Transition | None = None
 
 
 class Compilation:
@@ -80,7 +82,8 @@ def note_origins(
         text = node.meta.get("stack_trace") or ""
         if text not in lines:
             lines[text] = _users_lines(text)
-        place = Place(lines[text], *finder.innermost(node.meta.get("nn_module_stack") or {}))
+        module = finder.innermost(node.meta.get("nn_module_stack") or {})
+        place = Place(lines[text], *module, node.meta.pop(TRANSITION, None))
         # One for each node: those on one line here may be on two in a job that shares the cache.
         node.meta[ORIGIN] = (compilation.name, len(compilation.places))
         compilation.places.append(places.setdefault(place, place))

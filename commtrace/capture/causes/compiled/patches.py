@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from commtrace.capture.causes.compiled import compilations, inductor, labels
+from commtrace.capture.causes.compiled import compilations, inductor, labels, transitions
+from commtrace.capture.causes.spmd import is_transition
 from commtrace.capture.compat.patches import Patches
 from commtrace.capture.compat.torch_internals import require
 
@@ -36,6 +37,12 @@ def follow_compiler(patches: Patches) -> None:
 
     follow_functions()
     follow("torch._dynamo.output_graph", "OutputGraph.call_user_compiler", compile_captured)
+    patches.when_imported(
+        "spmd_types._collectives",
+        lambda _: follow(
+            "torch._dynamo.symbolic_convert", "InliningInstructionTranslator.inline_call_", _inline
+        ),
+    )
     follow(_AOT + "autograd_cache", "autograd_cache_key", _compute_key)
     follow(_AOT + "autograd_cache", "AOTAutogradCache.try_load", _try_cache)
     follow(_AOT + "autograd_cache", "AOTAutogradCache._lookup", _look_up)
@@ -57,6 +64,11 @@ def _copied_keys() -> Iterator[None]:
     finally:
         for key in labels.COPIED_KEYS:
             copied.remove(key)
+
+
+def _inline(translator: Any, *_: Any, **__: Any) -> Any:
+    if is_transition(translator.f_code):
+        yield from transitions.note_transition(translator)
 
 
 def _compute_key(graph: Any, *_: Any, **__: Any) -> Any:

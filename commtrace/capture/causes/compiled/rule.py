@@ -18,6 +18,7 @@ from commtrace.capture.compat import torch_internals
 from commtrace.capture.context.frames import Frame
 from commtrace.capture.context.modules import ModulePaths, join_path
 from commtrace.capture.context.names import LayoutText, Names, SourceLine
+from commtrace.capture.context.spmd_axes import SpmdAxes
 from commtrace.capture.context.user_code import is_inductor_file
 from commtrace.capture.native.loader import load_native
 
@@ -35,9 +36,10 @@ class _Call(NamedTuple):
 
 
 class CompiledCode:
-    def __init__(self, names: Names, modules: ModulePaths) -> None:
+    def __init__(self, names: Names, modules: ModulePaths, axes: SpmdAxes) -> None:
         self._names = names
         self._modules = modules
+        self._axes = axes
         # For backward, by compilation and the autograd node's sequence number.
         self._calls: OrderedDict[tuple[str, int], _Call] = OrderedDict()
 
@@ -121,7 +123,13 @@ class CompiledCode:
         name, index = label.origin or ("", 0)
         place = compilations[name].places[index] if name in compilations else Place((), None, "")
         in_forward = running is not None and running.name == name
-        layout = None if label.layout is None else self._names.layout(LayoutText(*label.layout))
+        text, shape = None if label.layout is None else LayoutText(*label.layout), label.shape
+        if (move := place.transition) is not None:
+            axis = move.axis if isinstance(move.axis, str) else move.axis()
+            text = self._axes.layout(axis, move.src, move.dst, move.dtype)
+            # Each is one collective.
+            shape, begins = move.shape(text.mesh_shape[0]) if text else None, True
+        layout = None if text is None else self._names.layout(text)
 
         @functools.lru_cache(maxsize=1024)
         def refinement(call: _Call | None, in_backward: bool) -> Any:
@@ -136,7 +144,7 @@ class CompiledCode:
                 stack=self._names.stack(place.lines + (call.caller if call else ())),
                 module=self._names.text(None if anchor is None else join_path(anchor, place.path)),
                 layout=layout,
-                shape=label.shape,
+                shape=shape,
                 key=hash((graph_id, label.redistribution)),
                 begins=begins,
             )
