@@ -3,12 +3,15 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "causes/bindings.h"
-#include "collectives/custom.h"
-#include "collectives/device_completion.h"
-#include "collectives/interception.h"
-#include "collectives/profiler_tag.h"
+#include "causes/cause_tables.h"
 #include "collectives/symmetric.h"
-#include "session.h"
+#include "completion/device_completion.h"
+#include "graphs/graphs.h"
+#include "groups/groups.h"
+#include "interception/custom.h"
+#include "interception/interception.h"
+#include "interception/profiler_tag.h"
+#include "lifecycle.h"
 
 namespace commtrace {
 namespace {
@@ -22,8 +25,8 @@ void nameModule(Session& session, py::handle module, Id path, uint64_t root, uin
     }
   }
   PyObject* weak = py::weakref(module).release().ptr();
-  session.modules.name(Lock(), module.ptr(), weak, {path, root, reinterpret_cast<const void*>(dataParallel)},
-                       addresses);
+  session.part<CauseTables>().modules.name(
+      Lock(), module.ptr(), weak, {path, root, reinterpret_cast<const void*>(dataParallel)}, addresses);
 }
 
 void bindSession(py::module_& module) {
@@ -41,28 +44,26 @@ void bindSession(py::module_& module) {
     });
   });
   Shared<Session>(module, "Session")
-      .def(py::init<py::object>())
+      .def(py::init(&makeSession))
       .def("open",
            [](Session& session, int descriptor, std::string path, std::string process, uint64_t maxSize,
               int64_t heartbeatPeriod, int64_t stallAfter, bool mappable, bool observed) {
-             interceptCollectives();
-             hookDevices();
-             return session.open(
-                 descriptor,
+             return openTrace(
+                 session, descriptor,
                  {std::move(path), std::move(process), maxSize, heartbeatPeriod, stallAfter, mappable},
                  observed);
            })
       .def("close",
            [](Session& session, const std::shared_ptr<Recording>& recording,
               const std::optional<std::string>& error) {
-             session.close(recording, error ? format::State::Raised : format::State::Closed,
-                           error.value_or(""));
+             closeTrace(session, recording, error ? format::State::Raised : format::State::Closed,
+                        error.value_or(""));
            })
       .def("step",
            [](Session& session) {
              const Lock lock;
-             session.endStep(lock, nullptr);
-             session.timelines.stepEnded(lock);
+             endStep(lock, session, nullptr);
+             session.part<CauseTables>().nodeOrigins.stepEnded(lock);
            })
       .def("string",
            [](Session& session, const std::string& text) { return session.definitions.string(Lock(), text); })
@@ -71,9 +72,10 @@ void bindSession(py::module_& module) {
       .def("name_module", nameModule)
       .def("name_group",
            [](Session& session, uintptr_t address, Id dimension) {
-             session.groups.setDimension(Lock(), *reinterpret_cast<c10d::ProcessGroup*>(address), dimension);
+             session.part<Groups>().setDimension(Lock(), *reinterpret_cast<c10d::ProcessGroup*>(address),
+                                                 dimension);
            })
-      .def("expect_meshes", [](Session& session) { session.groups.meshesPending = true; });
+      .def("expect_meshes", [](Session& session) { session.part<Groups>().meshesPending = true; });
 }
 
 // Methods of ProcessGroup. They are native so that Dynamo finds no frame of ours to compile.

@@ -3,7 +3,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "session.h"
+#include "causes/cause_tables.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -21,13 +22,14 @@ COMMTRACE_HOT Cause causeInBackward(const Lock& lock, Session& session, const Ca
   cause.node = stack.node().exists ? session.definitions.string(lock, stack.node().name) : 0;
   cause.origin = scope ? scope->origin : originOfNode(lock, session, stack.node());
   if (scope == nullptr && !info.recomputing && !info.inOptimizer) {
-    cause.phase = session.phases.backward;
+    cause.phase = session.part<CauseTables>().phases.backward;
     cause.origin.stack = orElse(cause.origin.stack, info.stack);
     return cause;
   }
   // The user's code is running again, so its own frames say more than the node does.
   const bool optimizing = scope ? scope->kind == Scope::Kind::Optimizer : !info.recomputing;
-  cause.phase = optimizing ? session.phases.optimizer : session.phases.recompute;
+  cause.phase = optimizing ? session.part<CauseTables>().phases.optimizer
+                           : session.part<CauseTables>().phases.recompute;
   cause.origin.stack = orElse(info.stack, cause.origin.stack);
   if (scope == nullptr && info.recomputing) {
     cause.origin.module = cause.origin.moduleOutsideCheckpoint;
@@ -40,18 +42,19 @@ Cause causeOutsideBackward(const Session& session, const StackInfo& info, const 
   cause.origin = scope ? scope->origin : Origin();
   cause.origin.stack = info.stack;
   if (scope != nullptr && scope->kind == Scope::Kind::Module) {
-    cause.phase = session.phases.forward;
+    cause.phase = session.part<CauseTables>().phases.forward;
   } else {
-    cause.phase = scope || info.inOptimizer ? session.phases.optimizer : session.phases.other;
+    cause.phase = scope || info.inOptimizer ? session.part<CauseTables>().phases.optimizer
+                                            : session.part<CauseTables>().phases.other;
   }
   return cause;
 }
 
 COMMTRACE_APART void applyRefinement(const Lock& lock, Session& session, const Refinement& refinement,
                                      Cause& cause) {
-  if (const ModuleInfo* module = session.modules.peek(lock, refinement.moduleObject)) {
+  if (const ModuleInfo* module = session.part<CauseTables>().modules.peek(lock, refinement.moduleObject)) {
     cause.origin.module = module->path;
-    if (cause.phase == session.phases.backward) {
+    if (cause.phase == session.part<CauseTables>().phases.backward) {
       cause.origin.stack = orElse(module->lastCallSite, cause.origin.stack);
     }
   }
@@ -64,19 +67,20 @@ COMMTRACE_APART void applyRefinement(const Lock& lock, Session& session, const R
 
 COMMTRACE_APART std::shared_ptr<Refinement> askRefiner(Session& session, const CallStack& stack) {
   PyObject* mesh = stack.local(stack.info().mesh);
-  if (const Lock lock; const auto* known = mesh ? session.meshRefinements.find(mesh) : nullptr) {
+  if (const Lock lock;
+      const auto* known = mesh ? session.part<CauseTables>().meshRefinements.find(mesh) : nullptr) {
     return *known;
   }
   const auto question = [&](py::handle describer) {
     py::list values;
-    for (const Probe probe : session.stacks.refinerProbes[stack.info().refiner]) {
+    for (const Probe probe : session.part<CauseTables>().stacks.refinerProbes[stack.info().refiner]) {
       PyObject* value = stack.local(probe);
       values.append(py::handle(value ? value : Py_None));
     }
     auto refinement =
         describer.attr("refine")(stack.info().refiner, values).cast<std::shared_ptr<Refinement>>();
     if (PyObject* weak = mesh && refinement ? weakReferenceOrNull(mesh) : nullptr) {
-      Lock(), session.meshRefinements.insert(mesh, weak, refinement);
+      Lock(), session.part<CauseTables>().meshRefinements.insert(mesh, weak, refinement);
     }
     return refinement;
   };
@@ -87,7 +91,8 @@ COMMTRACE_RARE Id defineContext(const Lock& lock, Session& session, const Cause&
                                 const std::array<uint64_t, 3>& key) {
   const std::array<int64_t, 6> row{cause.origin.module, cause.origin.stack, cause.phase,
                                    cause.node,          cause.cause,        cause.detail};
-  return session.contexts[key] = session.definitions.add(lock, format::Definition::Context, bytesOf(row));
+  return session.part<CauseTables>().contexts[key] =
+             session.definitions.add(lock, format::Definition::Context, bytesOf(row));
 }
 
 thread_local uint32_t ownThreadId = 0;
@@ -114,15 +119,16 @@ const Scope* innermostScope(const Session& session, int graphTask) {
 
 Origin originOfNode(const Lock& lock, Session& session, const RunningNode& node) {
   if (node.parameter != nullptr) {
-    const ModuleInfo* owner = session.modules.ownerOf(lock, node.parameter);
+    const ModuleInfo* owner = session.part<CauseTables>().modules.ownerOf(lock, node.parameter);
     Origin origin = originOf(owner);
     // A module that the compiler has inlined is never called.
     if (owner != nullptr && origin.stack == 0) {
-      origin.stack = originOf(session.modules.peek(lock, owner->dataParallel)).stack;
+      origin.stack = originOf(session.part<CauseTables>().modules.peek(lock, owner->dataParallel)).stack;
     }
     return origin;
   }
-  return node.exists ? session.timelines.find(lock, node.thread, node.sequence) : Origin();
+  return node.exists ? session.part<CauseTables>().nodeOrigins.find(lock, node.thread, node.sequence)
+                     : Origin();
 }
 
 std::shared_ptr<Refinement> refine(Session& session, const CallStack& stack) {
@@ -134,7 +140,7 @@ std::shared_ptr<Refinement> refine(Session& session, const CallStack& stack) {
 
 Id Cause::context(const Lock& lock, Session& session) const {
   const std::array key{wordOf(origin.module, origin.stack), wordOf(phase, node), wordOf(cause, detail)};
-  const Id* known = valueOf(session.contexts, key);
+  const Id* known = valueOf(session.part<CauseTables>().contexts, key);
   return known ? *known : defineContext(lock, session, *this, key);
 }
 
@@ -165,8 +171,8 @@ void explainNativeCaller(const Lock& lock, Session& session, const RunningNode& 
   if (node.parameter == nullptr) {
     return;
   }
-  const ModuleInfo* owner = session.modules.ownerOf(lock, node.parameter);
-  ModuleInfo* wrapper = owner ? session.modules.peek(lock, owner->dataParallel) : nullptr;
+  const ModuleInfo* owner = session.part<CauseTables>().modules.ownerOf(lock, node.parameter);
+  ModuleInfo* wrapper = owner ? session.part<CauseTables>().modules.peek(lock, owner->dataParallel) : nullptr;
   if (!reducesGradients) {
     cause.detail = session.definitions.string(lock, "unused parameters");
   } else if (wrapper != nullptr) {

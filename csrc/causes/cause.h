@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "causes/layouts.h"
+#include "causes/node_origins.h"
 #include "causes/stacks.h"
-#include "causes/timeline.h"
 
 namespace commtrace {
 

@@ -3,9 +3,11 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "causes/cause.h"
+#include "causes/cause_tables.h"
 #include "causes/spmd_transition.h"
+#include "graphs/graphs.h"
 #include "python/tensors.h"
-#include "session.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -36,7 +38,7 @@ class ScopeHolder {
     }
     const Lock lock;
     const Scope* enclosing = innermostScope(session_, graphTask_);
-    session_.timelines.enter(lock, enclosing ? enclosing->origin : Origin());
+    session_.part<CauseTables>().nodeOrigins.enter(lock, enclosing ? enclosing->origin : Origin());
   }
 
   void finished() {}
@@ -46,7 +48,7 @@ class ScopeHolder {
     depth_ = threadScopes().size();
     graphTask_ = scope.graphTask;
     threadScopes().push_back(scope);
-    session_.timelines.enter(lock, scope.origin);
+    session_.part<CauseTables>().nodeOrigins.enter(lock, scope.origin);
   }
 
   Session& session_;
@@ -80,7 +82,7 @@ struct ModuleCall : ScopeHolder {
   // False if Python must first say where the module stands under the current root.
   bool enter(PyObject* module, const StackInfo& stack, Scope scope, bool located) {
     const Lock lock;
-    ModuleInfo* info = session_.modules.find(lock, module);
+    ModuleInfo* info = session_.part<CauseTables>().modules.find(lock, module);
     if (info != nullptr && info->root == 0) {
       return true;
     }
@@ -131,10 +133,10 @@ struct OptimizerStep : ScopeHolder {
       return;
     }
     const Lock lock;
-    session_.endStep(lock, weak.ptr());
+    endStep(lock, session_, weak.ptr());
     // One that runs inside backward must not cut the graph that is still being walked.
     if (torch::autograd::get_current_graph_task_id() < 0) {
-      session_.timelines.stepEnded(lock);
+      session_.part<CauseTables>().nodeOrigins.stepEnded(lock);
     }
   }
 
@@ -159,7 +161,8 @@ struct NodeForward {
     const CallStack stack(session);
     const auto refinement = refine(session, stack);
     const Lock lock;
-    session.timelines.claimLastNode(lock, findCause(lock, session, stack, refinement.get()).origin);
+    session.part<CauseTables>().nodeOrigins.claimLastNode(
+        lock, findCause(lock, session, stack, refinement.get()).origin);
   }
   void finished() {}
 

@@ -2,8 +2,9 @@
 
 #include <c10/core/GradMode.h>
 
+#include "causes/cause_tables.h"
 #include "causes/traced_redistribution.h"
-#include "session.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -80,9 +81,9 @@ void beginRedistribute(Session& session, TracedRedistribution& traced, py::handl
                        py::handle dst) {
   const CallStack stack(session);
   Request request(stack, local);
-  auto layout =
-      session.layouts.find(session.describer, src, dst, THPVariable_Unpack(local.ptr()).scalar_type(),
-                           request.op, request.argumentIndex);
+  auto layout = session.part<CauseTables>().layouts.find(session.describer, src, dst,
+                                                         THPVariable_Unpack(local.ptr()).scalar_type(),
+                                                         request.op, request.argumentIndex);
   if (!layout) [[unlikely]] {
     return;
   }

@@ -1,14 +1,16 @@
 #include "causes/redistribution.h"
 
+#include "causes/cause_tables.h"
+#include "graphs/graphs.h"
 #include "param_comms.h"
-#include "session.h"
+#include "session/session.h"
 
 namespace commtrace {
 
 Redistribution::Redistribution(const Lock& lock, Session& session, const Cause& cause,
                                std::shared_ptr<Layout> layout, std::optional<c10::IntArrayRef> shape,
                                format::Redistribution record)
-    : layout_(std::move(layout)), graph_(session.graphs.current(lock)) {
+    : layout_(std::move(layout)), graph_(session.part<Graphs>().current(lock)) {
   using Record = format::Redistribution;
   record.outputId = -1;
   record.layout = layout_->id;
@@ -46,7 +48,7 @@ Redistribution*& Redistribution::running() {
 std::shared_ptr<Redistribution> Redistribution::compiled(const Lock& lock, Session& session,
                                                          const Cause& cause, const Refinement& refinement) {
   // The compiler may interleave the collectives of several redistributions, so the latest few stay open.
-  auto& recent = session.compiledRedistributions;
+  auto& recent = session.part<CauseTables>().compiledRedistributions;
   const auto found = std::ranges::find(recent, refinement.key, [](const auto& pair) { return pair.first; });
   if (!refinement.begins && found != recent.end()) {
     return found->second;

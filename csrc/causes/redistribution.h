@@ -7,7 +7,7 @@
 
 #include "causes/cause.h"
 #include "graphs/graph.h"
-#include "recording.h"
+#include "session/recording.h"
 
 namespace commtrace {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "hot_path.h"
+#include "base/hot_path.h"
 
 namespace commtrace {
 

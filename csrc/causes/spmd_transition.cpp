@@ -4,8 +4,10 @@
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/DynamicTypes.h>
 
+#include "causes/cause_tables.h"
 #include "causes/traced_redistribution.h"
-#include "session.h"
+#include "groups/groups.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -89,17 +91,18 @@ COMMTRACE_APART SpmdAxis askForAxis(Session& session, py::handle axis) {
   }
   const auto [address, name, isGroup] = *answer;
   auto* group = reinterpret_cast<c10d::ProcessGroup*>(address);
-  auto& known = session.layouts.processGroups;
+  auto& known = session.part<CauseTables>().layouts.processGroups;
   if (PyObject* weak = isGroup && !known.find(axis.ptr()) ? weakReferenceOrNull(axis.ptr()) : nullptr) {
     known.insert(axis.ptr(), weak, group);
   }
-  return {session.groups.find(session, *group, true), name};
+  return {session.part<Groups>().find(session, *group, true), name};
 }
 
 // Only a group that has a name needs no Python. Any other axis takes its meaning from the current mesh.
 SpmdAxis findAxis(Session& session, py::handle axis) {
-  if (c10d::ProcessGroup** known = session.layouts.processGroups.find(axis.ptr())) [[likely]] {
-    auto group = session.groups.find(session, **known, true);
+  if (c10d::ProcessGroup** known = session.part<CauseTables>().layouts.processGroups.find(axis.ptr()))
+      [[likely]] {
+    auto group = session.part<Groups>().find(session, **known, true);
     if (const Id name = (Lock(), group->dimension); name != 0) [[likely]] {
       return {std::move(group), name};
     }
@@ -117,7 +120,7 @@ COMMTRACE_RARE std::shared_ptr<Layout> learnTransition(Session& session, const T
                              type)
         .cast<std::shared_ptr<Layout>>();
   });
-  return session.layouts.transitions[key] = layout.value_or(nullptr);
+  return session.part<CauseTables>().layouts.transitions[key] = layout.value_or(nullptr);
 }
 
 // Turns a shard's size into that of the whole tensor, as a DTensor's shape has it. False if no rank knows
@@ -158,7 +161,7 @@ void beginTransition(Session& session, TracedRedistribution& traced, const Trans
                                     : tensor.scalar_type();
   const std::array<uint64_t, 4> key{src->key, dst->key, wordOf(axis.group->id, axis.name),
                                     static_cast<uint64_t>(dtype)};
-  const auto* known = valueOf(session.layouts.transitions, key);
+  const auto* known = valueOf(session.part<CauseTables>().layouts.transitions, key);
   auto layout = known ? *known : learnTransition(session, call, std::ssize(sizes), dtype, key);
   if (!layout) [[unlikely]] {
     return;

@@ -3,7 +3,7 @@
 
 #include <Python.h>
 
-#include "hot_path.h"
+#include "base/hot_path.h"
 
 namespace commtrace {
 

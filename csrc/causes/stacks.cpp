@@ -2,7 +2,8 @@
 
 #include <pybind11/stl.h>
 
-#include "session.h"
+#include "causes/cause_tables.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -35,7 +36,7 @@ Value remembered(std::unordered_map<uint64_t, Value>& answers, uint64_t key, Que
 }
 
 StackInfo describeOwnStack(Session& session, py::handle describer) {
-  Stacks& stacks = session.stacks;
+  Stacks& stacks = session.part<CauseTables>().stacks;
   const auto lineOf = [&](const CommtraceFrame& frame) {
     return remembered(stacks.lineNumbers, keyOf(frame, frame.offset),
                       [&] { return PyCode_Addr2Line(frame.code, frame.offset); });
@@ -98,7 +99,8 @@ StackInfo describeOwnStack(Session& session, py::handle describer) {
 }  // namespace
 
 CallStack::CallStack(Session& session) : key_(commtraceStackKey(EnclosingStack::current())) {
-  if (const Lock lock; const StackInfo* known = valueOf(session.stacks.known, key_.hash)) {
+  if (const Lock lock;
+      const StackInfo* known = valueOf(session.part<CauseTables>().stacks.known, key_.hash)) {
     info_ = *known;
     return;
   }
@@ -107,8 +109,8 @@ CallStack::CallStack(Session& session) : key_(commtraceStackKey(EnclosingStack::
 
 void CallStack::learn(Session& session) {
   const auto question = [&](py::handle describer) {
-    if (Lock(), session.stacks.known.size() >= kMostStacks) {
-      Lock(), session.stacks = Stacks();
+    if (Lock(), session.part<CauseTables>().stacks.known.size() >= kMostStacks) {
+      Lock(), session.part<CauseTables>().stacks = Stacks();
       describer.attr("forget_stacks")();
     }
     return describeOwnStack(session, describer);
@@ -117,7 +119,7 @@ void CallStack::learn(Session& session) {
     info_ = session.describer.ask(question).value_or(StackInfo());
   }
   const Lock lock;
-  session.stacks.known[key_.hash] = info_;
+  session.part<CauseTables>().stacks.known[key_.hash] = info_;
 }
 
 py::list CallStack::firstArguments() {

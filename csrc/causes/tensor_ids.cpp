@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "maps.h"
+#include "base/maps.h"
 
 namespace commtrace {
 namespace {

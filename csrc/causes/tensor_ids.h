@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "lock.h"
+#include "base/lock.h"
 
 namespace commtrace {
 

@@ -2,7 +2,8 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "session.h"
+#include "causes/cause_tables.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -63,9 +64,9 @@ void TracedRedistribution::begin(const CallStack& stack, std::shared_ptr<Layout>
     const Lock lock;
     const Cause cause = findCause(lock, session_, stack, refinement.get());
     if (given.madeNode) {
-      session_.timelines.claimLastNode(lock, cause.origin);
+      session_.part<CauseTables>().nodeOrigins.claimLastNode(lock, cause.origin);
     }
-    record.inputId = session_.tensorIds.of(lock, input());
+    record.inputId = session_.part<CauseTables>().tensorIds.of(lock, input());
     running_ = &row_.emplace(lock, session_, cause, std::move(layout), shape, record);
   }
   for (const auto& [recording, slot] : row_->rows()) {
@@ -91,7 +92,10 @@ void TracedRedistribution::end(PyObject* result) {
   {
     const Lock lock;
     row_->end(lock, result == nullptr,
-              isTensor(output) ? session_.tensorIds.of(lock, THPVariable_Unpack(output.ptr())) : -1, digest);
+              isTensor(output)
+                  ? session_.part<CauseTables>().tensorIds.of(lock, THPVariable_Unpack(output.ptr()))
+                  : -1,
+              digest);
   }
   for (const auto& row : row_->rows()) {
     if (row.recording->observed) [[unlikely]] {

@@ -1,6 +1,10 @@
 #include "collectives/call.h"
 
-#include "session.h"
+#include "causes/cause_tables.h"
+#include "collectives/sites.h"
+#include "device/device.h"
+#include "graphs/graphs.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -44,12 +48,25 @@ COMMTRACE_APART std::shared_ptr<Graph> graphCapturing(Session& session, c10::Dev
   if (!handle) {
     return nullptr;
   }
-  if (auto graph = session.graphs.capturing(Lock(), *handle)) {
+  if (auto graph = session.part<Graphs>().capturing(Lock(), *handle)) {
     return graph;
   }
   session.note(
       "Collectives were captured into a graph whose replays cannot be followed, so they are missing.");
   return std::make_shared<Graph>(/*canBeReplayed=*/false);
+}
+
+COMMTRACE_RARE int addToGraph(const Lock& lock, Graph& graph, const format::Collective& record,
+                              const Message& message, Id group, const Redistribution* redistribution) {
+  std::optional<Graph::Channel> channel;
+  if (!message.isP2P()) {
+    channel = Graph::Channel{group, std::nullopt, 0};
+  } else if (message.peer >= 0) {
+    channel = Graph::Channel{group, SeqCounters::keyOf(message.op == Op::Send, message.peer), 0};
+  }
+  return graph.add(lock, record,
+                   {message.in.bytes, message.out.bytes, message.in.splits, message.out.splits, channel,
+                    redistribution ? redistribution->positionIn(graph) : -1});
 }
 
 }  // namespace
@@ -69,8 +86,8 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
                      : isCompiled   ? refinement->layout->mesh.get()
                      : refinement   ? refinement->mesh.get()
                                     : nullptr;
-  site_ = session.sites.find(session, message, *group_, processGroup,
-                             mesh ? std::optional(mesh->dimensionOf(group_->nameId)) : std::nullopt);
+  site_ = session.part<Sites>().find(session, message, *group_, processGroup,
+                                     mesh ? std::optional(mesh->dimensionOf(group_->nameId)) : std::nullopt);
   if (group_->tracesMet != session.tracesOpened) {
     startGroup(session, *group_, processGroup, message);
   }
@@ -95,7 +112,7 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
     }
     // Outside a module, this line is all that the call's backward could point to.
     if (stack.info().madeNode && cause.origin.module == 0) [[unlikely]] {
-      session.timelines.claimLastNode(lock, cause.origin);
+      session.part<CauseTables>().nodeOrigins.claimLastNode(lock, cause.origin);
     }
     if (isCompiled) [[unlikely]] {
       compiled_ = Redistribution::compiled(lock, session, cause, *refinement);
@@ -105,8 +122,7 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
     record.issue = issued_ = now();
     record.start = site_.runsOnDevice ? 0 : issued_;
     if (graph_) [[unlikely]] {
-      positionInGraph_ = graph_->add(lock, record, message, group_->id,
-                                     redistribution ? redistribution->positionIn(*graph_) : -1);
+      positionInGraph_ = addToGraph(lock, *graph_, record, message, group_->id, redistribution);
     } else {
       publish(lock, session, record, message, ownSeq, redistribution, cause.afterOptimizer);
     }

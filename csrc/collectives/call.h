@@ -8,7 +8,7 @@
 #include "causes/redistribution.h"
 #include "collectives/sites.h"
 #include "graphs/graph.h"
-#include "recording.h"
+#include "session/recording.h"
 
 namespace commtrace {
 

@@ -10,7 +10,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <vector>
 
-#include "hot_path.h"
+#include "base/hot_path.h"
 
 namespace commtrace {
 

@@ -5,8 +5,7 @@
 
 #include <bit>
 
-#include "device/nccl_hooks.h"
-#include "session.h"
+#include "session/session.h"
 
 namespace commtrace {
 std::string dtypeName(c10::ScalarType dtype) { return torch::getTHPDtype(dtype)->name; }
@@ -44,13 +43,13 @@ Site Sites::learn(Session& session, const Message& message, const Group& group,
   Site site;
   // torch's own have several generations, such as "nccl2" and "nccl-lazy".
   site.tagsProfilerItself = backend.starts_with("nccl") || backend.starts_with("xccl");
-  site.launchesAreSeen = backend.starts_with("nccl") && isNcclHooked();
+  site.isNccl = backend.starts_with("nccl");
   site.runsOnDevice = !backend.empty() && !message.device->is_cpu() && backend != "gloo" &&
                       backend != "mpi" && backend != "fake";
   if (message.isSymmetric) {
     // On a device, torch tags its own kernels, and NCCL their fallbacks.
     site.runsOnDevice = site.tagsProfilerItself = message.device && !message.device->is_cpu();
-    site.launchesAreSeen = false;
+    site.isNccl = false;
   }
 
   const Lock lock;

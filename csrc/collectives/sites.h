@@ -1,8 +1,8 @@
 // What stays the same between the calls of one kind on one group.
 #pragma once
 
-#include "collectives/groups.h"
 #include "collectives/message.h"
+#include "groups/groups.h"
 
 namespace commtrace {
 
@@ -10,7 +10,7 @@ struct Site {
   Id id = 0;
   // The backend queues work on a device and returns, so the host's clock says nothing of its end.
   bool runsOnDevice = false;
-  bool launchesAreSeen = false;
+  bool isNccl = false;
   bool tagsProfilerItself = false;
 };
 

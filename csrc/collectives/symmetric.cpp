@@ -1,6 +1,6 @@
 #include "collectives/symmetric.h"
 
-#include "collectives/groups.h"
+#include "groups/groups.h"
 
 namespace commtrace {
 namespace {

@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "lock.h"
+#include "base/lock.h"
 
 namespace commtrace {
 namespace {

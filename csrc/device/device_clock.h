@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "clock.h"
+#include "base/clock.h"
 #include "device/cuda.h"
 #include "device/mark.h"
 

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "clock.h"
+#include "base/clock.h"
 
 namespace commtrace {
 namespace {

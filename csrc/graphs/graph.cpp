@@ -15,27 +15,23 @@ void appendList(std::vector<int64_t>& row, const std::optional<List>& list) {
 
 }  // namespace
 
-int Graph::add(const Lock&, const format::Collective& record, const Message& message, Id group,
-               int redistribution) {
+int Graph::add(const Lock&, const format::Collective& record, const CallDetails& details) {
   int64_t channel = -1, position = 0;
-  if (!message.isP2P() || message.peer >= 0) {
-    const auto messages = message.isP2P()
-                              ? std::optional(SeqCounters::keyOf(message.op == Op::Send, message.peer))
-                              : std::nullopt;
+  if (details.channel) {
     const auto matches = [&](const Channel& known) {
-      return known.group == group && known.messages == messages;
+      return known.group == details.channel->group && known.messages == details.channel->messages;
     };
     channel = std::ranges::find_if(channels_, matches) - channels_.begin();
     if (channel == std::ssize(channels_)) {
-      channels_.push_back({group, messages, 0});
+      channels_.push_back(*details.channel);
     }
     position = channels_[channel].calls++;
   }
   callRows_.insert(callRows_.end(),
-                   {record.site, record.context, record.inNumel, record.outNumel, message.in.bytes,
-                    message.out.bytes, record.peer, record.tag, channel, position, redistribution});
-  appendList(callRows_, message.in.splits);
-  appendList(callRows_, message.out.splits);
+                   {record.site, record.context, record.inNumel, record.outNumel, details.inBytes,
+                    details.outBytes, record.peer, record.tag, channel, position, details.redistribution});
+  appendList(callRows_, details.inSplits);
+  appendList(callRows_, details.outSplits);
   return callCount_++;
 }
 

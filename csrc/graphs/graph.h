@@ -8,8 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "collectives/message.h"
-#include "recording.h"
+#include "session/recording.h"
 
 namespace commtrace {
 
@@ -30,14 +29,21 @@ class Graph {
     int64_t calls;
   };
 
+  // What a call's record leaves to attachments and counters.
+  struct CallDetails {
+    int64_t inBytes, outBytes;
+    std::optional<std::vector<int64_t>> inSplits, outSplits;
+    std::optional<Channel> channel;
+    int redistribution;  // a position, or -1
+  };
+
   // Replays are seen only of a graph whose capture was seen to begin.
   explicit Graph(bool canBeReplayed) : canBeReplayed_(canBeReplayed) {}
 
   bool canBeReplayed() const { return canBeReplayed_; }
 
-  // These two return the position. `redistribution` is one, or -1.
-  COMMTRACE_RARE int add(const Lock&, const format::Collective& record, const Message& message, Id group,
-                         int redistribution);
+  // These two return the position.
+  COMMTRACE_RARE int add(const Lock&, const format::Collective& record, const CallDetails& details);
   COMMTRACE_RARE int add(const Lock&, const format::Redistribution& record,
                          std::optional<c10::IntArrayRef> shape);
   void add(const Lock&, Span span) { spans_.push_back(std::move(span)); }

@@ -46,4 +46,13 @@ void Graphs::instantiated(const Lock&, void* instance, void* handle) {
   }
 }
 
+void endStep(const Lock& lock, Session& session, const PyObject* optimizer) {
+  if (const auto graph = session.part<Graphs>().current(lock)) {
+    return graph->stepEnds.push_back(optimizer);
+  }
+  for (const auto& recording : session.recordings) {
+    optimizer ? recording->optimizerFinished(lock, optimizer) : recording->explicitStep(lock);
+  }
+}
+
 }  // namespace commtrace

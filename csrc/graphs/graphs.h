@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "graphs/graph.h"
+#include "session/session.h"
 
 namespace commtrace {
 
@@ -38,5 +39,9 @@ class Graphs {
   std::vector<Capture> capturing_;
   std::unordered_map<void*, std::shared_ptr<Graph>> captured_, instances_;
 };
+
+// Ends a step in each trace, or in a capture at each replay. `optimizer` is the weak reference of the one
+// that has stepped, or null for commtrace.step().
+COMMTRACE_APART void endStep(const Lock& lock, Session& session, const PyObject* optimizer);
 
 }  // namespace commtrace

@@ -5,9 +5,9 @@
 #include <array>
 #include <vector>
 
+#include "base/lock.h"
+#include "base/maps.h"
 #include "journal/journal.h"
-#include "lock.h"
-#include "maps.h"
 
 namespace commtrace {
 

@@ -4,8 +4,8 @@
 
 #include <csignal>
 
-#include "clock.h"
-#include "lock.h"
+#include "base/clock.h"
+#include "base/lock.h"
 #include "python/thread_stacks.h"
 
 namespace commtrace {

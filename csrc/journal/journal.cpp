@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <stdexcept>
 
-#include "clock.h"
+#include "base/clock.h"
 
 namespace commtrace {
 namespace {

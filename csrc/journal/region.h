@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "hot_path.h"
+#include "base/hot_path.h"
 
 namespace commtrace {
 

@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "hot_path.h"
+#include "base/hot_path.h"
 
 namespace commtrace {
 

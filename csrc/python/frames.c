@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#include "mix_hash.h"
+#include "base/mix_hash.h"
 
 #if PY_VERSION_HEX < 0x030A0000 || PY_VERSION_HEX >= 0x030F0000
 #error "commtrace reads the frames of Python 3.10 to 3.14"

@@ -2,8 +2,8 @@
 
 #include <Python.h>
 
-#include "hot_path.h"
-#include "maps.h"
+#include "base/hot_path.h"
+#include "base/maps.h"
 
 namespace commtrace {
 

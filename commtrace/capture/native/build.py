@@ -93,7 +93,7 @@ def compile_library(target: Path, compiler: list[str] | None = None) -> None:
     try:
         # One translation unit, because parsing torch's headers is most of the work.
         unit = scratch / "native.cpp"
-        parts = ["hot_path.h", *(path.relative_to(source_folder()) for path in _sources("*.cpp"))]
+        parts = [path.relative_to(source_folder()) for path in _sources("*.cpp")]
         unit.write_text("".join(f'#include "{part}"\n' for part in parts))
         objects = []
         for source in _sources("*.c"):

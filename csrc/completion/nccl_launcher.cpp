@@ -1,7 +1,8 @@
-#include "device/nccl_launcher.h"
+#include "completion/nccl_launcher.h"
 
 #include "collectives/symmetric.h"
-#include "session.h"
+#include "device/device.h"
+#include "session/session.h"
 
 namespace commtrace {
 
@@ -40,7 +41,7 @@ void NcclLauncher::assign(Session& session, const void* communicator, void* stre
   if (!expected_.empty()) {
     std::shared_ptr<Launch> launch = grouped != grouped_.end() ? *grouped : nullptr;
     if (!launch || launch->hasBegun()) {
-      const auto device = session.devices.of(device_);
+      const auto device = session.part<Devices>().of(device_);
       launch = std::make_shared<Launch>(device, communicator, cuda::streamOf(device->id(), stream),
                                         Precision::Exact);
       grouped_.push_back(launch);

@@ -1,12 +1,12 @@
-#include "collectives/interception.h"
+#include "interception/interception.h"
 
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <unordered_set>
 
-#include "collectives/passage.h"
 #include "collectives/symmetric.h"
+#include "interception/intercepted_call.h"
 
 namespace commtrace {
 namespace {
@@ -42,11 +42,11 @@ class BoxedInterceptor final : public c10::OperatorKernel {
     if (!session) {
       return backend();
     }
-    Passage passage(*session, op_);
-    passage.pass(BoxedArguments{op_, torch::jit::last(*stack, op_.argumentCount)}, backend);
+    InterceptedCall intercepted(*session, op_);
+    intercepted.pass(BoxedArguments{op_, torch::jit::last(*stack, op_.argumentCount)}, backend);
     c10d::Work* returned = op_.returnsWork ? objectOf<c10d::Work>(stack->back()) : nullptr;
     auto work = c10::intrusive_ptr<c10d::Work>::reclaim_copy(returned);
-    passage.follow(work);
+    intercepted.follow(work);
     if (work.get() != returned) {
       stack->back() = c10::IValue(std::move(work));
     }
@@ -65,14 +65,15 @@ class SymmetricInterceptor final : public c10::OperatorKernel {
     if (!session) {
       return handle.redispatchBoxed(keys & kBelow, stack);
     }
-    Passage passage(*session, op_);
-    passage.pass(SymmetricArguments(op_, handle.schema(), torch::jit::last(*stack, op_.argumentCount)), [&] {
-      inSymmetricOperator() = true;
-      const auto leave = c10::make_scope_exit([] { inSymmetricOperator() = false; });
-      handle.redispatchBoxed(keys & kBelow, stack);
-    });
+    InterceptedCall intercepted(*session, op_);
+    intercepted.pass(SymmetricArguments(op_, handle.schema(), torch::jit::last(*stack, op_.argumentCount)),
+                     [&] {
+                       inSymmetricOperator() = true;
+                       const auto leave = c10::make_scope_exit([] { inSymmetricOperator() = false; });
+                       handle.redispatchBoxed(keys & kBelow, stack);
+                     });
     WorkPointer none;
-    passage.follow(none);
+    intercepted.follow(none);
   }
 
  private:
@@ -128,12 +129,12 @@ class TypedInterceptor {
     if (!session) {
       return backend();
     }
-    Passage passage(*session, *op_);
-    Result result = passage.pass(TypedArguments<Parameters...>{*op_, {arguments...}}, backend);
+    InterceptedCall intercepted(*session, *op_);
+    Result result = intercepted.pass(TypedArguments<Parameters...>{*op_, {arguments...}}, backend);
     if constexpr (std::is_same_v<Result, WorkPointer>) {
-      passage.follow(result);
+      intercepted.follow(result);
     } else {
-      passage.follow(std::get<WorkPointer>(result));
+      intercepted.follow(std::get<WorkPointer>(result));
     }
     return result;
   }

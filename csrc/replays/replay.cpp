@@ -1,7 +1,9 @@
-#include "graphs/replay.h"
+#include "replays/replay.h"
 
-#include "collectives/call.h"
-#include "session.h"
+#include "causes/cause.h"
+#include "causes/cause_tables.h"
+#include "device/device.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -21,7 +23,7 @@ std::vector<int64_t> takeSeqs(Recording& recording, const Graph& graph) {
 
 Replay::Replay(Session& session, std::shared_ptr<Graph> graph, void* stream)
     : graph_(std::move(graph)),
-      device_(session.devices.of(c10::kCUDA)),
+      device_(session.part<Devices>().of(c10::kCUDA)),
       stream_(cuda::streamOf(device_->id(), stream)) {
   publish(session);
   number_ = ++graph_->replays;
@@ -33,7 +35,7 @@ void Replay::publish(Session& session) {
   const Lock lock;
   const Cause cause = findCause(lock, session, stack);
   format::Replay record{};
-  record.firstTensor = session.tensorIds.reserve(lock, graph_->tensorCount());
+  record.firstTensor = session.part<CauseTables>().tensorIds.reserve(lock, graph_->tensorCount());
   record.graph = graph_->id();
   record.context = cause.context(lock, session);
   record.thread = nativeThreadId();

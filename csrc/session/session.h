@@ -1,32 +1,16 @@
 // What the tracer knows while at least one trace is open. Nested traces share it.
 #pragma once
 
+#include <array>
 #include <atomic>
-#include <deque>
 #include <memory>
 #include <vector>
 
-#include "causes/layouts.h"
-#include "causes/modules.h"
-#include "causes/stacks.h"
-#include "causes/tensor_ids.h"
-#include "causes/timeline.h"
-#include "collectives/groups.h"
-#include "collectives/sites.h"
-#include "device/stream_waits.h"
-#include "graphs/graphs.h"
 #include "journal/definitions.h"
 #include "python/describer.h"
-#include "recording.h"
+#include "session/recording.h"
 
 namespace commtrace {
-
-class Redistribution;
-struct Refinement;
-
-struct Phases {
-  Id forward, backward, recompute, optimizer, other;
-};
 
 class Session : public std::enable_shared_from_this<Session> {
  public:
@@ -40,7 +24,19 @@ class Session : public std::enable_shared_from_this<Session> {
   // These need the GIL. The session is current from its first `open` to its last `close`.
   explicit Session(py::object describer);
   std::shared_ptr<Recording> open(int descriptor, JournalOptions options, bool observed);
-  void close(const std::shared_ptr<Recording>& recording, format::State state, const std::string& message);
+  // True if it was the last.
+  bool close(const Lock& lock, const std::shared_ptr<Recording>& recording, format::State state,
+             const std::string& message);
+
+  // The layers above keep their state here, one object of each type, all added before the first `open`.
+  template <class Part, class... Arguments>
+  void addPart(Arguments&&... arguments) {
+    parts_.at(slotOf<Part>) = std::make_shared<Part>(std::forward<Arguments>(arguments)...);
+  }
+  template <class Part>
+  Part& part() const {
+    return *static_cast<Part*>(parts_[slotOf<Part>].get());
+  }
 
   // Runs the tracer's own work. A fault in it ends the tracing, and never the job.
   template <class Work>
@@ -54,8 +50,6 @@ class Session : public std::enable_shared_from_this<Session> {
     }
   }
 
-  // `optimizer` is the weak reference of one that has stepped, or null for commtrace.step().
-  COMMTRACE_APART void endStep(const Lock& lock, const PyObject* optimizer);
   // Tells the reader of each open trace what is missing from it. Takes the tracer's lock itself.
   COMMTRACE_RARE void note(std::string_view text);
 
@@ -66,24 +60,10 @@ class Session : public std::enable_shared_from_this<Session> {
   std::atomic<uint32_t> tracesOpened{0};
   // Calls whose future will report their end.
   const std::shared_ptr<std::atomic<int>> awaitedFutures = std::make_shared<std::atomic<int>>(0);
-  Devices devices;
 
   // The rest is guarded by the tracer's lock.
   std::vector<std::shared_ptr<Recording>> recordings;
   Definitions definitions;
-  Phases phases{};
-  Groups groups;
-  Sites sites;
-  Stacks stacks;
-  WordsMap<3, Id> contexts;
-  WeakMap<std::shared_ptr<Refinement>> meshRefinements;
-  Modules modules;
-  Timelines timelines;
-  Layouts layouts;
-  TensorIds tensorIds;
-  Graphs graphs;
-  StreamWaits streamWaits;
-  std::deque<std::pair<int64_t, std::shared_ptr<Redistribution>>> compiledRedistributions;
 
  private:
   // It has no destructor, so that neither exit nor fork runs a session's.
@@ -94,8 +74,12 @@ class Session : public std::enable_shared_from_this<Session> {
   };
 
   COMMTRACE_RARE void stop(std::string_view reason);
-  void settle(bool awaitDevices);
   static void handleForks();
+
+  static inline size_t slotsTaken_ = 0;
+  template <class Part>
+  static inline const size_t slotOf = slotsTaken_++;
+  std::array<std::shared_ptr<void>, 8> parts_;
 
   static inline std::atomic<bool> active_{false};
   static Held held_;  // changed under both the GIL and the tracer's lock

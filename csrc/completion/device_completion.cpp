@@ -1,12 +1,12 @@
-#include "collectives/device_completion.h"
+#include "completion/device_completion.h"
 
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
-#include "device/nccl_hooks.h"
-#include "device/nccl_launcher.h"
-#include "device/unseen_launch.h"
-#include "graphs/graph_hooks.h"
-#include "session.h"
+#include "completion/nccl_hooks.h"
+#include "completion/nccl_launcher.h"
+#include "completion/unseen_launch.h"
+#include "device/device.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -136,33 +136,18 @@ Batch& threadBatch() {
   return batch;
 }
 
-void hookOnce() {
-  const Imports torchCuda(cuda::kLibrary);
-  hookGraphs(torchCuda);
-  if (wantsDeviceTimes()) {
-    hookNccl(torchCuda);
-  }
-  if (isNcclHooked()) {
-    hookEvents(torchCuda);
-    hookEvents(Imports("libc10_cuda.so"));
-    hookEvents(Imports("libtorch_python.so"));
-  }
-}
-
 }  // namespace
-
-void hookDevices() { [[maybe_unused]] static const bool once = (hookOnce(), true); }
 
 DeviceCall::DeviceCall(Session& session, const Message& message, const std::shared_ptr<Call>& call)
     : isP2P_(message.isP2P()), isAsync_(message.isAsync) {
-  if (call->site().launchesAreSeen) {
+  if (call->site().isNccl && isNcclHooked()) {
     NcclLauncher& launcher = NcclLauncher::ofThisThread();
     // A barrier's tensor gives only the kind of device, and the backend picks which.
     launcher.expect(call, message.op == Op::Barrier ? message.device->type() : *message.device);
     launcher.enterBackend();
     return;
   }
-  device_ = session.devices.of(*message.device);
+  device_ = session.part<Devices>().of(*message.device);
   if (!threadBatch().open) {
     const c10::Stream stream = cuda::currentStream(device_->id());
     const Precision precision = message.timedInPart           ? Precision::Bounds

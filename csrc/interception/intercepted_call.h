@@ -1,16 +1,17 @@
-// One call's way through the tracer's kernel, whichever way its arguments came.
+// What the tracer's kernel does around one call, whether its arguments came boxed or typed.
 #pragma once
 
-#include "collectives/device_completion.h"
-#include "collectives/host_completion.h"
-#include "collectives/profiler_tag.h"
-#include "session.h"
+#include "completion/device_completion.h"
+#include "completion/host_completion.h"
+#include "groups/groups.h"
+#include "interception/profiler_tag.h"
+#include "session/session.h"
 
 namespace commtrace {
 
-class Passage {
+class InterceptedCall {
  public:
-  Passage(Session& session, const Operator& op) : session_(session), op_(op) {}
+  InterceptedCall(Session& session, const Operator& op) : session_(session), op_(op) {}
 
   // Records the call, and returns what `backend` does. `arguments` has group(), read(groupSize) and boxed().
   template <class Source, class Backend>
@@ -43,8 +44,8 @@ class Passage {
       return;
     }
     const CallStack frames(session_);
-    auto group = processGroup ? session_.groups.find(session_, *processGroup, frames.runsPython())
-                              : session_.groups.foreign(session_, "symm_mem", "symmetric memory");
+    auto group = processGroup ? session_.part<Groups>().find(session_, *processGroup, frames.runsPython())
+                              : session_.part<Groups>().foreign(session_, "symm_mem", "symmetric memory");
     Message message = arguments.read(group->size);
     message.isAsync &= !(message.isP2P() && frames.info().blockingP2P);
     const bool isOneSided = message.isSymmetric && message.op == Op::Custom;

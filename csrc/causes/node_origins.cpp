@@ -1,4 +1,4 @@
-#include "causes/timeline.h"
+#include "causes/node_origins.h"
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
@@ -16,7 +16,7 @@ constexpr size_t kMostThreads = 64;
 
 }  // namespace
 
-Timelines::Timeline& Timelines::ofThisThread() {
+NodeOrigins::ThreadOrigins& NodeOrigins::ofThisThread() {
   const uint64_t thread = at::RecordFunction::currentThreadId();
   if (thread != latestThread_) {
     switchTo(thread);
@@ -24,7 +24,7 @@ Timelines::Timeline& Timelines::ofThisThread() {
   return *latest_;
 }
 
-void Timelines::switchTo(uint64_t thread) {
+void NodeOrigins::switchTo(uint64_t thread) {
   if (threads_.size() >= kMostThreads && !threads_.contains(thread)) {
     threads_.erase(std::ranges::min_element(threads_, {}, [](const auto& pair) { return pair.second.used; }));
   }
@@ -33,8 +33,8 @@ void Timelines::switchTo(uint64_t thread) {
   latestThread_ = thread;
 }
 
-void Timelines::append(Timeline& timeline, const Point& point) {
-  auto& points = timeline.points;
+void NodeOrigins::append(ThreadOrigins& origins, const Point& point) {
+  auto& points = origins.points;
   if (!points.empty() && points.back().sequence == point.sequence) {
     points.pop_back();
   }
@@ -46,23 +46,23 @@ void Timelines::append(Timeline& timeline, const Point& point) {
   }
 }
 
-void Timelines::enter(const Lock&, const Origin& origin) {
+void NodeOrigins::enter(const Lock&, const Origin& origin) {
   append(ofThisThread(), {at::sequence_number::peek(), origin, false});
 }
 
-void Timelines::claimLastNode(const Lock&, const Origin& origin) {
-  Timeline& timeline = ofThisThread();
+void NodeOrigins::claimLastNode(const Lock&, const Origin& origin) {
+  ThreadOrigins& origins = ofThisThread();
   const uint64_t next = at::sequence_number::peek();
   // A point at `next` means that the last node is claimed already, or was made before this module began.
-  if (next == 0 || (!timeline.points.empty() && timeline.points.back().sequence >= next)) {
+  if (next == 0 || (!origins.points.empty() && origins.points.back().sequence >= next)) {
     return;
   }
-  const Origin surrounding = timeline.points.empty() ? Origin() : timeline.points.back().origin;
-  append(timeline, {next - 1, origin, true});
-  append(timeline, {next, surrounding, false});
+  const Origin surrounding = origins.points.empty() ? Origin() : origins.points.back().origin;
+  append(origins, {next - 1, origin, true});
+  append(origins, {next, surrounding, false});
 }
 
-Origin Timelines::find(const Lock&, uint64_t thread, uint64_t sequence) const {
+Origin NodeOrigins::find(const Lock&, uint64_t thread, uint64_t sequence) const {
   const auto found = threads_.find(thread);
   if (found == threads_.end()) {
     return {};
@@ -78,13 +78,13 @@ Origin Timelines::find(const Lock&, uint64_t thread, uint64_t sequence) const {
   return after == points.begin() ? Origin() : std::prev(after)->origin;
 }
 
-void Timelines::stepEnded(const Lock&) {
-  for (auto& [thread, timeline] : threads_) {
-    auto& points = timeline.points;
-    while (points.size() > kPointsAlwaysKept && points.front().sequence < timeline.lastStepEnd) {
+void NodeOrigins::stepEnded(const Lock&) {
+  for (auto& [thread, origins] : threads_) {
+    auto& points = origins.points;
+    while (points.size() > kPointsAlwaysKept && points.front().sequence < origins.lastStepEnd) {
       points.pop_front();
     }
-    timeline.lastStepEnd = points.empty() ? 0 : points.back().sequence;
+    origins.lastStepEnd = points.empty() ? 0 : points.back().sequence;
   }
 }
 

@@ -8,7 +8,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "clock.h"
+#include "base/clock.h"
 #include "journal/definitions.h"
 #include "journal/heartbeat.h"
 #include "python/weak_map.h"

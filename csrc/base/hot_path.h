@@ -9,14 +9,5 @@
 #define COMMTRACE_HOT [[gnu::hot, gnu::flatten, gnu::noinline]]
 // For what only some calls need.
 #define COMMTRACE_APART [[gnu::noinline]]
-// For first sights and failures. The branches that lead to it move out of the way too.
+// For cache misses and errors. The branches that lead to it move out of the way too.
 #define COMMTRACE_RARE [[gnu::cold, gnu::noinline]]
-
-// libstdc++ asks at each copy of a shared_ptr whether the process has one thread, and lays the code out for
-// that case. A traced process never has, and the question adds a tenth to what tracing costs. The build
-// includes this file first.
-#if __has_include(<sys/single_threaded.h>)
-#include <sys/single_threaded.h>
-constexpr char kCommtraceSingleThreaded = 0;
-#define __libc_single_threaded kCommtraceSingleThreaded
-#endif

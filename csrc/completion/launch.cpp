@@ -1,6 +1,7 @@
-#include "device/launch.h"
+#include "completion/launch.h"
 
-#include "session.h"
+#include "completion/stream_waits.h"
+#include "session/session.h"
 
 namespace commtrace {
 
@@ -28,7 +29,7 @@ void Launch::end() {
     device_->watch(communicator_, shared_from_this());
   }
   if (const auto session = Session::current()) {
-    session->streamWaits.launched(Lock(), device_, stream_, calls.back()->rows());
+    session->part<StreamWaits>().launched(Lock(), device_, stream_, calls.back()->rows());
   }
 }
 

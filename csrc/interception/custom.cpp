@@ -1,10 +1,11 @@
-#include "collectives/custom.h"
+#include "interception/custom.h"
 
 #include <torch/library.h>
 
 #include "collectives/call.h"
+#include "groups/groups.h"
 #include "param_comms.h"
-#include "session.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -34,8 +35,9 @@ void* beginCustom(const detail::Tag* tag) {
     message.out = payloadOf(tag->outNumel, message.elementSize(), tag->outSplits, tag->outSplitCount);
     const CallStack stack(*session);
     const auto processGroup = resolveGroup(tag->groupName);
-    auto group = processGroup ? session->groups.find(*session, *processGroup, stack.runsPython())
-                              : session->groups.foreign(*session, tag->groupName, tag->groupDescription);
+    auto group = processGroup
+                     ? session->part<Groups>().find(*session, *processGroup, stack.runsPython())
+                     : session->part<Groups>().foreign(*session, tag->groupName, tag->groupDescription);
     call = new Call(*session, stack, message, std::move(group), processGroup.get(), tag->seq);
   });
   return call;

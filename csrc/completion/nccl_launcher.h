@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "device/launch.h"
+#include "completion/launch.h"
 
 namespace commtrace {
 

@@ -1,7 +1,8 @@
-#include "graphs/graph_hooks.h"
+#include "replays/graph_hooks.h"
 
-#include "graphs/replay.h"
-#include "session.h"
+#include "graphs/graphs.h"
+#include "replays/replay.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -20,7 +21,7 @@ void hookCapture(const Imports& imports) {
     inSession([&](Session& session) {
       const auto stream = cuda::streamOf(withIndex(c10::kCUDA), handle);
       if (void* graph = status == 0 ? cuda::graphCapturing(stream).value_or(nullptr) : nullptr) {
-        session.graphs.captureBegan(Lock(), graph, stream);
+        session.part<Graphs>().captureBegan(Lock(), graph, stream);
       }
     });
     return status;
@@ -29,8 +30,8 @@ void hookCapture(const Imports& imports) {
   const auto ended = +[](void* stream, void** graph) {
     const int status = end(stream, graph);
     inSession([&](Session& session) {
-      session.graphs.captureEnded(Lock(), session.definitions, status == 0 && graph ? *graph : nullptr,
-                                  stream);
+      session.part<Graphs>().captureEnded(Lock(), session.definitions,
+                                          status == 0 && graph ? *graph : nullptr, stream);
     });
     return status;
   };
@@ -46,7 +47,7 @@ void hookInstantiate(const Imports& imports) {
   const auto hook = +[](void** instance, void* graph, unsigned long long flags) {
     const int status = original(instance, graph, flags);
     if (status == 0) {
-      inSession([&](Session& session) { session.graphs.instantiated(Lock(), *instance, graph); });
+      inSession([&](Session& session) { session.part<Graphs>().instantiated(Lock(), *instance, graph); });
     }
     return status;
   };
@@ -57,7 +58,7 @@ template <void (Graphs::*destroyed)(const Lock&, void*)>
 void hookDestroy(const Imports& imports, const char* name) {
   static int (*original)(void*);
   const auto hook = +[](void* handle) {
-    inSession([&](Session& session) { (session.graphs.*destroyed)(Lock(), handle); });
+    inSession([&](Session& session) { (session.part<Graphs>().*destroyed)(Lock(), handle); });
     return original(handle);
   };
   imports.redirect(name, original, hook);
@@ -69,7 +70,7 @@ void hookLaunch(const Imports& imports) {
     std::shared_ptr<Graph> graph;
     std::shared_ptr<Replay> replay;
     inSession([&](Session& session) {
-      graph = session.graphs.ofInstance(Lock(), instance);
+      graph = session.part<Graphs>().ofInstance(Lock(), instance);
       if (!graph) {
         session.note(
             "A CUDA graph that was captured before tracing began was replayed. Any collectives in it are "
@@ -84,7 +85,7 @@ void hookLaunch(const Imports& imports) {
         replay->launched(status);
       }
       for (const PyObject* optimizer : graph ? graph->stepEnds : std::vector<const PyObject*>()) {
-        session.endStep(Lock(), optimizer);
+        endStep(Lock(), session, optimizer);
       }
     });
     return status;

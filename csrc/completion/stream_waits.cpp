@@ -1,7 +1,8 @@
-#include "device/stream_waits.h"
+#include "completion/stream_waits.h"
 
-#include "device/nccl_launcher.h"
-#include "session.h"
+#include "completion/nccl_launcher.h"
+#include "graphs/graphs.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -32,7 +33,7 @@ void hookEventRecord(const Imports& library, const char* name) {
   static int (*original)(void*, void*, Rest...);
   const auto hook = +[](void* event, void* stream, Rest... rest) {
     if (const auto session = Session::current()) {
-      session->guard([&] { session->streamWaits.eventRecorded(Lock(), event, stream); });
+      session->guard([&] { session->part<StreamWaits>().eventRecorded(Lock(), event, stream); });
     }
     return original(event, stream, rest...);
   };
@@ -72,7 +73,8 @@ void StreamWaits::aboutToWait(Session& session, void* handle, void* event) {
   {
     const Lock lock;
     const auto* found = valueOf(events_, event);
-    if (!found || std::ranges::count((*found)->streams, handle) > 0 || session.graphs.anyCapturing()) {
+    if (!found || std::ranges::count((*found)->streams, handle) > 0 ||
+        session.part<Graphs>().anyCapturing()) {
       return;
     }
     awaited = *found;
@@ -113,7 +115,7 @@ void hookEvents(const Imports& library) {
     // A backend's stream that waits for a call's input is not held up by an earlier call, but queued behind
     // it.
     if (const auto session = NcclLauncher::ofThisThread().hasUnlaunched() ? nullptr : Session::current()) {
-      session->guard([&] { session->streamWaits.aboutToWait(*session, stream, event); });
+      session->guard([&] { session->part<StreamWaits>().aboutToWait(*session, stream, event); });
     }
     return wait(stream, event, flags);
   };

@@ -1,4 +1,4 @@
-#include "device/unseen_launch.h"
+#include "completion/unseen_launch.h"
 
 namespace commtrace {
 

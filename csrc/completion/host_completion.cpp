@@ -1,4 +1,4 @@
-#include "collectives/host_completion.h"
+#include "completion/host_completion.h"
 
 #include <sys/resource.h>
 
@@ -6,7 +6,7 @@
 #include <typeindex>
 #include <unordered_set>
 
-#include "session.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {

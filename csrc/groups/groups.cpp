@@ -1,10 +1,10 @@
-#include "collectives/groups.h"
+#include "groups/groups.h"
 
 #include <numeric>
 #include <set>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include "session.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {

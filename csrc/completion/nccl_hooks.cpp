@@ -1,7 +1,8 @@
-#include "device/nccl_hooks.h"
+#include "completion/nccl_hooks.h"
 
-#include "device/nccl_launcher.h"
-#include "session.h"
+#include "completion/nccl_launcher.h"
+#include "device/device.h"
+#include "session/session.h"
 
 namespace commtrace {
 namespace {
@@ -61,7 +62,7 @@ void hookAbort(const Imports& imports, const char* name) {
   static int (*original)(void*, Rest...);
   const auto hook = +[](void* communicator, Rest... rest) {
     if (const auto session = Session::current()) {
-      for (const auto& device : session->devices.all()) {
+      for (const auto& device : session->part<Devices>().all()) {
         device->aborting(communicator);
       }
     }

@@ -6,7 +6,7 @@
 
 #include "device/device.h"
 #include "device/imports.h"
-#include "recording.h"
+#include "session/recording.h"
 
 namespace commtrace {
 

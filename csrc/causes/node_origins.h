@@ -18,7 +18,7 @@ struct Origin {
   bool operator==(const Origin&) const = default;
 };
 
-class Timelines {
+class NodeOrigins {
  public:
   // The nodes that this thread makes from now on come from `origin`.
   COMMTRACE_HOT void enter(const Lock&, const Origin& origin);
@@ -35,20 +35,20 @@ class Timelines {
     Origin origin;
     bool claimed;
   };
-  struct Timeline {
+  struct ThreadOrigins {
     std::deque<Point> points;
     uint64_t lastStepEnd = 0;
     uint64_t used = 0;
   };
 
-  Timeline& ofThisThread();
+  ThreadOrigins& ofThisThread();
   COMMTRACE_RARE void switchTo(uint64_t thread);
-  COMMTRACE_HOT static void append(Timeline& timeline, const Point& point);
+  COMMTRACE_HOT static void append(ThreadOrigins& origins, const Point& point);
 
-  std::unordered_map<uint64_t, Timeline> threads_;
+  std::unordered_map<uint64_t, ThreadOrigins> threads_;
   // Nearly always, one thread makes all the nodes.
   uint64_t latestThread_ = 0;
-  Timeline* latest_ = nullptr;
+  ThreadOrigins* latest_ = nullptr;
   uint64_t switches_ = 0;
 };
 

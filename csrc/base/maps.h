@@ -10,7 +10,7 @@
 #include <tuple>
 #include <unordered_map>
 
-#include "mix_hash.h"
+#include "base/mix_hash.h"
 
 namespace commtrace {
 

@@ -1,4 +1,4 @@
-#include "collectives/profiler_tag.h"
+#include "interception/profiler_tag.h"
 
 namespace commtrace {
 namespace {

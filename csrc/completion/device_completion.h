@@ -3,12 +3,9 @@
 #pragma once
 
 #include "collectives/traced_work.h"
-#include "device/launch.h"
+#include "completion/launch.h"
 
 namespace commtrace {
-
-// Puts the tracer between torch and both CUDA and NCCL, once.
-void hookDevices();
 
 class DeviceCall {
  public:

@@ -1,4 +1,4 @@
-#include "recording.h"
+#include "session/recording.h"
 
 namespace commtrace {
 
