@@ -46,12 +46,36 @@ def test_the_job_sees_what_it_would_under_python(tmp_path, words):
 
 
 @pytest.mark.parametrize(
-    "ending", ["raise SystemExit(7)", "raise SystemExit('why')", "1 / 0", "def broken(:"]
+    "ending",
+    [
+        "raise SystemExit(7)",
+        "raise SystemExit('why')",
+        "1 / 0",
+        "def broken(:",
+        "raise MemoryError",
+        "raise BrokenPipeError",
+        "import commtrace; raise commtrace.CommtraceError('its own')",
+    ],
 )
 def test_the_jobs_status_and_traceback_are_passed_on(tmp_path, ending):
     (tmp_path / "job.py").write_text(ending + "\n")
     plain, traced = command("job.py", cwd=tmp_path), run(tmp_path, "job.py")
     assert (traced.returncode, traced.stderr) == (plain.returncode, plain.stderr)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "import asyncio; raise asyncio.CancelledError('why')",
+        "import sys; sys.excepthook = None; 1 / 0",
+        "import sys; sys.stdout.close()",
+    ],
+)
+def test_an_odd_ending_is_not_taken_for_a_bug_of_commtrace(tmp_path, ending):
+    (tmp_path / "job.py").write_text(ending + "\n")
+    plain, traced = command("job.py", cwd=tmp_path), run(tmp_path, "job.py")
+    assert traced.returncode == plain.returncode
+    assert "unexpected" not in traced.stderr
 
 
 def test_tracing_lasts_to_the_exit_and_imports_nothing_heavy(tmp_path):

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from commtrace._version import __version__
-from commtrace.errors import CommtraceError
+from commtrace.cli._failures import report_failure, wants_traceback
+from commtrace.cli._supervisor import supervise
 
 # Only the chosen command is imported: `run` must load no Polars, and `report` no torch.
 _COMMANDS = {
@@ -22,26 +23,41 @@ _COMMANDS = {
     "diff": "compare two runs, and fail on more communication",
     "build": "compile the native tracer for the installed torch",
 }
+# These use torch or start ranks, whose native messages and signals a supervisor would get in the way of.
+_UNSUPERVISED = ("run", "bench", "demo", "build")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    name = words[0] if words else None
+    # A caller that passes the words, or has loaded Polars and its threads, is not a process to fork.
+    is_fresh_process = argv is None and "polars" not in sys.modules
+    if is_fresh_process and name in _COMMANDS.keys() - _UNSUPERVISED and not wants_traceback():
+        return supervise(lambda: _execute(words))
+    return _execute(words)
+
+
+def _execute(words: list[str]) -> int:
+    runs_a_job = words[:1] == ["run"]
     try:
         command, arguments = _parse(words)
         status: int = command.execute(arguments)
-        sys.stdout.flush()
+        if not runs_a_job:
+            sys.stdout.flush()
         return status
-    except CommtraceError as error:
-        # A path can hold a newline, or a terminal's escape code.
-        message = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(error))
-        print("commtrace:", message, file=sys.stderr)
-        return 2
     except BrokenPipeError:
-        if words[0] == "run":
+        if runs_a_job:
             raise
         # The reader, such as `head`, has seen enough. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # a panic in Polars is no Exception
+        # `run` reports the job's Exceptions itself, and lets the rest of the job's through.
+        if runs_a_job and not isinstance(error, Exception):
+            raise
+        return report_failure(error)
 
 
 def _parse(words: list[str]) -> tuple[ModuleType, argparse.Namespace]:

@@ -25,11 +25,9 @@ def execute(arguments: argparse.Namespace) -> int:
     status = subprocess.call(
         torchrun_command("2", ["run", f"--output={folder}", str(script)]), env=environment
     )
-    return (
-        status
-        or main(["export", str(folder), "-o", str(folder / "demo.pftrace")])
-        or main(["report", str(folder)])
-    )
+    if status:
+        raise CommtraceError("the demo's job failed; its own output above says why")
+    return main(["export", str(folder), "-o", str(folder / "demo.pftrace")]) or main(["report", str(folder)])
 
 
 def _copy_job(folder: Path) -> Path:

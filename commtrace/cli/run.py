@@ -18,6 +18,7 @@ from commtrace.capture.compat.imports import ImportWatcher
 from commtrace.capture.fake_world import check_fake_world, enter_fake_world
 from commtrace.capture.limits import check_stall_after, parse_size, refuse_unless_full
 from commtrace.capture.native.build import ensure_built
+from commtrace.cli._failures import describe
 from commtrace.cli._launch import add_process_count, options_for_ranks, torchrun_command
 from commtrace.errors import CommtraceError
 
@@ -90,7 +91,10 @@ class _TracedJob:
             _run_program(words, is_module)
         except BaseException as error:
             if not isinstance(error, SystemExit) or error.code:
-                self._finish(error)
+                try:
+                    self._finish(error)
+                except Exception as fault:  # ours, which must not take the place of the job's
+                    print(f"commtrace: warning: {describe(fault)}", file=sys.stderr)
             if not isinstance(error, Exception):
                 raise
             _report_as_python_would(error)
@@ -180,4 +184,7 @@ def _report_as_python_would(error: Exception) -> None:
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
-    sys.excepthook(type(error), error.with_traceback(frames), frames)
+    try:
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+    except Exception as failure:  # the job's own hook is broken; this shows both errors
+        sys.__excepthook__(type(failure), failure, failure.__traceback__)
