@@ -213,6 +213,7 @@ class Tables:
     replays: pl.DataFrame = field(default_factory=REPLAYS.to_frame)
     stream_waits: pl.DataFrame = field(default_factory=STREAM_WAITS.to_frame)
     notes: tuple[str, ...] = ()  # what is missing or was left out, a sentence each; every report shows them
+    skipped_journals: int = 0  # files that could not be read; the notes name them
 
 
 def from_rows(schema: pl.Schema, rows: Iterable[Mapping[str, Any]]) -> pl.DataFrame:

@@ -9,8 +9,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from commtrace import CommtraceError
+from commtrace import CommtraceError, load
 from commtrace.tables import schema
+from commtrace.tables.journal import layout
 from commtrace.tables.reader import read
 from tests.support.journal_writer import T0, UNIX_T0, JournalWriter
 
@@ -30,12 +31,12 @@ def plain_journal(folder, count, rank=0, world_size=1, **options):
 def rich_journal(folder, **options):
     journal = JournalWriter(folder, 0, 2, chunk_size=CHUNK, **options)
     site = journal.site("all_to_all", group=journal.group("0", [0, 1]))
-    layout = journal.layout("[S(0)]", "[R]", mesh_shape=[2])
+    gather = journal.layout("[S(0)]", "[R]", mesh_shape=[2])
     for number in range(60):
         time, context = T0 + 10 * number + 1, journal.context(module=f"m{number}", stack=[f"a.py:{number}"])
         extras = {"in_splits": [1, number], "in_out_bytes": [3, 4], "error": "x" * number, "status": "failed"}
         journal.collective(site=site, context=context, issue_ns=time, in_numel=number, **extras)
-        journal.redistribution(layout=layout, context=context, start_ns=time, shape=[2] * (number % 9))
+        journal.redistribution(layout=gather, context=context, start_ns=time, shape=[2] * (number % 9))
         journal.step(number, time, time + 9)
     journal.stacks(T0 + 5, [(1, "a.py", 2, "f")] * 400)
     return journal.close()
@@ -86,6 +87,7 @@ def test_a_newer_journal_among_good_ones_is_an_error(tmp_path):
         (lambda path: os.truncate(path, 700), "ends inside its header"),
         (lambda path: overwrite(path, 0, b"junk"), "not a commtrace journal"),
         (lambda path: overwrite(path, 12, b"\x01"), "damaged header"),
+        (lambda path: overwrite(path, 12, struct.pack("<I", 1 << 31)), "damaged header"),
         (lambda path: overwrite(path, 1024, b"[" * 3000), "damaged header"),
     ],
 )
@@ -97,6 +99,29 @@ def test_one_unreadable_journal_is_noted_and_the_rest_are_read(tmp_path, spoil, 
     assert "no journal of rank 1" in tables.notes[0]
     assert cause in tables.notes[1]
     assert cause in refusal(paths[1])
+    with pytest.warns(UserWarning, match="lost to damage"):
+        load(tmp_path)
+
+
+def test_a_journal_that_ends_in_zeros_counts_what_it_lost(tmp_path):
+    path = plain_journal(tmp_path, 10 * RECORDS_A_CHUNK).close()
+    overwrite(path, path.stat().st_size - 4 * CHUNK, bytes(4 * CHUNK))
+    tables = read(path)
+    assert tables.collectives.height == 6 * RECORDS_A_CHUNK
+    assert tables.ranks["lost_collectives"].item() == 4 * RECORDS_A_CHUNK
+
+
+@pytest.mark.parametrize("too_long", [False, True])
+def test_the_limit_is_on_one_value_and_not_on_all_together(tmp_path, monkeypatch, too_long):
+    monkeypatch.setattr(layout, "MAX_VALUE_SIZE", 1 << 20)
+    journal = plain_journal(tmp_path, 1)
+    for letter in "abc":
+        journal.note(letter * (2 << 20 if too_long else 1 << 19))
+    path = journal.close()
+    if too_long:
+        assert "a value of more than 1 MiB" in refusal(path)
+    else:
+        assert [len(note) for note in read(path).notes] == [1 << 19] * 3
 
 
 @pytest.mark.parametrize("whole", [0, 1, 38, 39, 40, 99])

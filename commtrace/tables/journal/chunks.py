@@ -11,7 +11,7 @@ import numpy as np
 
 from commtrace.errors import CommtraceError
 from commtrace.tables.journal import layout
-from commtrace.tables.journal.fragments import Values, join_fragments
+from commtrace.tables.journal.fragments import Values, is_inside_a_value, join_fragments
 from commtrace.tables.journal.header import Header, parse_header
 from commtrace.tables.journal.layout import Stream
 
@@ -159,7 +159,14 @@ class _Copier:
         return rows.tobytes()
 
     def _values(self, chunks: list[_Chunk], stream: Stream) -> Values:
-        copies = [(chunk, self._body(chunk)) for chunk in chunks if chunk.stream == stream]
+        copies, value_size = [], 0
+        for chunk in (chunk for chunk in chunks if chunk.stream == stream):
+            body = self._body(chunk)
+            copies.append((chunk, body))
+            value_size = value_size + len(body) if is_inside_a_value(body) else 0
+            if value_size > layout.MAX_VALUE_SIZE:
+                limit = layout.MAX_VALUE_SIZE >> 20
+                raise CommtraceError(f"{self._path} is damaged: it holds a value of more than {limit} MiB")
         values, whole = join_fragments([body for chunk, body in copies if not self._reused(chunk)])
         self._damaged |= not whole
         return values

@@ -53,8 +53,9 @@ def read_journals(
             )
         else:
             notes.append(f"The run had {tables.world_size:,} ranks, but there is no journal of {absent}.")
-    notes += _about_skipped_files(errors + more_errors)
-    return replace(tables, notes=(*map(clean, notes), *tables.notes))
+    errors += more_errors
+    notes += _about_skipped_files(errors)
+    return replace(tables, notes=(*map(clean, notes), *tables.notes), skipped_journals=len(errors))
 
 
 def _is_simulated(run: list[Header], tables: Tables) -> bool:

@@ -53,6 +53,13 @@ class Values:
         return matrix
 
 
+def is_inside_a_value(body: bytes) -> bool:
+    """Whether a chunk's body goes on with a value that neither begins nor ends in it."""
+    return (
+        len(body) >= layout.FRAGMENT_HEADER.size and not layout.FRAGMENT_HEADER.unpack_from(body)[2] & _WHOLE
+    )
+
+
 def join_fragments(bodies: list[bytes]) -> tuple[Values, bool]:
     """The complete values in the bodies of a stream's chunks, and whether every body could be read."""
     bodies = [body[: len(body) // 8 * 8] for body in bodies]

@@ -79,7 +79,7 @@ def parse_header(path: Path, data: bytes) -> Header:
         process = None
     if not (
         isinstance(process, dict)
-        and chunk_size > 0
+        and 0 < chunk_size <= layout.MAX_CHUNK_SIZE
         and chunk_size % layout.HEADER_SIZE == 0
         # A live writer sets the rank and the world size one after the other.
         and -1 <= rank < (world_size if world_size > 0 else layout.MAX_RANKS)

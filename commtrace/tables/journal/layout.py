@@ -30,6 +30,8 @@ INLINE_DIMENSIONS = 6
 
 # Larger values can only come from damage, and would overflow or size an allocation further on.
 MAX_RANKS = 1 << 24
+MAX_CHUNK_SIZE = 1 << 24
+MAX_VALUE_SIZE = 1 << 26  # of one attachment or definition
 MAX_ROWS = 1 << 39
 MAX_COUNT = 1 << 62
 MAX_MONOTONIC_NS = 1 << 61

@@ -209,7 +209,7 @@ class Trace:
                 continue
             if not (abs(event.ts) < MAX_MICROSECONDS and abs(event.dur) < MAX_MICROSECONDS / 4):
                 raise CommtraceError(
-                    f"{self.path} is not a valid trace: a time of {event.name} is out of range"
+                    f"{self.path} is not a valid trace: a time of {event.name!s:.80} is out of range"
                 )
             if kind is launch:
                 thread = self.threads.setdefault((event.pid, event.tid), len(self.threads))

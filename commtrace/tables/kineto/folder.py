@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -80,12 +81,13 @@ def read_each_rank(
     for done, file in enumerate(sorted(files, key=_in_natural_order)):
         progress(done, len(files))
         try:
-            trace = scan(file)
+            with _refusing_deep_nesting(file):
+                trace = scan(file)
+                rank = count_of(distributed_info(trace).get("rank"), MAX_RANKS)
         except NotATraceError:
             if file == path:
                 raise
             continue
-        rank = count_of(distributed_info(trace).get("rank"), MAX_RANKS)
         if rank is None and (in_name := _RANK_IN_NAME.search(file.name)):
             rank = int(in_name[1])
             named.append(rank)
@@ -102,7 +104,8 @@ def read_each_rank(
                 f"{path} holds two traces of rank {rank}, {sources[rank].name} and {file.name}; "
                 "keep one file for each rank, or pass one file"
             )
-        sources[rank], results[rank] = file, digest(trace, rank)
+        with _refusing_deep_nesting(file):
+            sources[rank], results[rank] = file, digest(trace, rank)
         del trace
     if not results:
         raise CommtraceError(f"{path} holds no commtrace journals and no torch.profiler traces")
@@ -120,6 +123,15 @@ def read_each_rank(
             "The traces do not say which ranks they are, and are numbered in the order of their names."
         )
     return dict(sorted(results.items())), notes
+
+
+@contextmanager
+def _refusing_deep_nesting(file: Path) -> Iterator[None]:
+    """A value that is just shallow enough to decode can still be too deep for what uses it."""
+    try:
+        yield
+    except RecursionError:
+        raise CommtraceError(f"{file} is not a valid trace: it is nested too deeply") from None
 
 
 def _in_natural_order(file: Path) -> list[Any]:
