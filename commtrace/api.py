@@ -110,6 +110,7 @@ class Tracer:
         """This rank's tables. Inside the `with`, they hold what has happened so far."""
         from commtrace.tables.reader import read
 
+        self._recording.flush()
         run = self._run or Run(read(self._recording.path))
         if not self._recording.active:
             self._run = run

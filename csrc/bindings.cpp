@@ -36,13 +36,17 @@ void bindSession(py::module_& module) {
       return session.definitions.intern(Lock(), kind, bytesOf(words));
     };
   };
-  Shared<Recording>(module, "Recording").def("set_rank", [](Recording& recording, int rank, int worldSize) {
-    const Lock lock;
-    recording.journal.updateHeader([&](format::Header& header) {
-      header.rank = rank;
-      header.worldSize = worldSize;
-    });
-  });
+  Shared<Recording>(module, "Recording")
+      .def(
+          "flush", [](Recording& recording) { return recording.journal.flush(); },
+          py::call_guard<py::gil_scoped_release>())
+      .def("set_rank", [](Recording& recording, int rank, int worldSize) {
+        const Lock lock;
+        recording.journal.updateHeader([&](format::Header& header) {
+          header.rank = rank;
+          header.worldSize = worldSize;
+        });
+      });
   Shared<Session>(module, "Session")
       .def(py::init(&makeSession))
       .def("open",
@@ -72,8 +76,8 @@ void bindSession(py::module_& module) {
       .def("name_module", nameModule)
       .def("name_group",
            [](Session& session, uintptr_t address, Id dimension) {
-             session.part<Groups>().setDimension(Lock(), *reinterpret_cast<c10d::ProcessGroup*>(address),
-                                                 dimension);
+             session.part<Groups>().setDimension(Lock(), session,
+                                                 *reinterpret_cast<c10d::ProcessGroup*>(address), dimension);
            })
       .def("expect_meshes", [](Session& session) { session.part<Groups>().meshesPending = true; });
 }

@@ -88,7 +88,6 @@ void closeTrace(Session& session, const std::shared_ptr<Recording>& recording, f
     session.describer.detach();
   }
   const py::gil_scoped_release released;
-  recording->journal.file()->flushIfRemote();
   if (last) {
     for (const auto& device : session.part<Devices>().all()) {
       device->stop();

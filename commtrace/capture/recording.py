@@ -111,8 +111,17 @@ class Recording:
             if not _capture.recordings:
                 _capture.patches.undo()
                 _capture = None
-        if self._folder is not None and not os.path.exists(self.path):
+        if not native.flush():
+            print(
+                f"commtrace: warning: the end of {self.path} is lost: its server is silent", file=sys.stderr
+            )
+        elif self._folder is not None and not os.path.exists(self.path):
             print(f"commtrace: warning: {self.path} was removed or moved during the trace", file=sys.stderr)
+
+    def flush(self) -> None:
+        """Makes the file hold all that has happened so far."""
+        if native := self._native:
+            native.flush()
 
     def learn_rank(self) -> None:
         """Until there is a process group, the launcher's variables are the best guess."""

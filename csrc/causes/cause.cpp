@@ -92,7 +92,7 @@ COMMTRACE_RARE Id defineContext(const Lock& lock, Session& session, const Cause&
   const std::array<int64_t, 6> row{cause.origin.module, cause.origin.stack, cause.phase,
                                    cause.node,          cause.cause,        cause.detail};
   return session.part<CauseTables>().contexts[key] =
-             session.definitions.add(lock, format::Definition::Context, bytesOf(row));
+             session.definitions.intern(lock, format::Definition::Context, bytesOf(row));
 }
 
 thread_local uint32_t ownThreadId = 0;

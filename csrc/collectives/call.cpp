@@ -122,6 +122,7 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
     record.issue = issued_ = now();
     record.start = site_.runsOnDevice ? 0 : issued_;
     if (graph_) [[unlikely]] {
+      session.definitions.makePermanent(lock, format::Definition::Site, site_.id);
       positionInGraph_ = addToGraph(lock, *graph_, record, message, group_->id, redistribution);
     } else {
       publish(lock, session, record, message, ownSeq, redistribution, cause.afterOptimizer);

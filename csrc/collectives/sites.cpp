@@ -25,12 +25,12 @@ Site Sites::find(Session& session, const Message& message, const Group& group,
     const Lock lock;
     // An operator's name has one address for good, and a custom collective's has not.
     if (message.isCustom) [[unlikely]] {
-      key[0] = session.definitions.string(lock, message.operatorName);
+      key[0] = session.definitions.lease(lock, format::Definition::String, message.operatorName)->id;
     }
     dimension = meshDimension.value_or(group.dimension);
     key[1] = wordOf(group.id, dimension);
-    if (const Site* known = valueOf(sites_, key)) {
-      return *known;
+    if (const auto* known = valueOf(sites_, key)) {
+      return known->first;
     }
   }
   return learn(session, message, group, processGroup, dimension, key);
@@ -55,7 +55,8 @@ Site Sites::learn(Session& session, const Message& message, const Group& group,
   const Lock lock;
   const auto text = [&](const std::string& value) { return session.definitions.string(lock, value); };
   const char* reduceOp = reduceOpName(message.reduceOp);
-  const std::array<int64_t, 9> row{session.definitions.string(lock, message.operatorName),
+  const Lease name = session.definitions.lease(lock, format::Definition::String, message.operatorName);
+  const std::array<int64_t, 9> row{name->id,
                                    text(nameOf(message.op)),
                                    group.id,
                                    dimension,
@@ -64,8 +65,14 @@ Site Sites::learn(Session& session, const Message& message, const Group& group,
                                    reduceOp ? text(reduceOp) : 0,
                                    message.isAsync,
                                    message.device ? text(message.device->str()) : 0};
-  site.id = session.definitions.intern(lock, format::Definition::Site, bytesOf(row));
-  sites_.emplace(key, site);
+  Lease definition =
+      session.definitions.lease(lock, format::Definition::Site, bytesOf(row), {name, group.definition});
+  site.id = definition->id;
+  // Those that are still in use are soon learnt again.
+  if (sites_.size() >= 4096) {
+    sites_.clear();
+  }
+  sites_.emplace(key, std::pair(site, std::move(definition)));
   return site;
 }
 

@@ -25,7 +25,7 @@ class Sites {
   COMMTRACE_RARE Site learn(Session& session, const Message& message, const Group& group,
                             c10d::ProcessGroup* processGroup, Id dimension, const Key& key);
 
-  WordsMap<3, Site> sites_;
+  WordsMap<3, std::pair<Site, Lease>> sites_;
 };
 
 // As in `torch.float32`, without the prefix.

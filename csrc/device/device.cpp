@@ -2,11 +2,11 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 
 #include "base/lock.h"
+#include "base/own_thread.h"
 
 namespace commtrace {
 namespace {
@@ -106,9 +106,7 @@ void Device::advanceLanes(Guard& guard) {
 }
 
 void Device::run() {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  beginOwnThread("commtrace-gpu");
   try {
     if (usable_) {
       TORCH_CHECK(cuda::relaxCaptureOnThisThread(device_), "polling could break the capture of a graph");

@@ -46,23 +46,38 @@ std::vector<int64_t> membersKnownToBackend(c10d::ProcessGroup& group, const std:
 std::shared_ptr<const Group> defineGroup(const Lock& lock, Session& session, std::shared_ptr<Group> made,
                                          const std::string& backend) {
   Group& group = *made;
-  const auto textOrNull = [&](const std::string& text) {
-    return text.empty() ? 0 : session.definitions.string(lock, text);
+  std::vector<Lease> parts;
+  const auto text = [&](const std::string& value) {
+    return parts.emplace_back(session.definitions.lease(lock, format::Definition::String, value))->id;
   };
-  group.nameId = session.definitions.string(lock, group.name);
-  std::vector<int64_t> row{group.nameId, textOrNull(group.description), textOrNull(backend), group.size};
+  group.nameId = text(group.name);
+  std::vector<int64_t> row{group.nameId, group.description.empty() ? 0 : text(group.description),
+                           backend.empty() ? 0 : text(backend), group.size};
   row.insert(row.end(), group.ranks.begin(), group.ranks.end());
-  group.id = session.definitions.add(lock, format::Definition::Group, bytesOf(row));
+  group.definition = session.definitions.add(lock, format::Definition::Group, bytesOf(row), std::move(parts));
+  group.id = group.definition->id;
   return made;
+}
+
+void forgetCounts(Session& session, const Group& group) {
+  for (const auto& recording : session.recordings) {
+    recording->counters.erase(group.id);
+  }
 }
 
 }  // namespace
 
-Groups::Entry& Groups::entryOf(c10d::ProcessGroup& group) {
+Groups::Entry& Groups::entryOf(Session& session, c10d::ProcessGroup& group) {
   if (Entry* known = valueOf(entries_, &group)) {
     return *known;
   }
-  eraseIf(entries_, [](const Entry& entry) { return entry.weak.expired(); });
+  eraseIf(entries_, [&](const Entry& entry) {
+    const bool destroyed = entry.weak.expired();
+    if (destroyed && entry.group) {
+      forgetCounts(session, *entry.group);
+    }
+    return destroyed;
+  });
   const c10::weak_intrusive_ptr<c10d::ProcessGroup> weak(
       c10::intrusive_ptr<c10d::ProcessGroup>::reclaim_copy(&group));
   return entries_.emplace(&group, Entry{weak, nullptr, 0}).first->second;
@@ -102,13 +117,13 @@ std::shared_ptr<const Group> Groups::learn(Session& session, c10d::ProcessGroup&
   }
   const std::string backend = backendNamesOf(group);
   const Lock lock;
-  Entry& entry = entryOf(group);
+  Entry& entry = entryOf(session, group);
   found.dimension = entry.dimension;
   return entry.group ? entry.group : entry.group = defineGroup(lock, session, made, backend);
 }
 
-void Groups::setDimension(const Lock&, c10d::ProcessGroup& group, Id dimension) {
-  Entry& entry = entryOf(group);
+void Groups::setDimension(const Lock&, Session& session, c10d::ProcessGroup& group, Id dimension) {
+  Entry& entry = entryOf(session, group);
   entry.dimension = dimension;
   if (entry.group) {
     entry.group->dimension = dimension;
@@ -118,6 +133,12 @@ void Groups::setDimension(const Lock&, c10d::ProcessGroup& group, Id dimension) 
 std::shared_ptr<const Group> Groups::foreign(Session& session, const std::string& name,
                                              const std::string& description) {
   const Lock lock;
+  // Nothing says when such a group ends. One that is met again after this counts as a new one of its name.
+  if (foreign_.size() >= 4096 && !foreign_.contains(name)) {
+    for (const auto& [_, group] : std::exchange(foreign_, {})) {
+      forgetCounts(session, *group);
+    }
+  }
   auto& known = foreign_[name];
   if (!known) {
     const auto group = std::make_shared<Group>();

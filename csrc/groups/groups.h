@@ -20,6 +20,7 @@ struct Group {
 
   Id id = 0;
   Id nameId = 0;
+  Lease definition;
   // The mesh dimension that it stands for when a call's own mesh is not known. Guarded by the tracer's lock.
   mutable Id dimension = 0;
   // The session's `tracesOpened` when the group's start was last noted in them.
@@ -39,7 +40,7 @@ class Groups {
   std::shared_ptr<const Group> foreign(Session& session, const std::string& name,
                                        const std::string& description);
 
-  void setDimension(const Lock&, c10d::ProcessGroup& group, Id dimension);
+  void setDimension(const Lock&, Session& session, c10d::ProcessGroup& group, Id dimension);
 
   // Set while a mesh has been made whose groups are not filled in yet.
   std::atomic<bool> meshesPending{false};
@@ -54,7 +55,7 @@ class Groups {
 
   COMMTRACE_RARE std::shared_ptr<const Group> learn(Session& session, c10d::ProcessGroup& group,
                                                     bool runsPython);
-  Entry& entryOf(c10d::ProcessGroup& group);
+  Entry& entryOf(Session& session, c10d::ProcessGroup& group);
 
   FlatMap<const c10d::ProcessGroup*, Entry> entries_;
   BytesMap<std::shared_ptr<const Group>> foreign_;

@@ -1,11 +1,8 @@
 #include "journal/heartbeat.h"
 
-#include <pthread.h>
-
-#include <csignal>
-
 #include "base/clock.h"
 #include "base/lock.h"
+#include "base/own_thread.h"
 #include "python/thread_stacks.h"
 
 namespace commtrace {
@@ -26,12 +23,7 @@ Heartbeat::~Heartbeat() {
 }
 
 void Heartbeat::run() {
-  // Signals are the job's: one delivered here would not interrupt its main thread.
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  pthread_setname_np(pthread_self(), "commtrace");
-
+  beginOwnThread("commtrace");
   const std::chrono::nanoseconds period(journal_.options().heartbeatPeriod);
   std::unique_lock<std::mutex> guard(mutex_);
   while (!wake_.wait_for(guard, period, [this] { return stopping_; })) {
@@ -50,6 +42,7 @@ void Heartbeat::beat() {
   const int64_t time = now();
   {
     const Lock lock;
+    journal_.checkMapping();
     if (!journal_.file()->writable) {
       return;
     }
@@ -67,7 +60,6 @@ void Heartbeat::beat() {
     const Lock lock;
     journal_.attach(format::Attachment::Stacks, time, stacks);
   }
-  journal_.file()->flushIfRemote();
 }
 
 }  // namespace commtrace

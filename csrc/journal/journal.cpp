@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <stdexcept>
+#include <system_error>
 
 #include "base/clock.h"
 
@@ -49,9 +49,12 @@ void copyText(char (&field)[Size], std::string_view text) {
 
 Journal::Journal(int descriptor, JournalOptions options)
     : options_(std::move(options)),
-      file_(std::make_shared<File>(descriptor, options_.mappable)),
-      headerRegion_(file_, 0, sizeof(format::Header)),
+      file_(std::make_shared<File>(descriptor, options_.path, options_.mappable)),
+      headerRegion_(std::make_shared<Region>(file_, 0, sizeof(format::Header))),
       chunkSize_(chunkSizeFor(options_.maxSize)) {
+  if (file_->mapped) {
+    Mapping::keepHandlerFirst();
+  }
   format::Header& fields = header();
   fields.version = format::kVersion;
   fields.chunkSize = chunkSize_;
@@ -63,10 +66,16 @@ Journal::Journal(int descriptor, JournalOptions options)
   fields.maxSize = options_.maxSize;
   copyText(fields.process, options_.process);
   std::memcpy(fields.magic, format::kMagic, sizeof(format::kMagic));
-  headerRegion_.commit(&fields, sizeof(fields));
+  if (const int error = file_->mapped ? 0 : file_->write(headerRegion_->takeChanges().second, 0)) {
+    throw std::system_error(error, std::generic_category());
+  }
+  if (!file_->mapped || file_->remote) {
+    writer_ = WriteBehind::start(file_, options_.heartbeatPeriod);
+  }
 }
 
 void Journal::end(format::State state, std::string_view message) {
+  checkMapping();
   updateHeader([&](format::Header& fields) {
     fields.heartbeat = now();
     copyText(fields.message, message);
@@ -78,10 +87,20 @@ void Journal::end(format::State state, std::string_view message) {
 
 void Journal::stop(std::string_view reason) {
   if (file_->writable) {
-    // Not a Python warning: a filter could turn that into an exception in the job.
-    std::fprintf(stderr, "commtrace: warning: tracing to %s has stopped, and the job goes on: %.*s\n",
-                 options_.path.c_str(), static_cast<int>(reason.size()), reason.data());
+    file_->warn(reason);
     end(format::State::Stopped, reason);
+  }
+}
+
+void Journal::checkMapping() {
+  if (!file_->mapped) {
+    return;
+  }
+  Mapping::keepHandlerFirst();
+  // A file that has been cut and has grown again gives no fault, and reads as zeros.
+  if (file_->faulted || (file_->writable && !std::ranges::equal(header().magic, format::kMagic))) {
+    file_->writable = false;
+    file_->warn(File::kTruncated);
   }
 }
 
@@ -95,8 +114,10 @@ bool Journal::makeRoom(Stream stream) {
     beginChunk(stream);
     return true;
   } catch (const std::exception& error) {
-    // A write that ran out of space may have left part of a chunk behind.
-    std::ignore = ftruncate(file_->descriptor, sizeof(format::Header) + header().chunks * chunkSize_);
+    if (file_->mapped) {
+      // A write that ran out of space may have left part of a chunk behind.
+      std::ignore = ftruncate(file_->descriptor, sizeof(format::Header) + header().chunks * chunkSize_);
+    }
     stop(error.what());
     return false;
   }
@@ -110,14 +131,18 @@ char* Journal::reserve(Stream stream, size_t size) {
 }
 
 void Journal::publish(Stream stream, const char* place, size_t size) {
-  const Region& chunk = *current_[static_cast<size_t>(stream)];
+  Region& chunk = *current_[static_cast<size_t>(stream)];
   uint32_t& used = headerOf(chunk).used;
-  chunk.commit(place, size);
   format::publish(used, static_cast<uint32_t>(used + size));
-  chunk.commit(&used, sizeof(used));
+  // A chunk's header is written with each change to it.
+  chunk.commit(place, size);
 }
 
 void Journal::beginChunk(Stream stream) {
+  constexpr size_t kBacklog = 64 << 20;
+  if (file_->unwritten.size() * chunkSize_ > kBacklog) {
+    throw std::runtime_error("the file system has fallen 64 MiB behind");
+  }
   const size_t index = static_cast<size_t>(stream);
   const size_t size = recordSize(stream);
   auto& chunk = current_[index];

@@ -10,6 +10,7 @@
 
 #include "journal/format.h"
 #include "journal/region.h"
+#include "journal/write_behind.h"
 
 namespace commtrace {
 
@@ -46,6 +47,8 @@ class Journal {
   // Takes over the descriptor of an empty file. This is the only member that throws: after a failed write
   // the journal warns once, and ignores the rest.
   Journal(int descriptor, JournalOptions options);
+  Journal(const Journal&) = delete;
+  ~Journal() { file_->writable = false; }
 
   template <class Record>
   Slot<Record> append(const Record& record) {
@@ -61,7 +64,7 @@ class Journal {
     __builtin_prefetch(place + 2 * sizeof(Record), 1);
     uint64_t& written = header().written[stream - 1];
     const auto id = static_cast<int64_t>(written++);
-    headerRegion_.commit(&written, sizeof(written));
+    headerRegion_->commit(&written, sizeof(written));
     ++file_->progress;
     return {current_[stream], reinterpret_cast<Record*>(place), id};
   }
@@ -82,13 +85,18 @@ class Journal {
   void updateHeader(Change&& change) {
     if (file_->writable) {
       change(header());
-      headerRegion_.commit(&header(), offsetof(format::Header, process));
+      headerRegion_->commit(&header(), offsetof(format::Header, process));
     }
   }
 
   void end(format::State state, std::string_view message);
   // Ends the journal early, with a warning.
   COMMTRACE_RARE void stop(std::string_view reason);
+
+  // Warns if a mapped file has been cut short. To be called now and then.
+  void checkMapping();
+  // As WriteBehind's, and so the one member to be called without the lock.
+  bool flush() const { return !writer_ || writer_->flush(); }
 
   const JournalOptions& options() const { return options_; }
   const std::shared_ptr<File>& file() const { return file_; }
@@ -101,7 +109,7 @@ class Journal {
     std::weak_ptr<Region> region;
   };
 
-  format::Header& header() const { return *reinterpret_cast<format::Header*>(headerRegion_.data()); }
+  format::Header& header() const { return *reinterpret_cast<format::Header*>(headerRegion_->data()); }
   size_t room(format::Stream stream) const;
   char* reserve(format::Stream stream, size_t size);
   void publish(format::Stream stream, const char* place, size_t size);
@@ -114,7 +122,8 @@ class Journal {
 
   JournalOptions options_;
   std::shared_ptr<File> file_;
-  Region headerRegion_;
+  std::shared_ptr<Region> headerRegion_;
+  std::shared_ptr<WriteBehind> writer_;
   uint32_t chunkSize_;
   uint64_t serial_ = 0;
   std::array<std::shared_ptr<Region>, format::kStreams + 1> current_;

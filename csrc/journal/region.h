@@ -1,37 +1,19 @@
-// A file, and windows onto it that are written as memory.
+// A window onto a file that is written as memory: a mapping, or else a buffer that another thread writes out.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <memory>
+#include <optional>
 #include <vector>
 
 #include "base/hot_path.h"
+#include "journal/mapping.h"
 
 namespace commtrace {
 
-struct File {
-  File(int descriptor, bool mappable);
-  File(const File&) = delete;
-  ~File();
-
-  // Pushes written pages to a network file system's server, so that other hosts see them. It can block.
-  void flushIfRemote() const;
-
-  const int descriptor;
-  bool mappable;
-  // False once the journal has ended, and in a forked child. Regions may live on, but must not be written.
-  bool writable = true;
-  // Counts changes to records, so that a stall can be seen.
-  uint64_t progress = 0;
-};
-
-class Region {
+class Region : public std::enable_shared_from_this<Region> {
  public:
-  // Reserves the disk space first, or throws std::system_error: a store to an unbacked page is a SIGBUS.
+  // A mapping's disk space is reserved first. Throws std::system_error.
   Region(std::shared_ptr<File> file, uint64_t offset, size_t size);
   Region(const Region&) = delete;
-  ~Region();
 
   char* data() const { return data_; }
   File& file() const { return *file_; }
@@ -41,23 +23,27 @@ class Region {
   // Its place in the file is about to be reused.
   void retire() { retired_ = true; }
 
-  // To be called after each change. Only a file that is not mapped has anything to do.
-  void commit(const void* start, size_t size) const {
-    if (mapping_ == nullptr) {
-      writeBack(start, size);
+  // To be called after each change. Only a buffer has anything to do.
+  void commit(const void* start, size_t size) {
+    if (!mapping_) {
+      noteChange(static_cast<const char*>(start) - data_, size);
     }
   }
 
+  // The offset and the bytes of a buffer's changes since the last call. At first, that is all of it.
+  std::pair<size_t, std::string_view> takeChanges();
+
  private:
-  COMMTRACE_RARE void writeBack(const void* start, size_t size) const;
+  COMMTRACE_APART void noteChange(size_t begin, size_t size);
 
   std::shared_ptr<File> file_;
   uint64_t offset_;
   char* data_ = nullptr;
-  void* mapping_ = nullptr;
-  size_t mappingSize_ = 0;
-  std::vector<char> buffer_;
   bool retired_ = false;
+  std::optional<Mapping> mapping_;
+  std::vector<char> buffer_;
+  size_t changedBegin_ = 0, changedEnd_;
+  bool listed_ = false;
 };
 
 }  // namespace commtrace

@@ -2,8 +2,13 @@ import functools
 import importlib.util
 import inspect
 import json
+import os
+import resource
 import tempfile
 from pathlib import Path
+
+import torch
+import torch.distributed as dist
 
 
 def next_line(offset=1):
@@ -40,9 +45,30 @@ def named(events, prefix):
 
 @functools.cache
 def import_extension(path):
-    import torch.distributed  # noqa: F401  (the extension links against it)
-
     spec = importlib.util.spec_from_file_location("callers", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def communicate(calls):
+    tensor = torch.ones(1)
+    for _ in range(calls):
+        dist.all_reduce(tensor)
+
+
+def in_forked_child(action):
+    """Returns its exit status."""
+    pid = os.fork()
+    if pid == 0:
+        status = 1
+        try:
+            action()
+            status = 0
+        finally:
+            os._exit(status)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()

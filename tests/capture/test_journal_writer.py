@@ -1,8 +1,11 @@
 """The journal under hard conditions: kills, forks, full disks, size limits and reused folders."""
 
 import ctypes
+import faulthandler
 import gc
+import mmap
 import os
+import re
 import resource
 import signal
 import sys
@@ -18,39 +21,25 @@ import torch.distributed as dist
 import commtrace
 from commtrace.capture import describer
 from commtrace.tables.reader import read
-from tests.capture.helpers import line_with, next_line, rows
+from tests.capture.helpers import communicate, in_forked_child, line_with, next_line, resident_bytes, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
-def communicate(calls):
-    tensor = torch.ones(1)
-    for _ in range(calls):
-        dist.all_reduce(tensor)
+@pytest.fixture(params=[True, False], ids=["mapped", "unmapped"])
+def mapped(request, monkeypatch):
+    monkeypatch.setenv("COMMTRACE_MMAP", str(int(request.param)))
+    return request.param
 
 
-def in_forked_child(action):
-    """Returns its exit status."""
-    pid = os.fork()
-    if pid == 0:
-        status = 1
-        try:
-            action()
-            status = 0
-        finally:
-            os._exit(status)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-
-@pytest.mark.parametrize("mapped", ["1", "0"])
-def test_a_killed_rank_leaves_its_last_call(fake_world, tmp_path, monkeypatch, mapped):
-    monkeypatch.setenv("COMMTRACE_MMAP", mapped)
-
+def test_a_killed_rank_leaves_its_last_call(fake_world, tmp_path, mapped):
     def die_in_a_call():
         with commtrace.trace(tmp_path):
             communicate(1000)
-            assert (str(tmp_path) in Path("/proc/self/maps").read_text()) == (mapped == "1")
+            assert (str(tmp_path) in Path("/proc/self/maps").read_text()) == mapped
             with commtrace.record_param_comms(name="last"):
+                # Without a mapping, the last few milliseconds are lost.
+                time.sleep(0 if mapped else 1)
                 os.kill(os.getpid(), signal.SIGKILL)
 
     assert in_forked_child(die_in_a_call) == -signal.SIGKILL
@@ -59,7 +48,7 @@ def test_a_killed_rank_leaves_its_last_call(fake_world, tmp_path, monkeypatch, m
     assert tables.ranks["state"].to_list() == ["open"]
 
 
-def test_a_forked_worker_writes_nothing_to_its_parents_journal(fake_world):
+def test_a_forked_worker_writes_nothing_to_its_parents_journal(fake_world, mapped):
     def work():
         communicate(500)
         tracer.__exit__(None, None, None)
@@ -72,7 +61,9 @@ def test_a_forked_worker_writes_nothing_to_its_parents_journal(fake_world):
 
 
 @pytest.mark.parametrize(("room", "traces_some"), [(200_000, True), (1000, False)])
-def test_a_full_disk_stops_the_tracing_with_one_warning(fake_world, tmp_path, capfd, room, traces_some):
+def test_a_full_disk_stops_the_tracing_with_one_warning(
+    fake_world, tmp_path, capfd, mapped, room, traces_some
+):
     def fill_the_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
         with commtrace.trace(tmp_path):
@@ -86,6 +77,58 @@ def test_a_full_disk_stops_the_tracing_with_one_warning(fake_world, tmp_path, ca
         run = commtrace.load(tmp_path)
         assert 1000 < run.collectives.height < 5000
         assert any("File too large" in note for note in run.notes)
+
+
+@pytest.mark.parametrize("calls_after", [0, 5000])
+@pytest.mark.parametrize("with_faulthandler", [False, True])
+def test_a_truncated_journal_stops_the_tracing_with_one_warning(
+    fake_world, tmp_path, capfd, mapped, calls_after, with_faulthandler
+):
+    def truncate_and_go_on():
+        faulthandler.disable()
+        with commtrace.trace(tmp_path):
+            communicate(1000)
+            if with_faulthandler:
+                faulthandler.enable()
+                time.sleep(1.5)
+            os.truncate(next(tmp_path.iterdir()), 0)
+            communicate(calls_after)
+
+    assert in_forked_child(truncate_and_go_on) == 0
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert "truncated" in warning and "the job goes on" in warning
+
+
+@pytest.mark.parametrize("handler", ["none", "before", "after", "removed"])
+def test_the_jobs_own_bus_error_still_kills_it_and_reaches_its_handler(fake_world, tmp_path, capfd, handler):
+    def fault():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        faulthandler.enable() if handler == "before" else faulthandler.disable()
+        with commtrace.trace(tmp_path / "run"), open(tmp_path / "own", "w+b") as file:
+            if handler in ("after", "removed"):
+                faulthandler.enable()
+                time.sleep(1.5)
+            if handler == "removed":
+                faulthandler.disable()
+            file.truncate(4096)
+            memory = mmap.mmap(file.fileno(), 4096)
+            file.truncate(0)
+            memory[0] = 1
+
+    assert in_forked_child(fault) == -signal.SIGBUS
+    assert ("Bus error" in capfd.readouterr().err) == (handler in ("before", "after"))
+
+
+def test_an_unmapped_journal_costs_the_calling_thread_no_write(fake_world, monkeypatch):
+    def writes():
+        return re.search(r"syscw: (\d+)", Path("/proc/thread-self/io").read_text())[1]
+
+    monkeypatch.setenv("COMMTRACE_MMAP", "0")
+    with commtrace.trace() as tracer:
+        before = writes()
+        communicate(5000)
+        assert writes() == before
+        assert len(tracer.run.collectives) == 5000
 
 
 def test_a_fault_in_the_tracer_does_not_reach_the_job(fake_world, monkeypatch, capfd):
@@ -106,7 +149,7 @@ def test_an_interrupt_inside_the_tracer_still_reaches_the_job(fake_world, monkey
                 action()
 
 
-def test_a_size_limit_drops_the_oldest_and_says_so(fake_world, tmp_path):
+def test_a_size_limit_drops_the_oldest_and_says_so(fake_world, tmp_path, mapped):
     with commtrace.trace(tmp_path, max_size="100KB") as tracer, commtrace.record_param_comms(name="long"):
         for _ in range(3000):
             line = next_line()
@@ -120,11 +163,7 @@ def test_a_size_limit_drops_the_oldest_and_says_so(fake_world, tmp_path):
     assert any(f"{3001 - len(kept):,}" in note for note in tracer.run.notes)
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-
-
-def test_memory_is_flat_and_a_collective_takes_under_128_bytes(fake_world, tmp_path):
+def test_memory_is_flat_and_a_collective_takes_under_128_bytes(fake_world, tmp_path, mapped):
     calls = 100_000
     with commtrace.trace(tmp_path):
         communicate(1000)

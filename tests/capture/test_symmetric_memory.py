@@ -1,4 +1,4 @@
-"""torch's symm_mem:: operators, with CPU kernels behind their real schemas. No symmetric memory is involved."""
+"""torch's symm_mem:: operators, with CPU kernels behind their real schemas."""
 
 import sys
 import types

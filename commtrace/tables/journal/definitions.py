@@ -49,15 +49,13 @@ class IdMap:
     """From a journal's ids to the run's numbers."""
 
     def __init__(self, numbers: dict[int, int]) -> None:
-        # Ids count from 1, so a far larger one is damage, and must not size the table.
-        size = min(max(numbers, default=0), 16 * len(numbers) + (1 << 16)) + 2
-        self._table = np.zeros(max(size, 2), np.uint32)
-        for key, number in numbers.items():
-            if 0 < key < size - 1:
-                self._table[key] = number
+        # Ids may have gaps of any size, so they cannot index a table.
+        pairs = [(0, 0), *sorted(pair for pair in numbers.items() if 0 < pair[0] < 1 << 32)]
+        self._ids, self._numbers = np.array(pairs, np.uint32).T.copy()
 
     def __call__(self, ids: np.ndarray) -> np.ndarray:
-        return self._table.take(ids, mode="clip")
+        places = self._ids.searchsorted(ids, "right") - 1
+        return np.where(self._ids[places] == ids, self._numbers[places], np.uint32(0))
 
 
 @dataclass(frozen=True)
