@@ -44,7 +44,7 @@ def standard_calls() -> Iterator[dict[str, Callable[[], object]]]:
         if importlib.util.find_spec("spmd_types"):
             import spmd_types as spmd
 
-            tp = init_device_mesh("cpu", (2, 4), mesh_dim_names=("dp", "tp")).get_group("tp")
+            tp = mesh.get_group()
             calls["spmd_types, S(0) to R"] = lambda: spmd.redistribute(plain, tp, src=spmd.S(0), dst=spmd.R)
         yield calls
 

@@ -105,6 +105,10 @@ class Describer:
             layout_text(src, dst, dtype, op, None if arg_index < 0 else arg_index), src.mesh
         )
 
+    def spmd_thread_state(self) -> Any:
+        """Where spmd_types keeps each thread's stack of meshes."""
+        return sys.modules["spmd_types._state"]._tls
+
     def spmd_axis(self, axis: Any) -> tuple[int, int, bool] | None:
         """The address of its group, its name, and whether it is that group itself."""
         group, name = self._axes.find(axis)

@@ -105,7 +105,7 @@ std::shared_ptr<Layout> Layouts::learn(Describer& describer, py::handle src, py:
 
 void Layouts::releasePython() {
   meshes_.clear();
-  processGroups.clear();
+  axes.releasePython();
   for (KnownPlacement& known : placements_) {
     Py_CLEAR(known.object);
   }

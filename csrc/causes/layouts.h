@@ -9,13 +9,10 @@
 #include <unordered_map>
 #include <vector>
 
+#include "causes/spmd_axes.h"
 #include "journal/definitions.h"
 #include "python/describer.h"
 #include "python/weak_map.h"
-
-namespace c10d {
-class ProcessGroup;
-}
 
 namespace commtrace {
 
@@ -49,9 +46,9 @@ class Layouts {
 
   void releasePython();
 
-  // For spmd_types' transitions, whose keys and axes spmd_transition.cpp reads.
+  // For spmd_types' transitions, whose keys spmd_transition.cpp reads.
   WordsMap<4, std::shared_ptr<Layout>> transitions;
-  WeakMap<c10d::ProcessGroup*> processGroups;
+  SpmdAxes axes;
 
  private:
   // Reading an attribute of torch's placements goes through pybind11, so recent ones are known by address.

@@ -1,12 +1,10 @@
 #include "causes/spmd_transition.h"
 
-#include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/DynamicTypes.h>
 
 #include "causes/cause_tables.h"
 #include "causes/traced_redistribution.h"
-#include "groups/groups.h"
 #include "session/session.h"
 
 namespace commtrace {
@@ -75,41 +73,6 @@ struct SpmdType {
   int64_t shardedDim;
 };
 
-struct SpmdAxis {
-  std::shared_ptr<const Group> group;  // null for what spmd_types is about to refuse
-  Id name = 0;
-};
-
-COMMTRACE_APART SpmdAxis askForAxis(Session& session, py::handle axis) {
-  using Answer = std::optional<std::tuple<uintptr_t, Id, bool>>;
-  const auto question = [&](py::handle describer) {
-    return describer.attr("spmd_axis")(axis).cast<Answer>();
-  };
-  const Answer answer = session.describer.ask(question).value_or(std::nullopt);
-  if (!answer) {
-    return {};
-  }
-  const auto [address, name, isGroup] = *answer;
-  auto* group = reinterpret_cast<c10d::ProcessGroup*>(address);
-  auto& known = session.part<CauseTables>().layouts.processGroups;
-  if (PyObject* weak = isGroup && !known.find(axis.ptr()) ? weakReferenceOrNull(axis.ptr()) : nullptr) {
-    known.insert(axis.ptr(), weak, group);
-  }
-  return {session.part<Groups>().find(session, *group, true), name};
-}
-
-// Only a group that has a name needs no Python. Any other axis takes its meaning from the current mesh.
-SpmdAxis findAxis(Session& session, py::handle axis) {
-  if (c10d::ProcessGroup** known = session.part<CauseTables>().layouts.processGroups.find(axis.ptr()))
-      [[likely]] {
-    auto group = session.part<Groups>().find(session, **known, true);
-    if (const Id name = (Lock(), group->dimension); name != 0) [[likely]] {
-      return {std::move(group), name};
-    }
-  }
-  return askForAxis(session, axis);
-}
-
 COMMTRACE_RARE std::shared_ptr<Layout> learnTransition(Session& session, const TransitionArguments& call,
                                                        int64_t dimensions, c10::ScalarType dtype,
                                                        const std::array<uint64_t, 4>& key) {
@@ -152,7 +115,8 @@ void beginTransition(Session& session, TracedRedistribution& traced, const Trans
   c10::SmallVector<int64_t, 8> sizes(own.begin(), own.end());
   const auto src = SpmdType::read(call.src, std::ssize(sizes)),
              dst = SpmdType::read(call.dst, std::ssize(sizes));
-  const SpmdAxis axis = src && dst ? findAxis(session, call.axis) : SpmdAxis();
+  const SpmdAxis axis =
+      src && dst ? session.part<CauseTables>().layouts.axes.find(session, call.axis) : SpmdAxis();
   if (!axis.group) [[unlikely]] {
     return;
   }

@@ -13,10 +13,12 @@ namespace py = pybind11;
 
 // The attributes that are read at each call.
 struct AttributeNames {
+  PyObject* const allNames = PyUnicode_InternFromString("all_names");
   PyObject* const dim = PyUnicode_InternFromString("dim");
   PyObject* const elem = PyUnicode_InternFromString("elem");
   PyObject* const localTensor = PyUnicode_InternFromString("_local_tensor");
   PyObject* const mesh = PyUnicode_InternFromString("mesh");
+  PyObject* const meshStack = PyUnicode_InternFromString("mesh_stack");
   PyObject* const op = PyUnicode_InternFromString("op");
   PyObject* const placements = PyUnicode_InternFromString("placements");
   PyObject* const tensorMeta = PyUnicode_InternFromString("tensor_meta");

@@ -1,6 +1,8 @@
 """spmd_types' transitions on real Gloo ranks, against what the job asks for and what the profiler sees."""
 
 import enum
+import gc
+import weakref
 
 import pytest
 import spmd_types as spmd
@@ -137,6 +139,31 @@ def test_an_axis_is_named_however_it_is_given(fake_world):
             result.backward(torch.ones(2))
     assert tracer.run.redistributions["mesh"].to_list() == ["dp=2", *["tp=4"] * 4, "2 (stride 4)", "2"] * 2
     assert tracer.run.collectives["mesh_dim"].to_list() == ["dp", *["tp"] * 4, None, None] * 2
+
+
+def test_one_name_follows_the_current_mesh(fake_world):
+    meshes = [init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp")) for shape in ((2, 4), (4, 2))]
+    with commtrace.trace() as tracer:
+        for mesh in meshes * 2:
+            with spmd.set_current_mesh(mesh):
+                for _ in range(2):
+                    spmd.all_gather(torch.ones(1), "tp", src=S(0), dst=R)
+        with pytest.raises(RuntimeError, match="mesh"):
+            spmd.all_gather(torch.ones(1), "tp", src=S(0), dst=R)
+    expected = [("tp=4", [4]), ("tp=4", [4]), ("tp=2", [2]), ("tp=2", [2])] * 2
+    assert tracer.run.redistributions.select("mesh", "shape").rows() == expected
+
+
+def test_a_trace_does_not_keep_an_axis_alive(fake_world):
+    group = dist.new_group([0, 1])
+    weak = weakref.ref(group)
+    with commtrace.trace() as tracer:
+        spmd.convert(torch.ones(1), group, src=I, dst=R)
+        dist.destroy_process_group(group)
+        del group
+        gc.collect()
+        assert weak() is None
+    assert tracer.run.redistributions["mesh"].to_list() == ["2"]
 
 
 def test_the_current_mesh_names_a_group_that_two_meshes_share(fake_world):
