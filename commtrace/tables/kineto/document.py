@@ -134,6 +134,7 @@ def _parts(path: Path, blocks: Iterator[bytes]) -> Iterator[Part]:
             text, tried = _OPEN + text[cut.end() :], 0
         elif cut:
             tried = cut.end()
+        del part  # or two decoded copies of a long header would be held at once
         if len(text) > MAX_EVENT_SIZE:
             raise CommtraceError(
                 f"{path} is not a valid trace: one event, or the text around the events, is longer than "
@@ -193,7 +194,7 @@ def _repaired(text: bytes) -> bytes:
     text = text.decode(errors="replace").encode()
     # Every attempt matches. One that failed would scan the rest of its line again for each later name.
     text = re.sub(rb'(?m)("name": ?)(".*?)(?:(?<=")(,\s*"pid")|"pid"|$)', escape, text)
-    text = re.sub(rb'(": ?)(?:-?(?:nan|NaN|inf|Infinity)\b|(?=,\s))', rb"\1null", text)
+    text = re.sub(rb'": ?(?:-?(?:nan|NaN|inf|Infinity)\b|(?=,\s))', b'": null', text)
     return text.translate(_CONTROLS_TO_SPACES)
 
 
