@@ -107,6 +107,7 @@ def test_a_wheel_holds_every_file_and_builds_the_same_library(tmp_path):
     name, package = make_wheel(tmp_path)
     assert name.endswith("py3-none-any.whl")
     assert files_in(package / "csrc") == files_in(ROOT / "csrc")
+    assert (package / "py.typed").exists()
     assert files_in(package) >= files_in(ROOT / "commtrace")
     program = f"import commtrace; print(commtrace.get_include()); {BUILD}"
     found = command("-c", program, cwd=tmp_path, PYTHONPATH=str(package.parent)).stdout.splitlines()
