@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from commtrace.bench.cases import Shape
 from commtrace.errors import CommtraceError
 
+TORCH_VERSION = str(torch.__version__)
 # How long a rank that has failed waits to hear that the others have too.
 _PATIENCE = timedelta(seconds=30)
 
@@ -70,6 +71,10 @@ class Ranks:
     def barrier(self) -> None:
         dist.barrier(self._group)
         self.synchronize()
+
+    def disconnect(self) -> None:
+        self.barrier()
+        dist.destroy_process_group()
 
     def largest(self, values: Sequence[int]) -> list[int]:
         """For each position, the largest value on any rank."""

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 import os
 import signal
 import sys
@@ -106,36 +105,16 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 
 
 def _start_ranks(arguments: argparse.Namespace, chosen: sweep.Sweep) -> int:
-    """Runs torchrun in this process, since its command turns every status into 1 and a long traceback."""
     if arguments.nproc_per_node.isdecimal():
         chosen.cases(int(arguments.nproc_per_node))
     ensure_built()
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
+    from commtrace.bench.launch import count_ranks, run_here
     from commtrace.bench.ranks import choose
 
-    try:
-        world_size = torchrun.determine_local_world_size(arguments.nproc_per_node)
-    except ValueError as error:
-        raise CommtraceError(f"--nproc-per-node {arguments.nproc_per_node}: {error}") from None
+    world_size = count_ranks(arguments.nproc_per_node)
     chosen.cases(world_size)
     choose(arguments.backend, arguments.device, world_size)
-    command = torchrun_command(str(world_size), ["bench", *options_for_ranks(arguments)])
-    logging.disable(logging.ERROR)
-    try:
-        torchrun.main(command[command.index(torchrun.__name__) + 1 :])
-    except SignalException as error:
-        return 128 + error.sigval
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        if failure.exitcode < 0:
-            raise CommtraceError(f"rank {rank} was ended by {failure.signal_name()}") from None
-        return failure.exitcode
-    finally:
-        logging.disable(logging.NOTSET)
-    return 0
+    return run_here(torchrun_command(str(world_size), ["bench", *options_for_ranks(arguments)]))
 
 
 def _run_rank(arguments: argparse.Namespace, chosen: sweep.Sweep) -> int:
@@ -144,18 +123,14 @@ def _run_rank(arguments: argparse.Namespace, chosen: sweep.Sweep) -> int:
     cases = chosen.cases(world_size)
     ensure_built()
     stdout = _take_stdout()
-    import torch
-    import torch.distributed as dist
-
     from commtrace.bench.measure import measure
-    from commtrace.bench.ranks import choose, connect
+    from commtrace.bench.ranks import TORCH_VERSION, choose, connect
 
     backend, device = choose(arguments.backend, arguments.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     ranks = connect(backend, device)
     with _progress(shown=rank == 0) as advance:
         results, notes = measure(cases, ranks, arguments.rounds, advance)
-    ranks.barrier()
-    dist.destroy_process_group()
+    ranks.disconnect()
     if rank != 0:
         return 0
     if results.is_empty():
@@ -164,7 +139,7 @@ def _run_rank(arguments: argparse.Namespace, chosen: sweep.Sweep) -> int:
         "world_size": world_size,
         "backend": backend,
         "device": device,
-        "torch_version": str(torch.__version__),
+        "torch_version": TORCH_VERSION,
         "notes": notes + chosen.notes(world_size),
         "cases": results.to_dicts(),
     }

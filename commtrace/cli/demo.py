@@ -3,11 +3,11 @@
 import argparse
 import os
 import subprocess
+import sys
 from importlib import resources
 from pathlib import Path
 
 from commtrace.capture.native.build import ensure_built
-from commtrace.cli import main
 from commtrace.cli._launch import torchrun_command
 from commtrace.errors import CommtraceError
 
@@ -27,7 +27,11 @@ def execute(arguments: argparse.Namespace) -> int:
     )
     if status:
         raise CommtraceError("the demo's job failed; its own output above says why")
-    return main(["export", str(folder), "-o", str(folder / "demo.pftrace")]) or main(["report", str(folder)])
+    return _commtrace("export", folder, "-o", folder / "demo.pftrace") or _commtrace("report", folder)
+
+
+def _commtrace(*words: str | Path) -> int:
+    return subprocess.call([sys.executable, "-m", "commtrace", *words])
 
 
 def _copy_job(folder: Path) -> Path:
