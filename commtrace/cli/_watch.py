@@ -20,20 +20,20 @@ _POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Signs:
+class Liveness:
     running: set[int]
     frozen: set[int]  # the process is there, but its heartbeat has stopped
     outdated: bool  # the tables must be read again to say what happened meanwhile
 
 
-def watch(tables: Tables) -> Signs:
+def watch(tables: Tables) -> Liveness:
     """Returns once every rank has moved on, or has been silent or still for long enough to judge it."""
     ranks = tables.ranks.filter(pl.col("state") == "open", pl.col("path").is_not_null())
     before = {
         rank: header for rank, path in ranks.select("rank", "path").iter_rows() if (header := _look(path))
     }
     if not before:
-        return Signs(set(), set(), False)
+        return Liveness(set(), set(), False)
     period = min(max(header.heartbeat_period_ns for header in before.values()), 2 * SECOND)
     remaining = _patience_left(tables)
     # The extra periods let the heartbeat show the time that has passed, and the stacks be saved.
@@ -58,9 +58,9 @@ def watch(tables: Tables) -> Signs:
     present = {rank for rank in before.keys() - running if _is_mapped(before[rank])}
     if not running and len(present) == len(before):
         # A copy of a running job's journals, or a job that was suspended as a whole.
-        return Signs(present, set(), False)
+        return Liveness(present, set(), False)
     plainly_healthy = len(moved) == len(before) and min(remaining, default=1) > 0 and not closed
-    return Signs(running, present, bool(running) and not plainly_healthy)
+    return Liveness(running, present, bool(running) and not plainly_healthy)
 
 
 def _patience_left(tables: Tables) -> list[int]:

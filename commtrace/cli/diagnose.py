@@ -27,15 +27,15 @@ def examine(arguments: argparse.Namespace) -> tuple[Tables, set[int], list[Probl
     """The run, the ranks that are alive, and the problems."""
     tables = _runs.read_joined(arguments)
     with _runs.progress("Watching the heartbeats"):
-        signs = watch(tables)
-    running = signs.running
-    if signs.outdated:
+        liveness = watch(tables)
+    running = liveness.running
+    if liveness.outdated:
         watched = set(tables.ranks["rank"])
         del tables  # a large run fits in memory once, but not twice
         tables = _runs.read_joined(arguments)
         running = running | (set(tables.ranks["rank"]) - watched)
     with _runs.progress("Comparing the ranks"):
-        return tables, running, diagnose(tables, running, signs.frozen)
+        return tables, running, diagnose(tables, running, liveness.frozen)
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -5,7 +5,7 @@ import json
 import re
 from fractions import Fraction
 
-from commtrace.analysis.totals.diff import COLUMNS, Side, compare
+from commtrace.analysis.totals.diff import COLUMNS, ComparedRun, compare
 from commtrace.cli import _runs
 from commtrace.errors import CommtraceError
 from commtrace.report import terminal
@@ -47,9 +47,9 @@ def execute(arguments: argparse.Namespace) -> int:
     return 1 if comparison["regressions"] else 0
 
 
-def _read(path: str, run: int | None) -> Side:
+def _read(path: str, run: int | None) -> ComparedRun:
     with _runs.progress("Reading") as advance:
-        return Side(path, read(path, run=run, progress=advance, columns=COLUMNS))
+        return ComparedRun(path, read(path, run=run, progress=advance, columns=COLUMNS))
 
 
 def _parse_tolerance(text: str) -> Fraction:

@@ -6,7 +6,7 @@ import json
 from commtrace.cli import _runs
 from commtrace.report import terminal
 from commtrace.report.document import render, summarise
-from commtrace.report.sections import Report, Subject
+from commtrace.report.sections import Report, ReportedRun
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,15 +17,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    subject = Subject(*_runs.read_selected(arguments))
+    reported = ReportedRun(*_runs.read_selected(arguments))
     with _runs.progress("Adding up") as advance:
-        report = summarise(subject, advance)
+        report = summarise(reported, advance)
     if arguments.html is not None:
         # Plotly and Jinja are slow to import.
         from commtrace.report.html.page import write_page
 
         with _runs.progress("Drawing"):
-            write_page(report, subject, arguments.path, arguments.html)
+            write_page(report, reported, arguments.path, arguments.html)
         _runs.tell(f"Wrote {arguments.html}")
     if arguments.json:
         print(json.dumps(report, indent=2))

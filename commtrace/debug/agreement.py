@@ -84,7 +84,7 @@ def _assemble(local: torch.Tensor, whole: torch.Tensor, layout: Layout, mesh: De
 
 
 @dataclass(frozen=True)
-class Judge:
+class ValueComparer:
     """`mesh` holds the ranks over which plain tensors may be spread; with None, each stands alone."""
 
     mesh: DeviceMesh | None

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from commtrace.capture.observer import CollectiveTag
 from commtrace.debug import internals
-from commtrace.debug.agreement import Agreement, Judge, looks_like_shard
+from commtrace.debug.agreement import Agreement, ValueComparer, looks_like_shard
 from commtrace.debug.formatting import format_tag
 from commtrace.debug.interpreter import (
     DebugInterpreter,
@@ -180,12 +180,14 @@ def compare_graphs(
             )
             if our_tensors and len(our_tensors) == len(their_tensors):
                 values[node.name] = [*zip(our_tensors, their_tensors, strict=True)]
-    judge = Judge(mesh or _default_mesh(ours, (pair for own in values.values() for pair in own)), rtol, atol)
-    found = {name: _worst(judge.compare(*pair) for pair in own) for name, own in values.items()}
+    comparer = ValueComparer(
+        mesh or _default_mesh(ours, (pair for own in values.values() for pair in own)), rtol, atol
+    )
+    found = {name: _worst(comparer.compare(*pair) for pair in own) for name, own in values.items()}
 
     wrong_outputs = []
     for (node, ours_value), (partner_node, their_value) in zip(our_outputs, their_outputs, strict=True):
-        agreement = judge.compare(ours_value, their_value)
+        agreement = comparer.compare(ours_value, their_value)
         if node not in wrong_outputs and (node.name not in found or not agreement.close):
             found[node.name], partners[node.name] = agreement, partner_node.name
         if not agreement.close:

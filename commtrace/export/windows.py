@@ -23,7 +23,7 @@ def window_at(table: pl.DataFrame, first: int) -> pl.DataFrame:
     return table.slice(first, _WINDOW_ROWS)
 
 
-class Share(NamedTuple):
+class TrackPart(NamedTuple):
     """A track's part of some consecutive rows."""
 
     rows: range
@@ -31,7 +31,7 @@ class Share(NamedTuple):
     start_ns: int
 
 
-def merged(shares: list[Share]) -> list[Share]:
+def merged(shares: list[TrackPart]) -> list[TrackPart]:
     """Joins neighbours up to a window's size. Each has a fixed cost, which many sparse tracks multiply."""
     result = shares[:1]
     for share in shares[1:]:
@@ -39,7 +39,7 @@ def merged(shares: list[Share]) -> list[Share]:
         rows, size = range(last.rows.start, share.rows.stop), last.size + share.size
         is_small = size <= _WINDOW_ROWS and len(rows) <= _MOST_MERGED * _WINDOW_ROWS
         if is_small and last.rows.stop == share.rows.start:
-            result[-1] = Share(rows, size, min(last.start_ns, share.start_ns))
+            result[-1] = TrackPart(rows, size, min(last.start_ns, share.start_ns))
         else:
             result.append(share)
     return result

@@ -1,6 +1,6 @@
 """The report: a list of sections.
 
-A section is a module with two functions. `summarise(subject)` returns its keys of the JSON report.
+A section is a module with two functions. `summarise(reported)` returns its keys of the JSON report.
 `render(report)` yields what the terminal shows, from those keys alone, so the two cannot disagree.
 """
 
@@ -12,7 +12,7 @@ from rich.console import Console
 
 from commtrace.report.sections import (
     Report,
-    Subject,
+    ReportedRun,
     call_sites,
     clocks,
     exposure,
@@ -40,13 +40,13 @@ _SECTIONS: tuple[ModuleType, ...] = (
 )
 
 
-def summarise(subject: Subject, progress: Callable[[int, int], None] | None = None) -> Report:
+def summarise(reported: ReportedRun, progress: Callable[[int, int], None] | None = None) -> Report:
     report: Report = {}
     for done, section in enumerate(_SECTIONS):
         if progress is not None:
             progress(done, len(_SECTIONS))
-        report |= section.summarise(subject)
-    return report if subject.timed else _without_times(report)
+        report |= section.summarise(reported)
+    return report if reported.timed else _without_times(report)
 
 
 def render(report: Report, console: Console) -> None:

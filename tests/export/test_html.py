@@ -11,7 +11,7 @@ from commtrace.analysis.join.ranks import join_ranks
 from commtrace.report import terminal
 from commtrace.report.document import summarise
 from commtrace.report.html.page import write_page
-from commtrace.report.sections import Subject
+from commtrace.report.sections import ReportedRun
 from tests.export.runs import AWKWARD, call, redistribution, tables, write_job
 
 MARKUP = AWKWARD + '<!--<script><img src=x onerror="document.title=1"><a href="#">$x$ %{y}</a>'
@@ -49,8 +49,8 @@ def opened(browser, path):
 
 
 def write(run, path, **keys):
-    subject = Subject(*[join_ranks(run)] * 2)
-    write_page(summarise(subject) | keys, subject, "runs/a", path)
+    reported = ReportedRun(*[join_ranks(run)] * 2)
+    write_page(summarise(reported) | keys, reported, "runs/a", path)
     return path
 
 

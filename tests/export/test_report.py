@@ -11,13 +11,13 @@ from rich.cells import cell_len
 from commtrace.analysis.join.ranks import join_ranks
 from commtrace.report import terminal
 from commtrace.report.document import render, summarise
-from commtrace.report.sections import Subject
+from commtrace.report.sections import ReportedRun
 from tests.export.runs import AWKWARD, call, redistribution, tables, write_job
 
 
 def report_of(run):
     run = join_ranks(run)
-    return json.loads(json.dumps(summarise(Subject(run, run)), allow_nan=False))
+    return json.loads(json.dumps(summarise(ReportedRun(run, run)), allow_nan=False))
 
 
 def text_of(run):

@@ -4,7 +4,7 @@ from fractions import Fraction
 import pytest
 
 import commtrace
-from commtrace.analysis.totals.diff import Side, compare
+from commtrace.analysis.totals.diff import ComparedRun, compare
 from tests.findings.support import as_json, cli
 from tests.support.generated_runs import US, Job
 
@@ -122,7 +122,7 @@ def simulated(transfer=100 * US, extra=False, steps=4, **options):
         if extra:
             job.message(2, 3, source="train.py:2")
         job.step()
-    return Side("run", job.tables(**options))
+    return ComparedRun("run", job.tables(**options))
 
 
 def test_time_counts_only_when_asked():

@@ -1,4 +1,4 @@
-"""What to change in a job. A rule is a module whose `find(evidence)` yields its findings on one rank."""
+"""What to change in a job. A rule is a module whose `find(trace)` yields its findings on one rank."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
@@ -15,7 +15,7 @@ from commtrace.analysis.findings import (
     small_calls,
     waited_at_once,
 )
-from commtrace.analysis.findings.evidence import Evidence, Finding, representatives
+from commtrace.analysis.findings.rank_trace import Finding, RankTrace, representatives
 from commtrace.tables.schema import Tables
 
 # A call goes to the first rule that wants it: removing it comes before batching it, or hiding it.
@@ -34,18 +34,18 @@ def find_findings(tables: Tables, whole: Tables | None = None) -> list[Finding]:
     signs = [*(pl.col(mark.name).cast(pl.Boolean) for mark in marks), waited_at_once.IS_QUICK]
     largest: dict[Hashable, Finding] = {}
     for rank in representatives(calls, whole.redistributions, ranks, signs):
-        for finding in _apply_rules(Evidence.of(replace(whole, collectives=calls), rank, steps)):
+        for finding in _apply_rules(RankTrace.of(replace(whole, collectives=calls), rank, steps)):
             key = finding.kind, finding.source, finding.variant
             largest[key] = max(largest.get(key, finding), finding, key=_size)
     return sorted(largest.values(), key=lambda found: (found.time_saved_ns or 0, *_size(found)), reverse=True)
 
 
-def _apply_rules(evidence: Evidence) -> Iterator[Finding]:
+def _apply_rules(trace: RankTrace) -> Iterator[Finding]:
     for rule in _RULES:
-        findings = list(rule.find(evidence))
+        findings = list(rule.find(trace))
         yield from findings
         if findings:
-            evidence = evidence.without(pl.concat(finding.ids for finding in findings))
+            trace = trace.without(pl.concat(finding.ids for finding in findings))
 
 
 def _size(finding: Finding) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from commtrace.analysis.calls import group_size, is_op
-from commtrace.analysis.findings.evidence import IS_DIRECT, IS_FREE, Evidence, Finding, split
+from commtrace.analysis.findings.rank_trace import IS_DIRECT, IS_FREE, Finding, RankTrace, split
 from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.tables.schema import Tables
 
@@ -50,21 +50,21 @@ def _loads(calls: pl.DataFrame, groups: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
-    if not evidence.calls["is_skewed"].any():
+def find(trace: RankTrace) -> Iterator[Finding]:
+    if not trace.calls["is_skewed"].any():
         return
     is_eligible = IS_DIRECT | pl.col("cause").is_in(["compiled", "unknown"])
     # The way to the experts, the way back and both their gradients have one cause.
     layer = pl.col("module").cast(pl.String).str.replace_all(r"\b\d+\b", "*")
-    calls = evidence.calls.filter(IS_FREE, is_op("all_to_all"), is_eligible, ~pl.col("is_setup"))
+    calls = trace.calls.filter(IS_FREE, is_op("all_to_all"), is_eligible, ~pl.col("is_setup"))
     for alike in split(calls, pl.coalesce(layer, pl.col("source").cast(pl.String)).alias("place")):
         skewed = alike.filter(_IS_SKEWED)
         if skewed.height and skewed["bytes"].sum() >= _LEAST_SHARE * float(alike["bytes"].sum()):
-            yield _finding(evidence, skewed)
+            yield _finding(trace, skewed)
 
 
-def _finding(evidence: Evidence, calls: pl.DataFrame) -> Finding:
-    tables = evidence.tables
+def _finding(trace: RankTrace, calls: pl.DataFrame) -> Finding:
+    tables = trace.tables
     members = tables.collectives.select("rank", "match_id", "op", "group", "in_bytes", "out_bytes").filter(
         pl.col("match_id").is_in(calls["match_id"].implode())
     )
@@ -79,6 +79,4 @@ def _finding(evidence: Evidence, calls: pl.DataFrame) -> Finding:
     )
     calls = calls.join(loads, on="match_id", maintain_order="left").with_columns(bytes="most")
     excess = 1 - pl.col("mean") / pl.col("most")
-    return evidence.finding(
-        "imbalanced_all_to_all", calls, message, _FIX, bytes_share=excess, time_share=excess
-    )
+    return trace.finding("imbalanced_all_to_all", calls, message, _FIX, bytes_share=excess, time_share=excess)

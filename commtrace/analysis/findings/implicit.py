@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import polars as pl
 
 from commtrace.analysis.calls import is_op
-from commtrace.analysis.findings.evidence import (
+from commtrace.analysis.findings.rank_trace import (
     IS_FREE,
-    Evidence,
     Finding,
+    RankTrace,
     commonest,
     forced_by,
     split,
@@ -22,9 +22,9 @@ _PREPARATION = ("distribute", "setup", "checkpoint")
 _IS_REDUCTION = is_op("all_reduce", "reduce_scatter")
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
+def find(trace: RankTrace) -> Iterator[Finding]:
     is_preparation = pl.col("is_setup") | pl.col("cause").is_in(_PREPARATION).fill_null(False)
-    traffic = evidence.calls.filter(~is_preparation, "is_chosen")
+    traffic = trace.calls.filter(~is_preparation, "is_chosen")
     total = traffic["bytes"].cast(pl.Float64).sum()
     # The position of a foreach operator's argument is that of a tensor in its list.
     is_foreach = pl.col("aten_op").cast(pl.String).str.contains("_foreach_|_fused_")
@@ -43,7 +43,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             f"{tensor_of(call)}, is forced from {call['src']} to {call['dst']}"
             + (", in backward." if call["phase"] == "backward" else ".")
         )
-        yield evidence.finding(
+        yield trace.finding(
             "implicit_redistribution",
             alike,
             message,

@@ -5,33 +5,33 @@ from collections.abc import Iterator
 import polars as pl
 
 from commtrace.analysis.calls import on_backend
-from commtrace.analysis.findings.evidence import (
+from commtrace.analysis.findings.rank_trace import (
     IS_DIRECT,
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
     IS_REPLAYED,
-    Evidence,
     Finding,
+    RankTrace,
     split,
     tensor_of,
 )
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
-    calls = evidence.calls.filter(
+def find(trace: RankTrace) -> Iterator[Finding]:
+    calls = trace.calls.filter(
         IS_FREE, "is_async", ~IS_REPLAYED, pl.col("wait_ns").is_null(), pl.col("status") != "failed"
     )
-    yield from _dropped_handles(evidence, calls)
-    yield from _unused_results(evidence, calls)
+    yield from _dropped_handles(trace, calls)
+    yield from _unused_results(trace, calls)
 
 
-def _dropped_handles(evidence: Evidence, calls: pl.DataFrame) -> Iterator[Finding]:
-    if not evidence.tables.ranks.filter(rank=evidence.rank, state="raised").is_empty():
+def _dropped_handles(trace: RankTrace, calls: pl.DataFrame) -> Iterator[Finding]:
+    if not trace.tables.ranks.filter(rank=trace.rank, state="raised").is_empty():
         # The exception dropped whatever was in flight.
-        calls = calls.filter(pl.col("step") < evidence.steps_ended)
+        calls = calls.filter(pl.col("step") < trace.steps_ended)
     for alike in split(calls.filter(IS_DIRECT, "_abandoned"), "source", "op"):
         op = alike["op"][0] or "call"
-        yield evidence.finding(
+        yield trace.finding(
             "never_waited",
             alike,
             f"An asynchronous {op} is never waited on: its handle is dropped, so its tensors may be read or "
@@ -41,15 +41,15 @@ def _dropped_handles(evidence: Evidence, calls: pl.DataFrame) -> Iterator[Findin
         )
 
 
-def _unused_results(evidence: Evidence, calls: pl.DataFrame) -> Iterator[Finding]:
+def _unused_results(trace: RankTrace, calls: pl.DataFrame) -> Iterator[Finding]:
     """DTensor waits on a result at its first use. That may come a step later, or after the trace."""
     # Only a journal has tensor ids, and only a journal records waits.
-    records_waits = pl.col("input_id").is_not_null() & ~on_backend(evidence.tables.groups, "fake")
-    calls = calls.filter(IS_OWN_REDISTRIBUTION, records_waits, pl.col("step") < evidence.steps_ended - 1)
-    waited = evidence.calls.filter(pl.col("wait_ns").is_not_null())
+    records_waits = pl.col("input_id").is_not_null() & ~on_backend(trace.tables.groups, "fake")
+    calls = calls.filter(IS_OWN_REDISTRIBUTION, records_waits, pl.col("step") < trace.steps_ended - 1)
+    waited = trace.calls.filter(pl.col("wait_ns").is_not_null())
     for alike in split(calls.join(waited, on=["stack", "op"], how="anti", maintain_order="left"), "source"):
         call = alike.row(0, named=True)
-        yield evidence.finding(
+        yield trace.finding(
             "never_waited",
             alike,
             f"{tensor_of(call)} is redistributed {call['src']} -> {call['dst']}, but the result is never "

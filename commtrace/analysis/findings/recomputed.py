@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from commtrace.analysis.findings.evidence import (
+from commtrace.analysis.findings.rank_trace import (
     IS_DIRECT,
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
-    Evidence,
     Finding,
+    RankTrace,
     commonest,
     lines_of,
     some_of,
@@ -23,15 +23,15 @@ _FIX = (
 )
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
+def find(trace: RankTrace) -> Iterator[Finding]:
     # FSDP's gathers in this phase are the ones that backward needs anyway.
-    calls = evidence.calls.filter(IS_FREE, IS_DIRECT | IS_OWN_REDISTRIBUTION, pl.col("phase") == "recompute")
+    calls = trace.calls.filter(IS_FREE, IS_DIRECT | IS_OWN_REDISTRIBUTION, pl.col("phase") == "recompute")
     if calls.is_empty():
         return
     operations = some_of(calls["op"].drop_nulls().to_list()) or "the communication"
     message = f"Activation recomputation repeats {operations} of the forward pass during backward"
     if len(lines := lines_of(calls["source"])) > 1:
         message += f", at {some_of(lines)}"
-    yield evidence.finding(
+    yield trace.finding(
         "recomputed_communication", calls, message + ".", _FIX, removed=True, at=commonest(calls, "source")
     )

@@ -6,11 +6,11 @@ import numpy as np
 import polars as pl
 
 from commtrace.analysis.calls import batches, on_backend
-from commtrace.analysis.findings.evidence import (
+from commtrace.analysis.findings.rank_trace import (
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
-    Evidence,
     Finding,
+    RankTrace,
     combined,
     commonest,
     lines_of,
@@ -107,13 +107,13 @@ def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame, is_fake: pl.Expr) 
     return uses.select("row", "match_id", "place", seen=seen, unchanged=unchanged)
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
-    if not evidence.calls["is_repeat"].any():
+def find(trace: RankTrace) -> Iterator[Finding]:
+    if not trace.calls["is_repeat"].any():
         return
     is_eligible = IS_OWN_REDISTRIBUTION | pl.col("cause_detail").eq_missing("gradient clipping")
     begins = ~_IS_REPEAT & pl.col("redistribution_id").is_first_distinct()
     calls = (
-        evidence.calls.drop_nulls("input_id")
+        trace.calls.drop_nulls("input_id")
         .with_columns(request=combined(*_REQUEST, pl.first("op").over("redistribution_id")), begins=begins)
         .with_columns(streak=combined("request", pl.col("begins").cum_sum().over("request")))
         .filter(IS_FREE, is_eligible)
@@ -125,10 +125,10 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         )
     )
     for alike in split(calls, "line", "in_optimizer"):
-        yield _finding(evidence, alike)
+        yield _finding(trace, alike)
 
 
-def _finding(evidence: Evidence, calls: pl.DataFrame) -> Finding:
+def _finding(trace: RankTrace, calls: pl.DataFrame) -> Finding:
     call = commonest(calls.filter(_IS_REPEAT, pl.col("source").eq_missing(pl.col("line"))), "src", "dst")
     times = calls.group_by("streak").agg(times=pl.n_unique("redistribution_id"))["times"].sort()
     often = f"{times[-1]:,} times" if times[0] == times[-1] else f"up to {times[-1]:,} times"
@@ -144,15 +144,15 @@ def _finding(evidence: Evidence, calls: pl.DataFrame) -> Finding:
         message += f", forced by {some_of(operators)}"
     if len(lines := lines_of(calls["source"])) > 1:
         message += f", at {some_of(lines)}"
-    message, fix = message + ".", fix + _doubt(evidence, call, of_gradients)
-    return evidence.finding(
+    message, fix = message + ".", fix + _doubt(trace, call, of_gradients)
+    return trace.finding(
         "repeated_redistribution", calls, message, fix, removed=_IS_REPEAT, at=call, variant=of_gradients
     )
 
 
-def _doubt(evidence: Evidence, call: dict, of_gradients: bool) -> str:
+def _doubt(trace: RankTrace, call: dict, of_gradients: bool) -> str:
     """What the trace could not rule out."""
-    tables = evidence.tables
+    tables = trace.tables
     unseen = []
     if call["device"] != "cpu":
         unseen.append("through `.data`, a foreach operator or an optimizer")

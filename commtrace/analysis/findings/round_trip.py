@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from commtrace.analysis.findings.evidence import (
+from commtrace.analysis.findings.rank_trace import (
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
     IS_REPLAYED,
-    Evidence,
     Finding,
+    RankTrace,
     forced_by,
     lines_of,
     split,
@@ -26,31 +26,31 @@ _DIRECT_WAYS = {"P": "reduce_scatter", "S": "all_to_all"}  # to a shard, from th
 _PROVISO = " That holds if nothing else reads or changes the tensor in between."
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.redistributions.is_empty():
+def find(trace: RankTrace) -> Iterator[Finding]:
+    if trace.redistributions.is_empty():
         return
-    trips = _trips(evidence)
+    trips = _trips(trace)
     # The way back communicates too, when it leads from one sharding to another.
     legs = pl.concat([trips.with_columns(leg=pl.col(name)) for name in ("id", "next_id")]).drop("id")
-    legs = evidence.calls.filter(IS_FREE).join(
+    legs = trace.calls.filter(IS_FREE).join(
         legs.unique("leg", keep="first"), left_on="redistribution_id", right_on="leg", maintain_order="left"
     )
     for calls in split(legs, "way", "lines"):
         forward = calls.filter(~_IN_BACKWARD)
         # One in backward alone mirrors nothing that the user could take out.
         if not forward.is_empty() and not _is_leisurely(forward):
-            yield _finding(evidence, calls, forward.row(0, named=True))
+            yield _finding(trace, calls, forward.row(0, named=True))
 
 
-def _trips(evidence: Evidence) -> pl.DataFrame:
+def _trips(trace: RankTrace) -> pl.DataFrame:
     """A row for each redistribution whose result goes straight into another, the `next_`."""
-    moves = evidence.redistributions.filter(IS_OWN_REDISTRIBUTION, pl.col("src") != pl.col("dst"))
+    moves = trace.redistributions.filter(IS_OWN_REDISTRIBUTION, pl.col("src") != pl.col("dst"))
     uses = moves.drop_nulls("input_id").filter(pl.col("dst").n_unique().over("input_id") == 1)
     uses = uses.unique("input_id", keep="first").select(
         "mesh", "step", "phase", pl.col(_NEXT).name.prefix("next_"), output_id="input_id"
     )
     communication = (
-        evidence.calls.with_columns(
+        trace.calls.with_columns(
             following_ns=pl.col("issue_ns").shift(-1),
             # That of the next call in the same replay. A direct one could be anywhere, and gets -1.
             following_id=pl.when(pl.col("replay_id").diff(-1) == 0).then(
@@ -126,7 +126,7 @@ def _is_leisurely(calls: pl.DataFrame) -> bool:
     return is_telling and calls.select(pl.min("pause_ns") > _LONGEST_PAUSE_NS).item()
 
 
-def _finding(evidence: Evidence, calls: pl.DataFrame, call: dict) -> Finding:
+def _finding(trace: RankTrace, calls: pl.DataFrame, call: dict) -> Finding:
     src, dst, way = call["src"], call["next_dst"], call["way"]
     message = f"{tensor_of(call)} is redistributed {src} -> {call['dst']}, and at once to {dst}"
     if call["next_kind"] == "implicit":
@@ -148,6 +148,6 @@ def _finding(evidence: Evidence, calls: pl.DataFrame, call: dict) -> Finding:
         on_cpu = call["device"] == "cpu"
         fix = f"{direct}." + " On a GPU that moves less; on the CPU DTensor gathers either way." * on_cpu
         savings = {} if on_cpu else {"bytes_share": spared, "time_share": spared}
-    return evidence.finding(
+    return trace.finding(
         "round_trip", calls, f"A round trip: {message}", fix + _PROVISO, at=call, variant=way, **savings
     )

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import polars as pl
 
 from commtrace.analysis.calls import is_op
-from commtrace.analysis.findings.evidence import (
+from commtrace.analysis.findings.rank_trace import (
     IS_DIRECT,
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
     IS_REPLAYED,
-    Evidence,
     Finding,
+    RankTrace,
     lines_of,
     some_of,
     split,
@@ -27,10 +27,10 @@ _IN_GRADIENT_HOOK = pl.col("autograd_node").cast(pl.String).str.ends_with("Accum
 _IN_GRAPH = _PHASE.eq_missing("backward") & ~_IN_GRADIENT_HOOK
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
+def find(trace: RankTrace) -> Iterator[Finding]:
     # A layer needs the result of the one before, so a run ends with its module. Gradients need no others.
     place = "op", "step", "phase", "_function", pl.when(~_IN_GRADIENT_HOOK).then("module")
-    differentiated = evidence.calls.filter(_IN_GRAPH)["source"].drop_nulls().unique()
+    differentiated = trace.calls.filter(_IN_GRAPH)["source"].drop_nulls().unique()
     # A profiler's trace names no line or module, so only its optimizer is known to loop over tensors.
     is_eligible = (
         pl.when(pl.col("source").is_null())
@@ -39,7 +39,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     )
     batch = "run", "group", "dtype", "reduce_op", "peer"
     calls = (
-        evidence.calls.with_columns(
+        trace.calls.with_columns(
             run=pl.struct(place).rle_id(),
             pause_ns=pl.when(~IS_REPLAYED).then(
                 pl.col("issue_ns").diff() - pl.col("blocked_ns").fill_null(0).shift()
@@ -53,10 +53,10 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     )
     for alike in split(calls, "line", "op"):
         if not alike.filter(~pl.col("is_first")).select(pl.median("pause_ns") > _LONGEST_PAUSE_NS).item():
-            yield _finding(evidence, alike)
+            yield _finding(trace, alike)
 
 
-def _finding(evidence: Evidence, calls: pl.DataFrame) -> Finding:
+def _finding(trace: RankTrace, calls: pl.DataFrame) -> Finding:
     call = calls.row(0, named=True)
     op, (longest, largest) = call["op"], calls.select(pl.max("length", "bytes")).row(0)
     often = f"{longest:,}" if calls["length"].min() == longest else f"Up to {longest:,}"
@@ -66,7 +66,7 @@ def _finding(evidence: Evidence, calls: pl.DataFrame) -> Finding:
     fix = f"concatenate the tensors, make one {op} of that, and split the result"
     if call["cause"] == "redistribution":
         fix += ". DTensors need `to_local()` before, and `DTensor.from_local` after"
-    return evidence.finding(
+    return trace.finding(
         "small_collectives",
         calls,
         message + ".",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from commtrace.analysis.findings.evidence import IS_DIRECT, IS_FREE, Evidence, Finding, split
+from commtrace.analysis.findings.rank_trace import IS_DIRECT, IS_FREE, Finding, RankTrace, split
 
 _LONGEST_UNTIL_WAIT_NS = 1_000_000
 _LONGEST_OWN_WORK_NS = 50_000
@@ -31,12 +31,12 @@ IS_QUICK = (
 )
 
 
-def find(evidence: Evidence) -> Iterator[Finding]:
+def find(trace: RankTrace) -> Iterator[Finding]:
     # Calls that are in flight together overlap with each other, even if the last is waited on at once.
     follows_one = _WAIT.fill_null(0).cum_max().shift() > _ISSUE
     precedes_one = _ISSUE.shift(-1) < _WAIT
     calls = (
-        evidence.calls.with_columns(is_alone=~(follows_one.fill_null(False) | precedes_one.fill_null(False)))
+        trace.calls.with_columns(is_alone=~(follows_one.fill_null(False) | precedes_one.fill_null(False)))
         .filter(IS_FREE, IS_DIRECT, "is_async", ~pl.col("is_setup"))
         .filter(_CHOSE_ASYNC)
         .filter(_WAITS_ON_SAME_LINE | (IS_QUICK.mean().over("stack") >= _LEAST_SHARE))
@@ -44,7 +44,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     )
     for alike in split(calls, "source", "op"):
         op = alike["op"][0] or "call"
-        yield evidence.finding(
+        yield trace.finding(
             "waited_at_once",
             alike,
             f"An asynchronous {op} is waited on at once, so it overlaps with nothing.",

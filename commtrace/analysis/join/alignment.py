@@ -16,7 +16,7 @@ _CLEAR_LEAD = 3
 
 
 def comparable(groups: pl.DataFrame) -> list[pl.Expr]:
-    """The columns that `Sequence.of` reads, besides `position`."""
+    """The columns that `CallSequence.of` reads, besides `position`."""
     supplies, depends = dependencies(groups)
     collective = ~is_op("send", "recv")
     signature = pl.struct(
@@ -34,7 +34,7 @@ def comparable(groups: pl.DataFrame) -> list[pl.Expr]:
 
 
 @dataclass(frozen=True)
-class Sequence:
+class CallSequence:
     """One rank's calls in one group, or at one end of a channel, in order of position."""
 
     position: Ints
@@ -45,7 +45,7 @@ class Sequence:
     exact: Ints
 
     @classmethod
-    def of(cls, calls: pl.DataFrame) -> "Sequence":
+    def of(cls, calls: pl.DataFrame) -> "CallSequence":
         calls = calls.sort("position")
         return cls(
             integers(calls["position"], 0),
@@ -66,7 +66,7 @@ class _Fit:
 
 
 def find_shift(
-    reference: Sequence, other: Sequence, hint: int | None, clock_error: int, trusted: bool = False
+    reference: CallSequence, other: CallSequence, hint: int | None, clock_error: int, trusted: bool = False
 ) -> int | None:
     """What to add to the positions of `other` to get those of `reference`, or None if nothing shows it.
 
@@ -108,7 +108,7 @@ def find_shift(
     return None
 
 
-def _shifts_by_time(reference: Sequence, other: Sequence) -> set[int]:
+def _shifts_by_time(reference: CallSequence, other: CallSequence) -> set[int]:
     """Pair each side's first finished call with the other side's that ended nearest to it."""
     shifts = set()
     for one, another, sign in ((reference, other, -1), (other, reference, 1)):
@@ -118,7 +118,7 @@ def _shifts_by_time(reference: Sequence, other: Sequence) -> set[int]:
     return shifts
 
 
-def _try(reference: Sequence, other: Sequence, shift: int, clock_error: int) -> _Fit | None:
+def _try(reference: CallSequence, other: CallSequence, shift: int, clock_error: int) -> _Fit | None:
     """How well the first calls pair off under `shift`, or None if they cannot be the same calls."""
     first = int(np.searchsorted(other.position, reference.position[0] - shift))
     theirs = np.arange(first, min(first + _COMPARED_CALLS, len(other.position)))

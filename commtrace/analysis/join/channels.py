@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from commtrace.analysis.calls import IS_POINT_TO_POINT, batches, is_op, on_backend
-from commtrace.analysis.join.alignment import Sequence, comparable, find_shift
+from commtrace.analysis.join.alignment import CallSequence, comparable, find_shift
 from commtrace.analysis.join.clocks import ClockErrors
 from commtrace.tables.schema import Tables
 
@@ -63,11 +63,11 @@ class Channels:
         """
         errors = ClockErrors(tables.ranks)
         began_late = set(tables.group_starts.filter(pl.col("backend_seq").ne_missing(0))["rank"])
-        unpaired: dict[int, Sequence] = {}
+        unpaired: dict[int, CallSequence] = {}
         shifts = {}
         for calls in self.positions(tables, *comparable(tables.groups)):
             for (channel, sends), rows in calls.filter("doubtful").group_by("channel", "sends"):
-                sequence = Sequence.of(rows)
+                sequence = CallSequence.of(rows)
                 if (other := unpaired.pop(channel, None)) is None:
                     unpaired[channel] = sequence
                     continue

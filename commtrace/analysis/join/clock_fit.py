@@ -17,7 +17,7 @@ _FEWEST_CALLS_TO_HALVE = 32
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ClockSamples:
     """One entry a shared call, in order of time. An offset is this clock's reading less the common one's."""
 
     time: Floats
@@ -27,8 +27,8 @@ class Evidence:
     transfer: Floats  # the shortest of the members' durations
     inherited: Floats  # the uncertainty of the clock that it was compared with
 
-    def __getitem__(self, part: slice) -> "Evidence":
-        return Evidence(*(values[part] for values in vars(self).values()))
+    def __getitem__(self, part: slice) -> "ClockSamples":
+        return ClockSamples(*(values[part] for values in vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -44,33 +44,33 @@ class Offset:
         return np.interp(times, self.times, self.values)
 
 
-def fit_offset(evidence: Evidence) -> Offset | None:
+def fit_offset(samples: ClockSamples) -> Offset | None:
     """None unless the calls bound the offset from both sides."""
-    if not _is_bounded(evidence):
+    if not _is_bounded(samples):
         return None
-    lines = _fit_lines(evidence, _MOST_HALVINGS)
+    lines = _fit_lines(samples, _MOST_HALVINGS)
     joints = [((a[2] + b[0]) / 2, (a[3] + b[1]) / 2) for a, b in pairwise(lines)]
     times, values = np.array([lines[0][:2], *joints, lines[-1][2:]]).T
     drift = float((values[-1] - values[0]) / (times[-1] - times[0])) if values[-1] != values[0] else None
-    return Offset(times, values, _uncertainty(evidence, np.interp(evidence.time, times, values)), drift)
+    return Offset(times, values, _uncertainty(samples, np.interp(samples.time, times, values)), drift)
 
 
-def _is_bounded(evidence: Evidence) -> bool:
-    return bool(np.isfinite(evidence.low).any() and np.isfinite(evidence.high).any())
+def _is_bounded(samples: ClockSamples) -> bool:
+    return bool(np.isfinite(samples.low).any() and np.isfinite(samples.high).any())
 
 
-def _fit_lines(evidence: Evidence, halvings: int) -> list[tuple[float, float, float, float]]:
+def _fit_lines(samples: ClockSamples, halvings: int) -> list[tuple[float, float, float, float]]:
     """Time and offset at both ends of each piece. A clock whose rate changes needs more than one."""
-    elapsed = evidence.time - evidence.time[0]
+    elapsed = samples.time - samples.time[0]
 
     def bounds(slope: float) -> tuple[float, float]:
-        return (evidence.low - slope * elapsed).max(), (evidence.high - slope * elapsed).min()
+        return (samples.low - slope * elapsed).max(), (samples.high - slope * elapsed).min()
 
     def room(slope: float) -> float:
         low, high = bounds(slope)
         return high - low + _TIMER_ERROR_NS
 
-    slope = _slope_of_ends(evidence)
+    slope = _slope_of_ends(samples)
     if abs(slope) > _PLAUSIBLE_DRIFT and room(0) >= 0:
         slope = 0
     if room(slope) < 0:
@@ -83,7 +83,7 @@ def _fit_lines(evidence: Evidence, halvings: int) -> list[tuple[float, float, fl
             )
         slope = _nearest_possible(room, slope, (left + right) / 2)
     middle = len(elapsed) // 2
-    halves = evidence[:middle], evidence[middle:]
+    halves = samples[:middle], samples[middle:]
     if (
         room(slope) < 0
         and halvings
@@ -92,12 +92,12 @@ def _fit_lines(evidence: Evidence, halvings: int) -> list[tuple[float, float, fl
     ):
         return [line for half in halves for line in _fit_lines(half, halvings - 1)]
     low, high = bounds(slope)
-    quickest = _quickest(evidence)
+    quickest = _quickest(samples)
     offset = (low + high) / 2
     if len(quickest) and low < high:
         # The midpoint would take half the delay of a rank that is always late for an offset. Ends do not.
-        offset = float(np.clip(np.median((evidence.apart - slope * elapsed)[quickest]), low, high))
-    return [(evidence.time[0], offset, evidence.time[-1], offset + slope * elapsed[-1])]
+        offset = float(np.clip(np.median((samples.apart - slope * elapsed)[quickest]), low, high))
+    return [(samples.time[0], offset, samples.time[-1], offset + slope * elapsed[-1])]
 
 
 def _nearest_possible(room: Callable[[float], float], wanted: float, roomiest: float) -> float:
@@ -108,21 +108,21 @@ def _nearest_possible(room: Callable[[float], float], wanted: float, roomiest: f
     return roomiest
 
 
-def _quickest(evidence: Evidence) -> NDArray[np.intp]:
+def _quickest(samples: ClockSamples) -> NDArray[np.intp]:
     """The calls whose ends say the most: the shorter the transfer, the closer together they are."""
-    usable = np.flatnonzero(~np.isnan(evidence.apart))
-    return usable[np.argsort(evidence.transfer[usable])[: max(5, len(usable) // 4)]]
+    usable = np.flatnonzero(~np.isnan(samples.apart))
+    return usable[np.argsort(samples.transfer[usable])[: max(5, len(usable) // 4)]]
 
 
-def _slope_of_ends(evidence: Evidence) -> float:
+def _slope_of_ends(samples: ClockSamples) -> float:
     """The Theil-Sen slope through the medians of up to 12 stretches, or 0 if their scatter explains it."""
-    usable = np.flatnonzero(~np.isnan(evidence.apart))
+    usable = np.flatnonzero(~np.isnan(samples.apart))
     if len(usable) < 4:
         return 0.0
     points = []
     for stretch in np.array_split(usable, min(12, len(usable))):
-        best = stretch[np.argsort(evidence.transfer[stretch])[: max(3, len(stretch) // 4)]]
-        points.append((np.median(evidence.time[best]), np.median(evidence.apart[best])))
+        best = stretch[np.argsort(samples.transfer[stretch])[: max(3, len(stretch) // 4)]]
+        points.append((np.median(samples.time[best]), np.median(samples.apart[best])))
     times, offsets = np.array(points).T
     earlier, later = np.nonzero(times[:, None] < times)
     if not len(earlier):
@@ -133,15 +133,15 @@ def _slope_of_ends(evidence: Evidence) -> float:
     return slope if abs(slope) * np.ptp(times) > 6 * scatter else 0.0
 
 
-def _uncertainty(evidence: Evidence, fitted: Floats) -> float:
+def _uncertainty(samples: ClockSamples, fitted: Floats) -> float:
     """The worst of up to four stretches, since drift can hide between bounds that are far apart in time."""
     stretches = np.array_split(np.arange(len(fitted)), np.clip(len(fitted) // 8, 1, 4))
     parts = [slice(stretch[0], stretch[-1] + 1) for stretch in stretches]
-    if not all(_is_bounded(evidence[part]) for part in parts):
+    if not all(_is_bounded(samples[part]) for part in parts):
         parts = [slice(None)]
     worst = 0.0
     for part in parts:
-        some, offsets = evidence[part], fitted[part]
+        some, offsets = samples[part], fitted[part]
         error = max(abs((some.low - offsets).max()), abs((some.high - offsets).min()))
         if len(quickest := _quickest(some)):
             # Where one side is always late, one bound is loose. Members still end within a transfer's time.

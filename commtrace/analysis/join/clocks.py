@@ -17,7 +17,7 @@ from commtrace.analysis.calls import (
     dependencies,
     match_count,
 )
-from commtrace.analysis.join.clock_fit import Evidence, Offset, fit_offset
+from commtrace.analysis.join.clock_fit import ClockSamples, Offset, fit_offset
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import name_ranks
 
@@ -138,13 +138,13 @@ class _Anchors:
         new = np.isnan(self._ended[ids])
         self._ended[ids[new]], self._uncertainty[ids[new]] = ended[new], offset.uncertainty
 
-    def compare(self, seen: pl.DataFrame) -> Evidence:
+    def compare(self, seen: pl.DataFrame) -> ClockSamples:
         ids, times = seen["match_id"].to_numpy(), _times(seen)
         when = np.fmax(times[0], times[1])
         shared = np.flatnonzero(~np.isnan(self._uncertainty[ids]))
         shared = shared[np.argsort(when[shared])]
         ids, (supplied, satisfied, ended) = ids[shared], times[:, shared]
-        return Evidence(
+        return ClockSamples(
             time=when[shared],
             low=np.fmax(supplied - self._satisfied[ids], -np.inf),
             high=np.fmin(satisfied - self._supplied[ids], np.inf),

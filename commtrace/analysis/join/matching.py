@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from commtrace.analysis.calls import NEVER, Ints, batches, clock_numbers, integers, is_op
-from commtrace.analysis.join.alignment import Sequence, comparable, find_shift
+from commtrace.analysis.join.alignment import CallSequence, comparable, find_shift
 from commtrace.analysis.join.channels import Channels
 from commtrace.analysis.join.clocks import on_one_clock
 from commtrace.tables.schema import Tables
@@ -26,7 +26,7 @@ _FEWEST_TO_OVERRULE = 4
 
 @dataclass(frozen=True)
 class _Member:
-    calls: Sequence
+    calls: CallSequence
     count: int | None  # the backend's, before the first of them
     clock: int | None
     shift: int = 0
@@ -107,13 +107,13 @@ def _collective_shifts(tables: Tables) -> Iterator[tuple[int, str, int | None]]:
                 placed[1:] = [replace(member, shift=shift)]
 
 
-def _sequences(tables: Tables, groups: pl.Series) -> dict[tuple[int, str], Sequence]:
+def _sequences(tables: Tables, groups: pl.Series) -> dict[tuple[int, str], CallSequence]:
     sequences = {}
     for batch in batches(tables.collectives) if len(groups) else ():
         calls = batch.lazy().filter(_IS_COLLECTIVE, pl.col("group").is_in(groups.implode()))
         calls = calls.select("rank", "group", *comparable(tables.groups), position="seq")
         for (rank, group), rows in calls.collect().group_by("rank", "group"):
-            sequences[rank, group] = Sequence.of(rows)
+            sequences[rank, group] = CallSequence.of(rows)
     return sequences
 
 

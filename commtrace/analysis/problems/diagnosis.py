@@ -7,8 +7,8 @@ import polars as pl
 from commtrace.analysis.calls import IS_DONE, IS_POINT_TO_POINT, is_op, on_backend
 from commtrace.analysis.problems.hangs import Hangs
 from commtrace.analysis.problems.mismatches import find_mismatches
-from commtrace.analysis.problems.problem import Problem, Wording
-from commtrace.analysis.problems.waits import Standing, standings
+from commtrace.analysis.problems.problem import CallDescriber, Problem
+from commtrace.analysis.problems.waits import RankStatus, rank_statuses
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import counted
 
@@ -17,23 +17,21 @@ _MOST_CHANNELS = 16
 
 def diagnose(tables: Tables, running: Collection[int] = (), frozen: Collection[int] = ()) -> list[Problem]:
     """The problems, causes only. A rank whose journal is open is dead unless it is `running` or `frozen`."""
-    wording = Wording(tables)
-    problems, disagreeing = find_mismatches(tables, wording)
-    ranks = standings(tables, wording, running, frozen)
-    problems += Hangs(ranks, wording, disagreeing).problems()
+    describer = CallDescriber(tables)
+    problems, disagreeing = find_mismatches(tables, describer)
+    ranks = rank_statuses(tables, describer, running, frozen)
+    problems += Hangs(ranks, describer, disagreeing).problems()
     blamed = {rank for problem in problems for rank in problem.ranks}
-    return problems + [lost for lost in _lost_sends(tables, wording, ranks) if blamed.isdisjoint(lost.ranks)]
+    return problems + [
+        lost for lost in _lost_sends(tables, describer, ranks) if blamed.isdisjoint(lost.ranks)
+    ]
 
 
-def _lost_sends(tables: Tables, wording: Wording, ranks: dict[int, Standing]) -> Iterator[Problem]:
+def _lost_sends(tables: Tables, describer: CallDescriber, ranks: dict[int, RankStatus]) -> Iterator[Problem]:
     """Sends that held nobody up, and that their receiver finished without taking."""
-    closed = {rank: standing for rank, standing in ranks.items() if standing.state == "closed"}
+    closed = {rank: status for rank, status in ranks.items() if status.state == "closed"}
     receivers = pl.DataFrame(
-        [
-            (rank, standing.start_ns, standing.end_ns)
-            for rank, standing in closed.items()
-            if standing.complete
-        ],
+        [(rank, status.start_ns, status.end_ns) for rank, status in closed.items() if status.complete],
         {"peer": pl.Int32, "began": pl.Int64, "ended": pl.Int64},
         orient="row",
     )
@@ -62,5 +60,5 @@ def _lost_sends(tables: Tables, wording: Wording, ranks: dict[int, Standing]) ->
     for sender, receiver, row, count in lost.iter_rows():
         call, last = tables.collectives.row(row, named=True), closed[receiver].last_call
         summary = f"rank {receiver} finished without a recv for {counted(count, 'send')} of rank {sender}."
-        details = wording.sides([call], "called") + wording.sides([last] if last else [], "last called")
+        details = describer.sides([call], "called") + describer.sides([last] if last else [], "last called")
         yield Problem.of("unmatched_send", [sender, receiver], summary, details)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from commtrace.analysis.problems.problem import Call, Problem, Wording, abridged, one_line, seconds
-from commtrace.analysis.problems.waits import Standing, Wait
+from commtrace.analysis.problems.problem import Call, CallDescriber, Problem, abridged, one_line, seconds
+from commtrace.analysis.problems.waits import RankStatus, Wait
 from commtrace.tables.text import name_ranks
 
 _MOST_RANKS_DESCRIBED = 4
@@ -16,9 +16,13 @@ _OMISSIONS = {
 }
 
 
-class Accounts:
-    def __init__(self, ranks: dict[int, Standing], waits: dict[int, Wait], wording: Wording) -> None:
-        self._ranks, self._waits, self._wording = ranks, waits, wording
+class HangExplainer:
+    """Makes a `Problem`, with its message, for each way in which ranks can be stuck."""
+
+    def __init__(
+        self, ranks: dict[int, RankStatus], waits: dict[int, Wait], describer: CallDescriber
+    ) -> None:
+        self._ranks, self._waits, self._describer = ranks, waits, describer
 
     def waited_ns(self, rank: int) -> int:
         call = self._waits[rank].call
@@ -31,7 +35,7 @@ class Accounts:
         call, who = self._waits[first].call, name_ranks(ranks)
         kind, did, doing = _OMISSIONS.get(call["op"], _OMISSIONS[None])
         whose = "" if kind == "never_arrived" else f"rank {first}'s "
-        where = f"{whose}{self._wording.action(call)} in {self._wording.group(call)}"
+        where = f"{whose}{self._describer.action(call)} in {self._describer.group(call)}"
         at_fault = ranks
         if fate == "absent":
             summary = f"{who} never {did} {where}."
@@ -53,15 +57,15 @@ class Accounts:
         lines, messages = [], []
         for ranks, awaited in sides:
             calls = [self._waits[rank].call for rank in ranks]
-            verb = f"waited for {name_ranks(awaited)} in {self._wording.group(calls[0])}, in"
-            lines += self._wording.sides(calls, verb)
+            verb = f"waited for {name_ranks(awaited)} in {self._describer.group(calls[0])}, in"
+            lines += self._describer.sides(calls, verb)
             messages += [call for call in calls if call["op"] in _OMISSIONS and call["op"]]
         everyone = name_ranks(rank for ranks, _ in sides for rank in ranks)
         kind, summary = "wait_cycle", f"{everyone} wait for each other in a cycle, so none can go on."
         if len(messages) == 1:
             (call,) = messages
             kind, lacking = _OMISSIONS[call["op"]][0], "recv" if call["op"] == "send" else "send"
-            summary = f"rank {call['rank']}'s {self._wording.action(call)} has no {lacking}: {summary}"
+            summary = f"rank {call['rank']}'s {self._describer.action(call)} has no {lacking}: {summary}"
         elif crossed := _crossed_tags(messages):
             send, recv = crossed
             kind = "unmatched_send"
@@ -80,7 +84,7 @@ class Accounts:
 
     def standstill(self, ranks: list[int]) -> Problem:
         wait = self._waits[ranks[0]]
-        what = f"the {self._wording.action(wait.call)} in {self._wording.group(wait.call)}"
+        what = f"the {self._describer.action(wait.call)} in {self._describer.group(wait.call)}"
         what += " failed" if wait.failed else " has not ended"
         if wait.unseen:
             summary = f"{what}, and no journal shows whether {name_ranks(wait.unseen)} entered it."
@@ -93,37 +97,37 @@ class Accounts:
     def _about_waits(self, ranks: list[int], named: int) -> Iterator[str]:
         """The summary has told of the call of rank `named`."""
         calls, longest = [self._waits[rank].call for rank in ranks], max(map(self.waited_ns, ranks))
-        yield from self._wording.sides(calls, f"waited {'up to ' * (len(ranks) > 1)}{seconds(longest)} in")
+        yield from self._describer.sides(calls, f"waited {'up to ' * (len(ranks) > 1)}{seconds(longest)} in")
         wait = self._waits[named]
-        if replay := self._wording.replay(wait.call):
+        if replay := self._describer.replay(wait.call):
             idle = set(wait.absent) - {call["rank"] for call in wait.present}
             fault = f"; {name_ranks(idle)} never launched a replay with that call" if idle else ""
-            yield f"The {self._wording.action(wait.call)} is in {replay}{fault}."
+            yield f"The {self._describer.action(wait.call)} is in {replay}{fault}."
         for call in [call for call in calls if call["error"]][:1]:
             yield f"On rank {call['rank']} it failed: {one_line(call['error'])}"
 
     def _about_ranks(self, ranks: list[int]) -> Iterator[str]:
         for rank in ranks[:_MOST_RANKS_DESCRIBED]:
-            standing, call = self._ranks[rank], self._ranks[rank].last_call
-            who = f"rank {rank}" + (f" on {standing.host}" if standing.host else "")
-            idle = seconds(standing.idle_ns)
-            if standing.state == "running":
+            status, call = self._ranks[rank], self._ranks[rank].last_call
+            who = f"rank {rank}" + (f" on {status.host}" if status.host else "")
+            idle = seconds(status.idle_ns)
+            if status.state == "running":
                 yield f"{who} is alive, and has made no call for {idle}."
-            elif standing.state == "raised":
-                yield f"{who} raised {one_line(standing.message or 'an exception')}"
-            elif standing.state != "closed":
-                exists = ", but its process is still there" if standing.state == "frozen" else ""
+            elif status.state == "raised":
+                yield f"{who} raised {one_line(status.message or 'an exception')}"
+            elif status.state != "closed":
+                exists = ", but its process is still there" if status.state == "frozen" else ""
                 yield f"The heartbeat of {who} stopped after {idle} without a call{exists}."
             # A rank that came too late has moved on since it saved its stacks.
-            stacks = self._wording.stacks(rank, standing.start_ns if standing.wait else standing.active_ns)
+            stacks = self._describer.stacks(rank, status.start_ns if status.wait else status.active_ns)
             yield from stacks
             if call is None:
                 yield f"rank {rank} made no call."
             else:
                 failure = f" It failed: {one_line(call['error'])}" if call["error"] else ""
-                yield f"The last call of rank {rank} was {self._wording.call(call)}.{failure}"
-            if not stacks and standing.state == "running" and standing.idle_ns < standing.stall_after_ns:
-                yield f"Its stacks will be saved after {seconds(standing.stall_after_ns)} (--stall-after)."
+                yield f"The last call of rank {rank} was {self._describer.call(call)}.{failure}"
+            if not stacks and status.state == "running" and status.idle_ns < status.stall_after_ns:
+                yield f"Its stacks will be saved after {seconds(status.stall_after_ns)} (--stall-after)."
 
 
 def _crossed_tags(messages: list[Call]) -> tuple[Call, Call] | None:

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-from commtrace.analysis.problems.explanations import Accounts
-from commtrace.analysis.problems.problem import Problem, Wording
-from commtrace.analysis.problems.waits import Standing, Wait
+from commtrace.analysis.problems.explanations import HangExplainer
+from commtrace.analysis.problems.problem import CallDescriber, Problem
+from commtrace.analysis.problems.waits import RankStatus, Wait
 
 _GONE = ("dead", "frozen", "raised")
 _SMALL_BYTES = 16 * 2**20  # no working network needs seconds for this
@@ -14,16 +14,18 @@ _SMALL_BYTES = 16 * 2**20  # no working network needs seconds for this
 class Hangs:
     """`explained` are the matches whose members disagree: a wait in one of them needs no other cause."""
 
-    def __init__(self, ranks: dict[int, Standing], wording: Wording, explained: Collection[int]) -> None:
+    def __init__(
+        self, ranks: dict[int, RankStatus], describer: CallDescriber, explained: Collection[int]
+    ) -> None:
         self._ranks = ranks
-        self._over = not any(standing.state == "running" for standing in ranks.values())
-        waits = {rank: standing.wait for rank, standing in ranks.items() if standing.wait}
+        self._over = not any(status.state == "running" for status in ranks.values())
+        waits = {rank: status.wait for rank, status in ranks.items() if status.wait}
         self._excused = {rank for rank, wait in waits.items() if wait.call["match_id"] in explained}
         self._waits = {rank: wait for rank, wait in waits.items() if rank not in self._excused}
         self._forget_aftermath()
         awaited = {rank: self._whom(ranks[rank], wait) for rank, wait in self._waits.items()}
         self._awaited = {rank: others for rank, others in awaited.items() if others}
-        self._accounts = Accounts(ranks, self._waits, wording)
+        self._explainer = HangExplainer(ranks, self._waits, describer)
 
     def problems(self) -> list[Problem]:
         problems = [*self._absences(), *map(self._cycle, _knots(self._awaited))]
@@ -41,7 +43,7 @@ class Hangs:
             if self._ranks[rank].aligned and (self._waits[rank].call["issue_ns"] or 0) > min(given_up[rank]):
                 del self._waits[rank]
 
-    def _whom(self, waiter: Standing, wait: Wait) -> list[int]:
+    def _whom(self, waiter: RankStatus, wait: Wait) -> list[int]:
         """The ranks for want of which this one has waited too long."""
         others = [self._ranks[rank] for rank in wait.absent]
         entered = {call["rank"] for call in wait.present} - {waiter.rank, *wait.absent}
@@ -50,7 +52,7 @@ class Hangs:
             # A member can also die inside the call. A broken connection says that somebody is gone.
             died = [s for s in inside if s.state in _GONE and not (s.wait and s.wait.failed)]
             if gone := _first_to_end([s for s in others if s.state != "running"] + died, wait):
-                return [standing.rank for standing in gone]
+                return [status.rank for status in gone]
         if not others and wait.call["device"] != "cpu":
             # A GPU runs its calls in order, so a member that has issued this one may be held in an earlier.
             others = [other for other in inside if other.wait and _precedes(other.wait, wait)]
@@ -73,19 +75,19 @@ class Hangs:
         # A launcher ends every rank once one has failed. Those deaths are not causes.
         dead = [self._ranks[rank] for rank in waiters if fates[rank] == "dead"]
         causes = [self._ranks[rank] for rank in noticed] + self._raised()
-        first = {standing.rank for standing in _first_to_end(dead + causes)}
-        certain = any(standing.rank in first for standing in causes)
+        first = {status.rank for status in _first_to_end(dead + causes)}
+        certain = any(status.rank in first for status in causes)
         alike = defaultdict(list)
         for rank, fate in fates.items():
             if fate != "dead" or rank in noticed or (rank in first and not certain):
                 alike[fate, longest[rank]].append(rank)
         for (fate, waiter), ranks in alike.items():
             held = sorted({waiter for rank in ranks for waiter in waiters[rank]})
-            yield self._accounts.absence(fate, ranks, waiter, held, self._behind([*ranks, *held]))
+            yield self._explainer.absence(fate, ranks, waiter, held, self._behind([*ranks, *held]))
 
     def _longest_waiter(self, waiters: list[int]) -> int:
         """A replay's calls are all issued at once, so among those it is the one that got least far."""
-        longest = max(waiters, key=self._accounts.waited_ns)
+        longest = max(waiters, key=self._explainer.waited_ns)
         replaying = [rank for rank in waiters if self._waits[rank].call["replay_id"] is not None]
         return (
             min(replaying, key=lambda rank: self._waits[rank].call["id"]) if longest in replaying else longest
@@ -97,26 +99,22 @@ class Hangs:
         # A live rank in a call of its own is not the cause, even if that call is not overdue yet.
         return self._ranks[rank].state != "running" or rank not in self._waits or self._waits[rank].failed
 
-    def _raised(self) -> list[Standing]:
+    def _raised(self) -> list[RankStatus]:
         """The ranks that ended with an exception of their own, not with a call's."""
-        return [
-            standing for standing in self._ranks.values() if standing.state == "raised" and not standing.wait
-        ]
+        return [status for status in self._ranks.values() if status.state == "raised" and not status.wait]
 
-    def _fate(self, standing: Standing, waiter: int) -> str:
+    def _fate(self, status: RankStatus, waiter: int) -> str:
         """The rank's state, or `absent` if it was alive throughout the wait, whatever ended it later."""
         wait, other = self._waits[waiter], self._ranks[waiter]
-        is_absent = standing.rank in wait.absent
-        came_later = is_absent and any(call["rank"] == standing.rank for call in wait.present)
-        if standing.state == "running" or came_later:
+        is_absent = status.rank in wait.absent
+        came_later = is_absent and any(call["rank"] == status.rank for call in wait.present)
+        if status.state == "running" or came_later:
             return "absent"
-        if standing.state in ("closed", "frozen") or not is_absent or wait.broken:
-            return standing.state
-        outlived = standing.end_ns >= (wait.call["done_ns"] or other.end_ns) - 2 * standing.period_ns
-        lasted = self._accounts.waited_ns(waiter) > standing.period_ns
-        return (
-            "absent" if outlived and lasted and (wait.failed or other.state != "running") else standing.state
-        )
+        if status.state in ("closed", "frozen") or not is_absent or wait.broken:
+            return status.state
+        outlived = status.end_ns >= (wait.call["done_ns"] or other.end_ns) - 2 * status.period_ns
+        lasted = self._explainer.waited_ns(waiter) > status.period_ns
+        return "absent" if outlived and lasted and (wait.failed or other.state != "running") else status.state
 
     def _behind(self, ranks: Iterable[int]) -> set[int]:
         """Those that wait for these ranks, directly or not."""
@@ -137,7 +135,7 @@ class Hangs:
         # Where most of the ranks are in one call, the rest are out of step with them.
         at_fault = [rank for side in smaller for rank in side] if 2 * len(largest) > len(ranks) else ranks
         sides = [(side, set(self._awaited[side[0]]).intersection(ranks)) for side in by_call.values()]
-        return self._accounts.cycle(at_fault or ranks, sides, self._behind(ranks))
+        return self._explainer.cycle(at_fault or ranks, sides, self._behind(ranks))
 
     def _losses(self, problems: list[Problem]) -> list[Problem]:
         """Ranks that ended badly while nobody was seen to wait for them."""
@@ -146,36 +144,36 @@ class Hangs:
         blamed = {rank for problem in problems for rank in problem.ranks}
         if not problems and (raised := self._raised()):
             by_message = defaultdict(list)
-            for standing in raised:
-                by_message[standing.message].append(standing.rank)
-            return [self._accounts.loss(ranks) for ranks in by_message.values()]
+            for status in raised:
+                by_message[status.message].append(status.rank)
+            return [self._explainer.loss(ranks) for ranks in by_message.values()]
         if problems and (self._over or any(self._ranks[rank].state in _GONE for rank in blamed)):
             return []
-        lost = [standing for standing in self._ranks.values() if standing.state in ("dead", "frozen")]
+        lost = [status for status in self._ranks.values() if status.state in ("dead", "frozen")]
         together = len(lost) == len(self._ranks) and len(_first_to_end(lost)) == len(lost)
         if not lost or (together and self._standstill()):
             return []
-        return [self._accounts.loss([standing.rank for standing in _first_to_end(lost)])]
+        return [self._explainer.loss([status.rank for status in _first_to_end(lost)])]
 
     def _standstill(self) -> list[Problem]:
         """A call that failed or never ends, though no journal shows a member to be absent."""
         by_match = defaultdict(list)
         for rank, wait in self._waits.items():
-            standing, call = self._ranks[rank], wait.call
+            status, call = self._ranks[rank], wait.call
             small = max(call["in_bytes"] or 0, call["out_bytes"] or 0) <= _SMALL_BYTES
             # Gloo's reduce-scatter looks unfinished until it is waited on.
             held = call["_waiting"] or call["op"] != "reduce_scatter" or call["device"] != "cpu"
-            overdue = standing.idle_ns >= (standing.wait_limit_ns if small else standing.stall_limit_ns)
-            hung = held and overdue and standing.state != "closed"
-            if not wait.absent and (wait.failed or hung or standing.state == "raised"):
+            overdue = status.idle_ns >= (status.wait_limit_ns if small else status.stall_limit_ns)
+            hung = held and overdue and status.state != "closed"
+            if not wait.absent and (wait.failed or hung or status.state == "raised"):
                 by_match[call["match_id"]].append(rank)
         if not by_match:
             return []
         earliest = min(by_match.values(), key=lambda ranks: self._waits[ranks[0]].call["issue_ns"] or 0)
-        return [self._accounts.standstill(earliest)]
+        return [self._explainer.standstill(earliest)]
 
 
-def _is_overdue(waiter: Standing, other: Standing) -> bool:
+def _is_overdue(waiter: RankStatus, other: RankStatus) -> bool:
     if other.state == "running" and waiter.aligned and other.aligned and other.end_ns <= waiter.active_ns:
         return False  # its journal was read before the wait began
     busy = other.state == "running" and other.idle_ns < other.patience_ns
@@ -188,15 +186,15 @@ def _precedes(earlier: Wait, wait: Wait) -> bool:
     return bool(earlier.call["id"] < own["id"] and earlier.call["group"] != own["group"])
 
 
-def _first_to_end(ranks: list[Standing], wait: Wait | None = None) -> list[Standing]:
+def _first_to_end(ranks: list[RankStatus], wait: Wait | None = None) -> list[RankStatus]:
     """Those that may have been first, as far as heartbeats tell. The first was gone when `wait` broke."""
-    if not ranks or not all(standing.aligned for standing in ranks):
+    if not ranks or not all(status.aligned for status in ranks):
         return ranks
     # A closed journal has its exact end. An open one lived up to a period beyond its last heartbeat.
     latest = min(s.end_ns + s.period_ns * (s.state in ("dead", "frozen")) for s in ranks)
     if wait and wait.broken and wait.call["done_ns"]:
         latest = min(latest, wait.call["done_ns"])
-    return [standing for standing in ranks if standing.end_ns <= latest]
+    return [status for status in ranks if status.end_ns <= latest]
 
 
 def _knots(edges: dict[int, list[int]]) -> Iterator[list[int]]:

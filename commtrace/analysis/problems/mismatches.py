@@ -19,7 +19,7 @@ from commtrace.analysis.calls import (
     is_op,
     match_count,
 )
-from commtrace.analysis.problems.problem import Call, Problem, Wording, abridged
+from commtrace.analysis.problems.problem import Call, CallDescriber, Problem, abridged
 from commtrace.tables.schema import Tables
 
 _COMPARED = pl.col("match_id").is_not_null() & ~is_op("custom")
@@ -40,9 +40,9 @@ _MOST_PROBLEMS = 32
 _NEARBY_CALLS = 8
 
 
-def find_mismatches(tables: Tables, wording: Wording) -> tuple[list[Problem], set[int]]:
+def find_mismatches(tables: Tables, describer: CallDescriber) -> tuple[list[Problem], set[int]]:
     """The first disagreement in each group, and the id of every match that has one."""
-    ids = np.union1d(_disagreeing(tables), _unpaired_splits(tables, wording))
+    ids = np.union1d(_disagreeing(tables), _unpaired_splits(tables, describer))
     if not len(ids):
         return [], set()
     calls = tables.collectives.lazy()
@@ -62,7 +62,7 @@ def find_mismatches(tables: Tables, wording: Wording) -> tuple[list[Problem], se
     problems: dict[tuple[str, str], Problem] = {}
     for match_id, group in firsts.select("match_id", "group").iter_rows():
         members = rows.filter(match_id=match_id).to_dicts()
-        if problem := _disagreement(members, tables, wording) or _split_problem(members, wording):
+        if problem := _disagreement(members, tables, describer) or _split_problem(members, describer):
             problems.setdefault((group, str(problem.ranks)), problem)
     return list(problems.values()), set(ids.tolist())
 
@@ -79,7 +79,7 @@ def _disagreeing(tables: Tables) -> Ints:
     return np.flatnonzero((lowest < highest).any(axis=0))
 
 
-def _disagreement(members: list[Call], tables: Tables, wording: Wording) -> Problem | None:
+def _disagreement(members: list[Call], tables: Tables, describer: CallDescriber) -> Problem | None:
     for kind, (subject, _) in _TERMS.items():
         votes = Counter(call[kind] for call in members if call[kind] is not None).most_common()
         if len(votes) < 2:
@@ -89,10 +89,10 @@ def _disagreement(members: list[Call], tables: Tables, wording: Wording) -> Prob
         odd = [call for call in members if call[kind] not in (majority, None)]
         other = next(call for call in members if call[kind] not in (odd[0][kind], None))
         who = "a send and its recv in" if other["op"] in ("send", "recv") else "the members of"
-        sides = wording.sides([*odd, *(call for call in members if call[kind] == majority)], "called")
+        sides = describer.sides([*odd, *(call for call in members if call[kind] == majority)], "called")
         if _is_reordered(odd[0], other, tables):
             kind, subject = "order_mismatch", "the order of their calls"
-        summary = f"{who} {wording.group(other)} disagree on {subject}."
+        summary = f"{who} {describer.group(other)} disagree on {subject}."
         return Problem.of(kind, (call["rank"] for call in odd), summary, sides)
     return None
 
@@ -108,7 +108,7 @@ def _is_reordered(one: Call, other: Call, tables: Tables) -> bool:
     return follows(one, other) and follows(other, one)
 
 
-def _unpaired_splits(tables: Tables, wording: Wording) -> Ints:
+def _unpaired_splits(tables: Tables, describer: CallDescriber) -> Ints:
     """All-to-alls in which what some rank sends is not what its peer expects.
 
     Comparing every pair would take the square of the group's size in memory. Instead, the count for each
@@ -116,7 +116,7 @@ def _unpaired_splits(tables: Tables, wording: Wording) -> Ints:
     """
     count = match_count(tables.collectives)
     balance, absent, unfinished = np.zeros(count, np.int64), np.zeros(count, np.int64), np.zeros(count, bool)
-    for place, size, calls in _all_to_alls(tables, wording):
+    for place, size, calls in _all_to_alls(tables, describer):
         sending, receiving = np.random.default_rng(0).integers(1, NEVER, (2, size))
         ids = calls["match_id"].to_numpy()
         sent, expected = (_splits(calls, side, size) for side in ("in", "out"))
@@ -127,18 +127,18 @@ def _unpaired_splits(tables: Tables, wording: Wording) -> Ints:
     # With a member missing, the sum says nothing. Those few that matter are compared pair by pair.
     for match_id in np.flatnonzero(unfinished & (absent > 1))[:_MOST_PROBLEMS]:
         members = tables.collectives.filter(match_id=int(match_id)).to_dicts()
-        suspects[match_id] = _split_problem(members, wording) is not None
+        suspects[match_id] = _split_problem(members, describer) is not None
     return np.flatnonzero(suspects)
 
 
-def _all_to_alls(tables: Tables, wording: Wording) -> Iterator[tuple[int, int, pl.DataFrame]]:
+def _all_to_alls(tables: Tables, describer: CallDescriber) -> Iterator[tuple[int, int, pl.DataFrame]]:
     """Each member's place in its group, the group's size, and its all-to-alls there."""
     sizes = "in_numel", "out_numel"
     for batch in batches(tables.collectives):
         calls = batch.lazy().filter(_COMPARED, is_op("all_to_all")).drop_nulls(sizes)
         calls = calls.select("rank", "group", "match_id", "in_splits", "out_splits", *sizes, done=IS_DONE)
         for (rank, group), rows in calls.collect().group_by("rank", "group"):
-            if rank in (members := wording.members({"group": group})):
+            if rank in (members := describer.members({"group": group})):
                 yield members.index(rank), len(members), rows
 
 
@@ -151,8 +151,8 @@ def _splits(calls: pl.DataFrame, side: str, size: int) -> Ints:
     return splits
 
 
-def _split_problem(members: list[Call], wording: Wording) -> Problem | None:
-    ranks = wording.members(members[0])
+def _split_problem(members: list[Call], describer: CallDescriber) -> Problem | None:
+    ranks = describer.members(members[0])
     members = [call for call in members if call["op"] == "all_to_all" and call["rank"] in ranks]
     schema = {f"{side}_{name}": kind for side in ("in", "out") for name, kind in _SPLIT_COLUMNS.items()}
     calls = pl.DataFrame([{name: call[name] for name in schema} for call in members], schema).fill_null(0)
@@ -169,8 +169,8 @@ def _split_problem(members: list[Call], wording: Wording) -> Problem | None:
         f"which expects {expected[b, a]:,}."
         for a, b in pairs
     ]
-    summary = f"the splits of an all_to_all in {wording.group(members[0])} do not pair up: {lines[0]}"
-    sides = wording.sides((members[index] for index in sorted({*at_fault, *pairs[0]})), "called")
+    summary = f"the splits of an all_to_all in {describer.group(members[0])} do not pair up: {lines[0]}"
+    sides = describer.sides((members[index] for index in sorted({*at_fault, *pairs[0]})), "called")
     return Problem.of(
         "split_mismatch", (members[i]["rank"] for i in at_fault), summary, abridged(lines[1:]) + sides
     )

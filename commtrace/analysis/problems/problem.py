@@ -40,7 +40,7 @@ def one_line(text: str) -> str:
     return text if len(text) <= _LONGEST_ERROR else text[:_LONGEST_ERROR] + "..."
 
 
-class Wording:
+class CallDescriber:
     """Describes a run's calls, with their lines and causes."""
 
     def __init__(self, tables: Tables) -> None:

@@ -15,7 +15,7 @@ from commtrace.analysis.calls import (
     is_op,
     on_backend,
 )
-from commtrace.analysis.problems.problem import Call, Wording
+from commtrace.analysis.problems.problem import Call, CallDescriber
 from commtrace.tables.schema import Tables
 
 SECOND = 10**9
@@ -43,7 +43,9 @@ class Wait:
 
 
 @dataclass
-class Standing:
+class RankStatus:
+    """What a rank was doing at the end of its journal."""
+
     rank: int
     state: str  # running, dead, frozen, closed, raised, or stopped if its tracing ended before it did
     host: str | None
@@ -98,9 +100,9 @@ def last_activity(tables: Tables) -> dict[int, int]:
     return dict(pl.concat(latest).group_by("rank").max().drop_nulls().iter_rows())
 
 
-def standings(
-    tables: Tables, wording: Wording, running: Collection[int], frozen: Collection[int]
-) -> dict[int, Standing]:
+def rank_statuses(
+    tables: Tables, describer: CallDescriber, running: Collection[int], frozen: Collection[int]
+) -> dict[int, RankStatus]:
     """Of the ranks whose journals are open, those neither `running` nor `frozen` are dead."""
     calls, active = by_rank(tables.collectives), last_activity(tables)
     found = {}
@@ -108,7 +110,7 @@ def standings(
         rank, state = row["rank"], row["state"] or "closed"
         if state == "open":
             state = "running" if rank in running else "frozen" if rank in frozen else "dead"
-        found[rank] = Standing(
+        found[rank] = RankStatus(
             rank,
             state,
             row["host"],
@@ -123,20 +125,18 @@ def standings(
             last_call=calls[rank].row(-1, named=True) if rank in calls else None,
         )
     unfinished = _unfinished(tables)
-    arrivals = _Arrivals(tables, wording, found, unfinished)
+    arrivals = _Arrivals(tables, describer, found, unfinished)
     for rank, own in by_rank(unfinished).items():
-        if (standing := found.get(rank)) is None or standing.state == "stopped":
+        if (status := found.get(rank)) is None or status.state == "stopped":
             continue
         waits = [arrivals.wait_in(call) for call in own.iter_rows(named=True)]
-        if standing.state == "raised" and standing.idle_ns < standing.patience_ns:
+        if status.state == "raised" and status.idle_ns < status.patience_ns:
             # Calls that were merely in flight, as DDP's buckets are, did not cause the exception.
             waits = [w for w in waits if w.failed or w.call["_waiting"] or w.call["wait_ns"] is not None]
         # A call that all have entered may only be queued behind one that some have not.
-        standing.wait = min(
-            waits, key=lambda wait: (not wait.absent, not wait.call["_waiting"]), default=None
-        )
-        if standing.wait and standing.state == "running":
-            standing.usual_wait_ns = _usual_duration(calls[rank], standing.wait.call)
+        status.wait = min(waits, key=lambda wait: (not wait.absent, not wait.call["_waiting"]), default=None)
+        if status.wait and status.state == "running":
+            status.usual_wait_ns = _usual_duration(calls[rank], status.wait.call)
     return found
 
 
@@ -195,9 +195,9 @@ class _Arrivals:
     """Who has entered each of the unfinished calls."""
 
     def __init__(
-        self, tables: Tables, wording: Wording, ranks: dict[int, Standing], unfinished: pl.DataFrame
+        self, tables: Tables, describer: CallDescriber, ranks: dict[int, RankStatus], unfinished: pl.DataFrame
     ) -> None:
-        self._wording, self._ranks = wording, ranks
+        self._describer, self._ranks = describer, ranks
         self._present: dict[int, list[Call]] = defaultdict(list)
         self._reached: dict[tuple[int, str], int | None] = {}
         self._known: dict[int, tuple[list[int], list[int]]] = {}
@@ -215,7 +215,7 @@ class _Arrivals:
     def wait_in(self, call: Call) -> Wait:
         match_id, peer = call["match_id"], call["peer"]
         present = self._present.get(match_id, [call])
-        others = [rank for rank in self._wording.members(call) if rank != call["rank"]]
+        others = [rank for rank in self._describer.members(call) if rank != call["rank"]]
         if call["op"] == "recv" and peer is None:
             return Wait(call, *self._absent(call, others, present), present)
         if match_id is None:
@@ -223,7 +223,7 @@ class _Arrivals:
         if call["op"] in ("send", "recv"):
             return Wait(call, *self._absent(call, [peer], present), present)
         if match_id not in self._known:
-            self._known[match_id] = self._absent(call, self._wording.members(call), present)
+            self._known[match_id] = self._absent(call, self._describer.members(call), present)
         absent, unseen = self._known[match_id]
         return Wait(call, [rank for rank in absent if rank != call["rank"]], unseen, present)
 

@@ -52,7 +52,7 @@ _STAGE_MEASURES = {"own": 2, "unusual": 2, "longest": 4}
 
 
 @dataclass(frozen=True)
-class _Track:
+class _RankHistory:
     """What is kept of a rank's `Activity`, which is too large to keep for all ranks."""
 
     rank: int
@@ -65,7 +65,7 @@ class _Track:
     step: NDArray[np.int32]
 
     @classmethod
-    def of(cls, activity: Activity, complete: bool, began_ns: int | None) -> "_Track":
+    def of(cls, activity: Activity, complete: bool, began_ns: int | None) -> "_RankHistory":
         match, partner, step = (
             integers(activity.calls[name], missing).astype(np.int32)
             for name, missing in (("match_id", -1), ("partner", -1), ("step", 0))
@@ -78,7 +78,7 @@ class _Track:
 class _Waits:
     """For each match, from when to when some member was held for want of another.
 
-    The same pass over the ranks gathers their `tracks`.
+    The same pass over the ranks gathers their `histories`.
     """
 
     def __init__(self, tables: Tables) -> None:
@@ -109,10 +109,10 @@ class _Waits:
         gaps = pl.col("dropped_collectives").fill_null(0) + pl.col("lost_collectives").fill_null(0)
         incomplete = set(tables.ranks.filter(gaps > 0)["rank"])
         began = dict(tables.ranks.select("rank", "start_ns").iter_rows())
-        self.tracks = []
+        self.histories = []
         for activity in activities(tables.collectives, **columns):
-            track = _Track.of(activity, activity.rank not in incomplete, began.get(activity.rank))
-            self.tracks.append(track)
+            history = _RankHistory.of(activity, activity.rank not in incomplete, began.get(activity.rank))
+            self.histories.append(history)
             ids, gates = integers(activity.calls["match_id"], -1), integers(activity.calls["gate"], ALWAYS)
             waited = (activity.held < gates) & (ids >= 0)
             np.minimum.at(self.begin, ids[waited], activity.held[waited])
@@ -122,8 +122,8 @@ class _Waits:
             self.stream[ids] = integers(activity.calls["stream"], MESSAGES)
             self.site[ids] = sites = integers(activity.calls["site"], 0)
             # A call that a job makes once, ahead of its steps, is set-up: sharing a checkpoint, say.
-            is_set_up = track.step[-1] > 0 and sites[0] not in sites[1:]
-            self.ends_start_up[ids if is_set_up or track.start_up is None else ids[1:]] = False
+            is_set_up = history.step[-1] > 0 and sites[0] not in sites[1:]
+            self.ends_start_up[ids if is_set_up or history.start_up is None else ids[1:]] = False
         # A call that held nobody leaves its members as far apart as it found them.
         self.is_meeting &= self.stream != MESSAGES
         meetings = np.flatnonzero(self.is_meeting)
@@ -141,40 +141,40 @@ def find_delays(tables: Tables) -> pl.DataFrame:
     waits = _Waits(tables)
     if not (waits.begin < waits.end).any():
         return DELAYS.to_frame()
-    stages = [_steps_of_stage(track, waits) for track in waits.tracks if track.partner is not None]
+    stages = [_steps_of_stage(history, waits) for history in waits.histories if history.partner is not None]
     parts = [DELAYS.to_frame(), *([_stage_delays(pl.concat(stages))] if stages else [])]
     typical, rare = _typical_work(waits)
-    for track in waits.tracks:
-        first, last, own = _between_meetings(track, waits)
-        ids, steps = track.match[last], track.step[last]
-        excess = np.minimum(own - typical[ids], waits.caused(ids, track.start[last]))
+    for history in waits.histories:
+        first, last, own = _between_meetings(history, waits)
+        ids, steps = history.match[last], history.step[last]
+        excess = np.minimum(own - typical[ids], waits.caused(ids, history.start[last]))
         spread = np.where(steps == 0, _SPREAD_IN_FIRST_STEP, _SPREAD_OF_RARE_WORK)
         allowance = rare[ids] * np.where(first < 0, _SPREAD_AT_START_UP, spread)
-        values = np.full(len(ids), track.rank), waits.stream[ids], steps, first, last, excess, allowance
+        values = np.full(len(ids), history.rank), waits.stream[ids], steps, first, last, excess, allowance
         real = (excess > allowance) & (excess > _SMALLEST_NS)
         parts.append(pl.DataFrame([column[real] for column in values], schema=DELAYS, orient="col"))
     return pl.concat(parts)
 
 
-def _between_meetings(track: _Track, waits: _Waits) -> tuple[Ints, Ints, Ints]:
+def _between_meetings(history: _RankHistory, waits: _Waits) -> tuple[Ints, Ints, Ints]:
     """The rank's own time from each call at which its group met to the next, and the positions of both."""
-    last = np.flatnonzero(waits.is_meeting[track.match])
-    last = last[np.argsort(track.match[last], kind="stable")]
-    ids = track.match[last]
+    last = np.flatnonzero(waits.is_meeting[history.match])
+    last = last[np.argsort(history.match[last], kind="stable")]
+    ids = history.match[last]
     follows = waits.previous[ids] == np.roll(ids, 1)
-    opens = (waits.previous[ids] < 0) & track.complete
+    opens = (waits.previous[ids] < 0) & history.complete
     first = np.where(follows, np.roll(last, 1), np.where(waits.ends_start_up[ids], -1, 0))
     usable = (follows | opens) & (first < last)
     first, last = first[usable], last[usable]
-    return first, last, np.where(first < 0, track.start_up or 0, track.own[last] - track.own[first])
+    return first, last, np.where(first < 0, history.start_up or 0, history.own[last] - history.own[first])
 
 
 def _typical_work(waits: _Waits) -> tuple[Floats, Floats]:
     """By match: the own time of a typical member, and how much more that is than usual at that call."""
     parts = []
-    for track in waits.tracks:
-        _, last, own = _between_meetings(track, waits)
-        parts.append(pl.DataFrame({"id": track.match[last], "own": own.astype(np.float32)}))
+    for history in waits.histories:
+        _, last, own = _between_meetings(history, waits)
+        parts.append(pl.DataFrame({"id": history.match[last], "own": own.astype(np.float32)}))
     spent = pl.concat(parts, rechunk=True)
     # Just under the median, so that up to half of the members can be slow together.
     matches = (
@@ -191,20 +191,22 @@ def _typical_work(waits: _Waits) -> tuple[Floats, Floats]:
     return typical, rare
 
 
-def _steps_of_stage(track: _Track, waits: _Waits) -> pl.DataFrame:
+def _steps_of_stage(history: _RankHistory, waits: _Waits) -> pl.DataFrame:
     """For each step in which a rank sent or received: its own time, and how long partners waited for it."""
-    begins = track.start - waits.caused(track.match, track.start) * (waits.stream[track.match] == MESSAGES)
+    begins = history.start - waits.caused(history.match, history.start) * (
+        waits.stream[history.match] == MESSAGES
+    )
     order, caused = np.argsort(begins, kind="stable"), np.zeros(len(begins), np.int64)
-    caused[order] = new_time(begins[order], track.start[order])
+    caused[order] = new_time(begins[order], history.start[order])
     columns = {
-        "step": track.step,
-        "partner": track.partner,
-        "own": np.diff(track.own, prepend=0),
+        "step": history.step,
+        "partner": history.partner,
+        "own": np.diff(history.own, prepend=0),
         "caused": caused,
     }
     steps = (
         pl.DataFrame(columns)
-        .with_columns(rank=pl.lit(track.rank, pl.Int32), position=pl.int_range(pl.len()))
+        .with_columns(rank=pl.lit(history.rank, pl.Int32), position=pl.int_range(pl.len()))
         .group_by("rank", "step", maintain_order=True)
         .agg(
             pl.col("own", "caused").sum(),
@@ -216,9 +218,9 @@ def _steps_of_stage(track: _Track, waits: _Waits) -> pl.DataFrame:
         .filter(pl.col("partner").list.len() > 0)
     )
     # A stage whose first call is a message may have warmed up before it.
-    unseen = (track.start_up or 0) * (track.partner is not None and track.partner[0] >= 0)
+    unseen = (history.start_up or 0) * (history.partner is not None and history.partner[0] >= 0)
     steps = steps.with_columns(warming_up=(pl.len() > 1) & (pl.col("step") == 0), unseen=float(unseen))
-    return steps.filter((pl.len() == 1) | (pl.col("step") > pl.col("step").min()) | track.complete)
+    return steps.filter((pl.len() == 1) | (pl.col("step") > pl.col("step").min()) | history.complete)
 
 
 def _warm_up_delays(steps: pl.DataFrame) -> pl.DataFrame:

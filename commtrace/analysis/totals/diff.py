@@ -39,7 +39,7 @@ _NOTHING: Figures = dict.fromkeys(_MEASURES, Fraction(0))
 
 
 @dataclass(frozen=True)
-class Side:
+class ComparedRun:
     """A run, and the part of it that is compared. Without `steps`, that is all of it, as one."""
 
     path: str
@@ -57,7 +57,7 @@ class _Site:
         return *(self.description[name] for name in _WHAT), self.figures["calls"], self.figures["bytes"]
 
 
-def compare(a: Side, b: Side, tolerance: Fraction, with_time: bool) -> dict[str, Any]:
+def compare(a: ComparedRun, b: ComparedRun, tolerance: Fraction, with_time: bool) -> dict[str, Any]:
     """What `diff --json` prints. `regressions` names the measures in which B exceeds A past the tolerance."""
     notes = [f"{name}: {note}" for name, side in (("A", a), ("B", b)) for note in _troubles(side.tables)]
     a, b = _with_steps(*_with_ranks(a, b, notes), notes)
@@ -90,7 +90,7 @@ def _troubles(tables: Tables) -> Iterator[str]:
         yield f"The job raised on {name_ranks(raised['rank'])}."
 
 
-def _with_ranks(a: Side, b: Side, notes: list[str]) -> tuple[Side, Side]:
+def _with_ranks(a: ComparedRun, b: ComparedRun, notes: list[str]) -> tuple[ComparedRun, ComparedRun]:
     """Where one run lacks some of the other's ranks, as a fake world does, those that both have."""
     ranks = [{*side.tables.ranks["rank"], *side.tables.collectives["rank"].unique()} for side in (a, b)]
     sizes = a.tables.world_size, b.tables.world_size
@@ -102,7 +102,7 @@ def _with_ranks(a: Side, b: Side, notes: list[str]) -> tuple[Side, Side]:
     return replace(a, ranks=sorted(ranks[0])), replace(b, ranks=sorted(ranks[1]))
 
 
-def _with_steps(a: Side, b: Side, notes: list[str]) -> tuple[Side, Side]:
+def _with_steps(a: ComparedRun, b: ComparedRun, notes: list[str]) -> tuple[ComparedRun, ComparedRun]:
     """As many steps of each, so that whatever happens only in some steps happens in both or in neither."""
     ended = _ended_steps(a), _ended_steps(b)
     if not any(ended):
@@ -128,7 +128,7 @@ def _with_steps(a: Side, b: Side, notes: list[str]) -> tuple[Side, Side]:
     return replace(a, steps=ended[0][chosen]), replace(b, steps=ended[1][chosen])
 
 
-def _ended_steps(side: Side) -> list[int]:
+def _ended_steps(side: ComparedRun) -> list[int]:
     """Those that every rank which counts steps has ended, from the first whose calls were all kept."""
     tables = side.tables
     ended = tables.steps.filter("complete", pl.col("rank").is_in(side.ranks))
@@ -141,7 +141,7 @@ def _ended_steps(side: Side) -> list[int]:
     return steps.to_list()
 
 
-def _sites(side: Side) -> dict[tuple, _Site]:
+def _sites(side: ComparedRun) -> dict[tuple, _Site]:
     """A site is known by its function and the text of its line, which stay when the line or file moves."""
     is_chosen = pl.col("rank").is_in(side.ranks)
     if side.steps is not None:
@@ -226,5 +226,5 @@ def _numbers(figures: Figures, measures: Sequence[str]) -> dict[str, float | Non
     return {name: None if v is None else int(v) if v.denominator == 1 else float(v) for name, v in values}
 
 
-def _describe(side: Side, total: Figures, measures: Sequence[str]) -> dict[str, Any]:
+def _describe(side: ComparedRun, total: Figures, measures: Sequence[str]) -> dict[str, Any]:
     return {"path": side.path, "ranks": len(side.ranks), "steps": side.steps, **_numbers(total, measures)}

@@ -31,7 +31,7 @@ _STATUS = pl.col("status").cast(pl.String)
 _STATUS_SUFFIX = pl.when(_STATUS != "done").then(" (" + _STATUS + ")").otherwise(pl.lit(""))
 
 
-class Place(NamedTuple):
+class TrackKey(NamedTuple):
     """A track: a thread's, the replays', or one of calls in flight on a mesh dimension or else on a group."""
 
     on_thread: bool
@@ -92,7 +92,7 @@ class RankSlices:
             )
         return self._last_placed[1]
 
-    def call_slices(self, rows: range, place: Place) -> Slices:
+    def call_slices(self, rows: range, place: TrackKey) -> Slices:
         """Those of one track, among the rows of one window or of several."""
         among = self.calls[rows.start : rows.stop]
         if among.height == window_at(among, 0).height:

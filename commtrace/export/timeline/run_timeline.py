@@ -14,8 +14,8 @@ from commtrace.analysis.totals.sums import CALL_START
 from commtrace.export.timeline.chains import Chains
 from commtrace.export.timeline.lanes import Arguments, Slices, in_lanes
 from commtrace.export.timeline.model import Counter, Lanes, Rank, Timeline, Track
-from commtrace.export.timeline.rank_slices import Place, RankSlices
-from commtrace.export.windows import Piece, Share, in_time_order, merged, windows
+from commtrace.export.timeline.rank_slices import RankSlices, TrackKey
+from commtrace.export.windows import Piece, TrackPart, in_time_order, merged, windows
 from commtrace.tables.schema import Tables
 
 _START = pl.col("start_ns")
@@ -61,28 +61,28 @@ def _rank(tables: Tables, rank: int, chains: Chains, extra_tracks: list[Track]) 
     return Rank(rank, tracks, [Counter("bytes in flight", _running_total(changes))])
 
 
-def _survey(slices: RankSlices) -> tuple[dict[Place, list[Piece[Slices]]], list[Piece[pl.DataFrame]]]:
+def _survey(slices: RankSlices) -> tuple[dict[TrackKey, list[Piece[Slices]]], list[Piece[pl.DataFrame]]]:
     """The pieces of each track, and those of the bytes in flight."""
-    shares: dict[Place, list[Share]] = defaultdict(list)
+    shares: dict[TrackKey, list[TrackPart]] = defaultdict(list)
     changes: list[Piece[pl.DataFrame]] = []
     outlived = {}  # for a window of calls, the lowest and the highest row among the causes that they outlive
     for first, window in windows(slices.calls):
         calls = slices.placed(first)
-        starts = calls.group_by(Place._fields, maintain_order=True).agg(_START.min())
+        starts = calls.group_by(TrackKey._fields, maintain_order=True).agg(_START.min())
         for *key, start_ns in starts.iter_rows():
-            size = window.select(Place(*key).may_hold.sum()).item()
-            shares[Place(*key)].append(Share(range(first, first + window.height), size, start_ns))
+            size = window.select(TrackKey(*key).may_hold.sum()).item()
+            shares[TrackKey(*key)].append(TrackPart(range(first, first + window.height), size, start_ns))
         if starts.height:
             changes.append(Piece(min(starts["start_ns"]), partial(_byte_changes, slices, first)))
         if len(rows := calls["cause_row"].filter(calls["outlives"]).to_numpy()):
             outlived[first] = rows.min(), rows.max()
-    pieces: dict[Place, list[Piece[Slices]]] = defaultdict(list)
+    pieces: dict[TrackKey, list[Piece[Slices]]] = defaultdict(list)
     for place, own in shares.items():
         for share in merged(own):
             pieces[place].append(Piece(share.start_ns, partial(slices.call_slices, share.rows, place)))
     for first, replays in windows(slices.replays):
         start_ns = replays.select(CALL_START.min()).item()
-        pieces[Place(False, replayed=True)].append(Piece(start_ns, partial(slices.replay_slices, first)))
+        pieces[TrackKey(False, replayed=True)].append(Piece(start_ns, partial(slices.replay_slices, first)))
     for first, causes in windows(slices.causes):
         row = slices.replays.height + first
         outliving = [
@@ -91,7 +91,7 @@ def _survey(slices: RankSlices) -> tuple[dict[Place, list[Piece[Slices]]], list[
         starts = causes.group_by("thread", maintain_order=True).agg(_START.min()).drop_nulls("start_ns")
         for thread, start_ns in starts.iter_rows():
             make = partial(slices.cause_slices, first, thread, outliving)
-            pieces[Place(True, thread)].append(Piece(start_ns, make))
+            pieces[TrackKey(True, thread)].append(Piece(start_ns, make))
     return pieces, changes
 
 

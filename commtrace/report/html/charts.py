@@ -12,7 +12,7 @@ from commtrace.analysis.graph.exposure import exposure_by_step
 from commtrace.analysis.totals.sums import module_totals
 from commtrace.analysis.totals.traffic import traffic_matrix
 from commtrace.report import terminal
-from commtrace.report.sections import Subject, costliest_first
+from commtrace.report.sections import ReportedRun, costliest_first
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#999999"]
@@ -22,10 +22,10 @@ _LONGEST_LABEL = 48
 _BYTES_AXIS = {"tickformat": "~s", "ticksuffix": "B"}
 
 
-def time_by_step(subject: Subject) -> go.Figure | None:
-    if not subject.timed:
+def time_by_step(reported: ReportedRun) -> go.Figure | None:
+    if not reported.timed:
         return None
-    steps = exposure_by_step(subject.tables).drop_nulls("step")
+    steps = exposure_by_step(reported.tables).drop_nulls("step")
     if steps.is_empty():
         return None
     first, last = steps.select(first=pl.col("step").min(), last=pl.col("step").max()).row(0)
@@ -64,9 +64,9 @@ def time_by_step(subject: Subject) -> go.Figure | None:
     return chart
 
 
-def bytes_by_module(subject: Subject) -> go.Figure | None:
+def bytes_by_module(reported: ReportedRun) -> go.Figure | None:
     layers: dict[str | None, list[dict[str, Any]]] = {}
-    for row in costliest_first(subject, module_totals(subject.subtotals)):
+    for row in costliest_first(reported, module_totals(reported.subtotals)):
         if row["bytes"]:
             layers.setdefault(row["layer"], []).append(row)
     if not layers:
@@ -106,8 +106,8 @@ def bytes_by_module(subject: Subject) -> go.Figure | None:
     return chart
 
 
-def traffic(subject: Subject) -> go.Figure | None:
-    matrix = traffic_matrix(subject.tables)
+def traffic(reported: ReportedRun) -> go.Figure | None:
+    matrix = traffic_matrix(reported.tables)
     if not matrix.bytes.any():
         return None
     cells = matrix.bytes.astype(np.float32)

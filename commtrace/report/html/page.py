@@ -13,7 +13,7 @@ from commtrace.analysis.select import Numbers
 from commtrace.output import replacing
 from commtrace.report import terminal
 from commtrace.report.html import charts
-from commtrace.report.sections import Report, Row, Subject, figure, figure_headings, listed
+from commtrace.report.sections import Report, ReportedRun, Row, figure, figure_headings, listed
 from commtrace.report.sections.overview import headline
 from commtrace.report.sections.redistributions import forced_by, tensor
 from commtrace.report.sections.totals import group_label
@@ -35,7 +35,7 @@ class _Table(NamedTuple):
     left_out: int
 
 
-def write_page(report: Report, subject: Subject, name: str, path: str | os.PathLike[str]) -> None:
+def write_page(report: Report, reported: ReportedRun, name: str, path: str | os.PathLike[str]) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
         autoescape=True,
@@ -45,17 +45,17 @@ def write_page(report: Report, subject: Subject, name: str, path: str | os.PathL
     templates.filters.update(
         printable=terminal.printable, count=terminal.count, size=terminal.size, duration=terminal.duration
     )
-    with replacing(path, subject.whole.ranks["path"].drop_nulls()) as file:
+    with replacing(path, reported.whole.ranks["path"].drop_nulls()) as file:
         drawn = {
-            "steps": charts.time_by_step(subject),
-            "modules": charts.bytes_by_module(subject),
-            "traffic": charts.traffic(subject),
+            "steps": charts.time_by_step(reported),
+            "modules": charts.bytes_by_module(reported),
+            "traffic": charts.traffic(reported),
         }
         page = templates.get_template("page.html").render(
             name=name,
             headline=headline(report),
             report=report,
-            timed=subject.timed,
+            timed=reported.timed,
             tables=_tables(report),
             charts={key: json.loads(chart.to_json()) for key, chart in drawn.items() if chart is not None},
             plotly=get_plotlyjs(),

@@ -32,8 +32,8 @@ _HEADINGS = {
 
 
 @dataclass(frozen=True)
-class Subject:
-    """What a report is about."""
+class ReportedRun:
+    """The run that a report is about, with and without the user's selection."""
 
     tables: Tables  # joined, and then narrowed by --ranks and --steps
     whole: Tables  # joined only, for answers that lie on the ranks left out
@@ -48,10 +48,10 @@ class Subject:
         return subtotals(self.tables)
 
 
-def costliest_first(subject: Subject, totals: pl.DataFrame) -> list[Row]:
+def costliest_first(reported: ReportedRun, totals: pl.DataFrame) -> list[Row]:
     """The rows as JSON values, ordered by time, or by bytes where time means nothing."""
     totals = public(totals)
-    costs = ["time_ns", "bytes", "calls"][0 if subject.timed else 1 :]
+    costs = ["time_ns", "bytes", "calls"][0 if reported.timed else 1 :]
     ties = [name for name, kind in totals.schema.items() if not kind.is_nested() and name not in costs]
     descending = [True] * len(costs) + [False] * len(ties)
     rows = totals.sort(costs + ties, descending=descending, nulls_last=True).to_dicts()

@@ -10,8 +10,8 @@ from commtrace.report import terminal
 from commtrace.report.sections import (
     SHOWN_ROWS,
     Report,
+    ReportedRun,
     Row,
-    Subject,
     cost_table,
     costliest_first,
     described,
@@ -20,8 +20,8 @@ from commtrace.report.sections import (
 )
 
 
-def summarise(subject: Subject) -> Report:
-    return {"call_sites": costliest_first(subject, call_sites(subject.subtotals))}
+def summarise(reported: ReportedRun) -> Report:
+    return {"call_sites": costliest_first(reported, call_sites(reported.subtotals))}
 
 
 def render(report: Report) -> Iterator[RenderableType]:

@@ -6,14 +6,14 @@ import polars as pl
 from rich.console import RenderableType
 
 from commtrace.report import terminal
-from commtrace.report.sections import SHOWN_ROWS, Report, Row, Subject, listed, rest_of
+from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, listed, rest_of
 from commtrace.tables.text import name_ranks
 
 
-def summarise(subject: Subject) -> Report:
+def summarise(reported: ReportedRun) -> Report:
     figures = (pl.first(f"clock_{name}").alias(name) for name in ("offset_ns", "drift_ppm", "uncertainty_ns"))
     clock = pl.coalesce("clock", -1 - pl.col("rank"))
-    clocks = subject.whole.ranks.group_by(clock, maintain_order=True).agg(
+    clocks = reported.whole.ranks.group_by(clock, maintain_order=True).agg(
         pl.first("host"), *figures, ranks="rank"
     )
     return {"clocks": clocks.drop("clock").to_dicts()}

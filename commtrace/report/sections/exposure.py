@@ -7,7 +7,7 @@ from rich.console import RenderableType
 
 from commtrace.analysis.graph.exposure import TIMES, exposure_by_step
 from commtrace.report import terminal
-from commtrace.report.sections import SHOWN_ROWS, Report, Row, Subject, rest_of
+from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, rest_of
 
 _HEADINGS = {
     "duration_ns": "step time",
@@ -18,10 +18,10 @@ _HEADINGS = {
 }
 
 
-def summarise(subject: Subject) -> Report:
+def summarise(reported: ReportedRun) -> Report:
     means = pl.col("duration_ns", *TIMES).mean().round().cast(pl.Int64)
     steps = (
-        exposure_by_step(subject.tables)
+        exposure_by_step(reported.tables)
         .group_by("step")
         .agg(pl.len().alias("ranks"), means, pl.all("time_exact"))
     )

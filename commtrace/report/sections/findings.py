@@ -8,12 +8,12 @@ from rich.text import Text
 
 from commtrace.analysis.findings import find_findings
 from commtrace.report import terminal
-from commtrace.report.sections import SHOWN_ROWS, Report, Row, Subject, listed, rest_of
+from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, listed, rest_of
 from commtrace.tables.text import counted
 
 
-def summarise(subject: Subject) -> Report:
-    return {"findings": [finding.as_row() for finding in find_findings(subject.tables, subject.whole)]}
+def summarise(reported: ReportedRun) -> Report:
+    return {"findings": [finding.as_row() for finding in find_findings(reported.tables, reported.whole)]}
 
 
 def render(report: Report) -> Iterator[RenderableType]:

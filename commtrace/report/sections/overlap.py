@@ -6,13 +6,13 @@ from rich.console import RenderableType
 
 from commtrace.analysis.graph.overlap import overlap
 from commtrace.report import terminal
-from commtrace.report.sections import SHOWN_ROWS, Report, Subject, rest_of
+from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, rest_of
 
 _PERCENTAGES = ("overlap_percent", "exact_overlap_percent")
 
 
-def summarise(subject: Subject) -> Report:
-    rows = overlap(subject.tables).to_dicts()
+def summarise(reported: ReportedRun) -> Report:
+    rows = overlap(reported.tables).to_dicts()
     for row in rows:
         row.update({key: round(row[key], 2) for key in _PERCENTAGES if row[key] is not None})
     return {"overlap": rows}

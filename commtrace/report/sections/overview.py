@@ -8,12 +8,12 @@ from rich.console import RenderableType
 from commtrace.analysis.calls import IS_BOUNDED
 from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.report import terminal
-from commtrace.report.sections import Report, Subject, listed
+from commtrace.report.sections import Report, ReportedRun, listed
 from commtrace.tables.text import counted, name_ranks
 
 
-def summarise(subject: Subject) -> Report:
-    tables = subject.tables
+def summarise(reported: ReportedRun) -> Report:
+    tables = reported.tables
     status = pl.col("status")
     all_ranks = tables.collectives.lazy().select(
         calls=pl.len(),
@@ -31,11 +31,11 @@ def summarise(subject: Subject) -> Report:
             f"For {counted(bounded, 'replayed call')}, only the span of the CUDA graph's replay is known. "
             "Each total counts such a span once, as a bound, and waits for peers in it are unknown."
         )
-    if not subject.timed:
+    if not reported.timed:
         notes.append("Times are left out, because the fake backend moves no data.")
     return {
         "world_size": tables.world_size,
-        "ranks": len({*tables.ranks["rank"], *subject.subtotals["rank"].unique()}),
+        "ranks": len({*tables.ranks["rank"], *reported.subtotals["rank"].unique()}),
         "steps": tables.steps.filter("complete")["step"].n_unique(),
         "backends": sorted(tables.groups["backend"].drop_nulls().unique()),
         "all_ranks": all_ranks.collect(engine="streaming").row(0, named=True),

@@ -10,8 +10,8 @@ from commtrace.report import terminal
 from commtrace.report.sections import (
     SHOWN_ROWS,
     Report,
+    ReportedRun,
     Row,
-    Subject,
     cost_table,
     costliest_first,
     described,
@@ -20,8 +20,8 @@ from commtrace.report.sections import (
 )
 
 
-def summarise(subject: Subject) -> Report:
-    return {"redistributions": costliest_first(subject, redistribution_totals(subject.tables))}
+def summarise(reported: ReportedRun) -> Report:
+    return {"redistributions": costliest_first(reported, redistribution_totals(reported.tables))}
 
 
 def render(report: Report) -> Iterator[RenderableType]:

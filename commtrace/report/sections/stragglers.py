@@ -9,17 +9,17 @@ from rich.text import Text
 from commtrace.analysis.select import Numbers
 from commtrace.analysis.slowdowns.stragglers import find_stragglers
 from commtrace.report import terminal
-from commtrace.report.sections import SHOWN_ROWS, Report, Row, Subject, described, listed, rest_of
+from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, described, listed, rest_of
 
 _SHOWN_RANGES = 6
 
 
-def summarise(subject: Subject) -> Report:
+def summarise(reported: ReportedRun) -> Report:
     # --ranks hides no culprit: those who waited are explained by those left out.
-    steps = {*subject.tables.steps["step"].unique(), *subject.tables.collectives["step"].unique()} - {None}
+    steps = {*reported.tables.steps["step"].unique(), *reported.tables.collectives["step"].unique()} - {None}
     return {
         "stragglers": find_stragglers(
-            subject.whole, None if subject.tables is subject.whole else steps or None
+            reported.whole, None if reported.tables is reported.whole else steps or None
         )
     }
 

@@ -10,8 +10,8 @@ from commtrace.report import terminal
 from commtrace.report.sections import (
     SHOWN_ROWS,
     Report,
+    ReportedRun,
     Row,
-    Subject,
     cost_table,
     costliest_first,
     listed,
@@ -21,14 +21,14 @@ from commtrace.report.sections import (
 _SHOWN_GROUPS = 4
 
 
-def summarise(subject: Subject) -> Report:
-    groups = subject.tables.groups.select("group", "description", "size")
-    by_group = group_totals(subject.subtotals).join(groups, on="group", how="left")
+def summarise(reported: ReportedRun) -> Report:
+    groups = reported.tables.groups.select("group", "description", "size")
+    by_group = group_totals(reported.subtotals).join(groups, on="group", how="left")
     return {
-        "by_op": costliest_first(subject, totals_by(subject.subtotals, "op")),
-        "by_group": costliest_first(subject, by_group),
-        "by_cause": costliest_first(subject, totals_by(subject.subtotals, "cause")),
-        "by_mesh_dim": costliest_first(subject, totals_by(subject.subtotals, "mesh_dim")),
+        "by_op": costliest_first(reported, totals_by(reported.subtotals, "op")),
+        "by_group": costliest_first(reported, by_group),
+        "by_cause": costliest_first(reported, totals_by(reported.subtotals, "cause")),
+        "by_mesh_dim": costliest_first(reported, totals_by(reported.subtotals, "mesh_dim")),
     }
 
 

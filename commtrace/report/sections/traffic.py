@@ -7,14 +7,14 @@ from rich.console import RenderableType
 
 from commtrace.analysis.totals.traffic import traffic_matrix
 from commtrace.report import terminal
-from commtrace.report.sections import Report, Subject
+from commtrace.report.sections import Report, ReportedRun
 
 _WIDEST_MATRIX = 8
 _SHOWN_PAIRS = 5
 
 
-def summarise(subject: Subject) -> Report:
-    traffic = traffic_matrix(subject.tables)
+def summarise(reported: ReportedRun) -> Report:
+    traffic = traffic_matrix(reported.tables)
     rows = [row.tolist() if known else None for row, known in zip(traffic.bytes, traffic.known, strict=True)]
     return {"traffic": {"ranks_per_cell": traffic.block, "bytes": rows}}
 

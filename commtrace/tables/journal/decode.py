@@ -20,7 +20,7 @@ from commtrace.tables.journal.layout import Attachment, Stream
 from commtrace.tables.journal.notes import Losses, describe
 from commtrace.tables.journal.records import Collectives, Redistributions
 from commtrace.tables.journal.replays import Replays
-from commtrace.tables.journal.table import Source
+from commtrace.tables.journal.table import RankJournal
 from commtrace.tables.text import clean
 
 # Anchors of one monotonic clock differ a little, since the wall clock is adjusted between their readings.
@@ -48,7 +48,7 @@ def decode(
         rank, (clock, to_unix) = max(header.rank, 0), clocks[header]
         ids = definitions.add(rank, contents.definitions)
         replays = Replays.of(contents, read_graphs(contents.definitions, ids))
-        source = Source(rank, to_unix, contents, ids, replays)
+        source = RankJournal(rank, to_unix, contents, ids, replays)
         kept = {
             Stream.COLLECTIVES: collectives.add(source).rows,
             Stream.REDISTRIBUTIONS: redistributions.add(source).rows,
@@ -105,7 +105,7 @@ def _capacity(headers: list[Header], stream: Stream) -> int:
     return capacity
 
 
-def _rank_row(source: Source, clock: int, losses: Losses) -> dict[str, Any]:
+def _rank_row(source: RankJournal, clock: int, losses: Losses) -> dict[str, Any]:
     header = source.contents.header
     return {
         "rank": source.rank,
@@ -134,7 +134,7 @@ def _sound_steps(rows: np.ndarray) -> np.ndarray:
     ]
 
 
-def _steps(source: Source, kept: dict[Stream, np.ndarray], *, last_is_known: bool) -> np.ndarray:
+def _steps(source: RankJournal, kept: dict[Stream, np.ndarray], *, last_is_known: bool) -> np.ndarray:
     """A matrix with the columns of the steps table."""
     header, rows = source.contents.header, kept[Stream.STEPS]
     if header.explicit_steps:
@@ -155,7 +155,7 @@ def _steps(source: Source, kept: dict[Stream, np.ndarray], *, last_is_known: boo
     return steps if last_is_known else steps[:-1]
 
 
-def _stall_frames(source: Source) -> Iterator[tuple]:
+def _stall_frames(source: RankJournal) -> Iterator[tuple]:
     for time, value in source.contents.attachments.items(Attachment.STACKS):
         if not 0 < time < layout.MAX_MONOTONIC_NS:
             continue

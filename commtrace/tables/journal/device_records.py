@@ -9,7 +9,7 @@ from commtrace.tables.journal.chunks import Records, are_sound
 from commtrace.tables.journal.columns import assemble, nullable
 from commtrace.tables.journal.definitions import Definitions
 from commtrace.tables.journal.layout import Attachment, Stream
-from commtrace.tables.journal.table import CAUSE_FIELDS, NO_TIME, Errors, Source, Table
+from commtrace.tables.journal.table import CAUSE_FIELDS, NO_TIME, Errors, RankJournal, Table
 
 
 class Launches(Table):
@@ -23,7 +23,7 @@ class Launches(Table):
         )
         self._errors = Errors()
 
-    def add(self, source: Source) -> Records:
+    def add(self, source: RankJournal) -> Records:
         """Appends the replays whose calls have rows, and returns the journal's sound ones."""
         records, kept = source.replays.records, source.replays.kept
         new = self._append(source, records.where(kept))
@@ -48,7 +48,7 @@ class StreamWaits(Table):
     def __init__(self, capacity: int) -> None:
         super().__init__({"collective_id": np.int64, "stream": np.uint16}, capacity)
 
-    def add(self, source: Source) -> Records:
+    def add(self, source: RankJournal) -> Records:
         """Appends the waits for calls that are not dropped, and returns the journal's sound ones."""
         records = source.contents.records[Stream.STREAM_WAITS]
         records = records.where(are_sound(records.rows, self.times) & (records.rows["collective_id"] >= 0))

@@ -12,7 +12,7 @@ from commtrace.tables.journal.columns import Column, Lists, assemble, looked_up,
 from commtrace.tables.journal.definitions import Definitions
 from commtrace.tables.journal.expansion import Block, replayed_calls, replayed_redistributions
 from commtrace.tables.journal.layout import Attachment, Stream
-from commtrace.tables.journal.table import CAUSE_FIELDS, NO_TIME, Appended, Errors, Source, Table
+from commtrace.tables.journal.table import CAUSE_FIELDS, NO_TIME, Appended, Errors, RankJournal, Table
 
 _SPLITS = {"in_splits": Attachment.IN_SPLITS, "out_splits": Attachment.OUT_SPLITS}
 
@@ -27,15 +27,15 @@ class _Replayable(Table):
         self._lists = {kind: Lists() for kind in lists}
         self._replay_ids: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def _table_ids(self, source: Source, record_ids: np.ndarray) -> np.ndarray:
+    def _table_ids(self, source: RankJournal, record_ids: np.ndarray) -> np.ndarray:
         return source.replays.numberings[self.stream].table_ids(record_ids)
 
-    def _kept(self, source: Source, records: Records) -> Records:
+    def _kept(self, source: RankJournal, records: Records) -> Records:
         """Those that are not dropped, with the ids that they have in the table."""
         ids = self._table_ids(source, records.ids)
         return Records(ids, records.rows).where(ids >= source.replays.first_kept[self.stream])
 
-    def _add_attached_lists(self, source: Source, new: Appended) -> None:
+    def _add_attached_lists(self, source: RankJournal, new: Appended) -> None:
         for kind, lists in self._lists.items():
             for keys, matrix in source.contents.attachments.numbers(kind):
                 rows, found = new.find(self._table_ids(source, keys))
@@ -70,7 +70,7 @@ class Collectives(_Replayable):
         self._bytes: list[tuple[np.ndarray, np.ndarray]] = []
         self._errors = Errors()
 
-    def add(self, source: Source) -> Records:
+    def add(self, source: RankJournal) -> Records:
         """Appends the journal's calls, and returns its sound records."""
         records, attachments = source.contents.records[self.stream], source.contents.attachments
         has_site = source.ids.sites(records.rows["site"]) != 0
@@ -153,7 +153,7 @@ class Redistributions(_Replayable):
         fields = {"layout": np.uint32, "digest": np.uint32}
         super().__init__({**dict.fromkeys(self._TENSORS, np.int64), **fields}, capacity, [Attachment.SHAPE])
 
-    def add(self, source: Source) -> Records:
+    def add(self, source: RankJournal) -> Records:
         """Appends the journal's redistributions, and returns its sound records."""
         records = source.contents.records[self.stream]
         has_layout = source.ids.layouts(records.rows["layout"]) != 0

@@ -22,7 +22,7 @@ CAUSE_FIELDS = {"context": np.uint32, "status": np.uint8}
 
 
 @dataclass(frozen=True)
-class Source:
+class RankJournal:
     """One journal, and its place in the run."""
 
     rank: int
@@ -53,7 +53,7 @@ class Table:
     def __init__(self, fields: dict[str, type], capacity: int) -> None:
         self._buffers = Buffers({**_SHARED_FIELDS, **dict.fromkeys(self.times, np.int64), **fields}, capacity)
 
-    def _append(self, source: Source, records: Records, blocks: Sequence[Block] = ()) -> Appended:
+    def _append(self, source: RankJournal, records: Records, blocks: Sequence[Block] = ()) -> Appended:
         """Adds the records and the replayed rows, in order of their ids."""
         first, ids = self._buffers.length, records.ids
         if blocks:

@@ -44,7 +44,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class RankTrace:
     """One rank of `tables`. Besides their own columns and their redistribution's, its `calls` have:
 
     - `bytes`, `size` (the group's) and `cost_ns`;
@@ -60,7 +60,7 @@ class Evidence:
     steps_ended: int  # the number of the step that the rank was left in
 
     @classmethod
-    def of(cls, tables: Tables, rank: int, steps: pl.Series) -> "Evidence":
+    def of(cls, tables: Tables, rank: int, steps: pl.Series) -> "RankTrace":
         redistributions = rows_of_rank(tables.redistributions, rank)
         ended = tables.steps.filter("complete", rank=rank)["step"]
         later = ended.filter(ended > 0)
@@ -78,7 +78,7 @@ class Evidence:
         calls = calls.with_columns(cost_ns=_typical_time(tables.groups), is_free="is_chosen")
         return cls(tables, rank, calls, redistributions, max(ended, default=-1) + 1)
 
-    def without(self, ids: pl.Series) -> "Evidence":
+    def without(self, ids: pl.Series) -> "RankTrace":
         return replace(self, calls=self.calls.with_columns(IS_FREE & ~pl.col("id").is_in(ids.implode())))
 
     def finding(
