@@ -75,7 +75,7 @@ def load(path: str | os.PathLike[str], *, run: int | None = None) -> Run:
 
     tables = read(path, run=run)
     lost = tables.ranks["lost_collectives"].sum() or tables.ranks["lost_redistributions"].sum()
-    if lost or any(note.startswith("A file was skipped") for note in tables.notes):
+    if lost or tables.skipped_journals:
         warnings.warn(f"{path}: records were lost to damage. {' '.join(tables.notes)}", stacklevel=2)
     return Run(tables)
 
