@@ -9,11 +9,11 @@ import pytest
 
 import commtrace
 from commtrace import cli
+from tests.support.manual import PAGES, blocks
 from tests.support.ranks import LOOPBACK, ROOT, command, free_port
 
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-# tests/findings/test_pages.py follows these from top to bottom.
-FOLLOWED_ELSEWHERE = ("needless-communication", "regressions")
+# tests/findings/test_pages.py and tests/test_quoted_output.py follow these from top to bottom.
+FOLLOWED_ELSEWHERE = ("needless-communication", "regressions", "stragglers", "tutorial")
 
 JOB = """
 import os, torch, torch.distributed as dist
@@ -29,15 +29,8 @@ dist.destroy_process_group()
 """
 
 
-def blocks(page, languages):
-    found = re.findall(
-        r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
-    )
-    return [text for language, text in found if language in languages]
-
-
 def commands_of(page):
-    lines = [line for block in blocks(page, ("sh", "")) for line in block.splitlines()]
+    lines = [line for block in blocks(page, "sh", "") for line in block.splitlines()]
     return [line for line in lines if re.match(r"(\w+=\S+ )*(commtrace|torchrun) ", line)]
 
 
@@ -93,7 +86,7 @@ def run_examples(page, folder):
     home, namespace = os.getcwd(), {}
     os.chdir(folder)
     try:
-        for example in blocks(page, ("python",)):
+        for example in blocks(page, "python"):
             exec(example, namespace)
     finally:
         os.chdir(home)
@@ -118,9 +111,9 @@ def test_links_lead_to_a_file_and_a_heading(page):
             )
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES["README"].read_text(encoding="utf-8")
-    assert [page for page in PAGES if f"docs/{page}.md" not in readme] == ["README"]
+def test_the_index_lists_every_page():
+    index = PAGES["index"].read_text(encoding="utf-8")
+    assert [page for page in PAGES if f"{page}.md)" not in index] == ["README", "index"]
 
 
 def test_the_reference_names_every_column_command_and_function():

@@ -1,4 +1,12 @@
-"""Cuts tables into windows of rows, so that an export works on a few at a time however long the run is."""
+"""Cuts tables into windows of rows, so that an export works on a few at a time however long the run is.
+
+What still grows with the run:
+
+- each call's place among the members of its match: 1 byte a call, or 2 once a match has over 32 members;
+- the steps of the rank being written: about 25 bytes a step;
+- the size warning, until the writing begins: about 250 bytes for each step of each rank;
+- calls that start after later ones, as on a device that lags its host, which are held until their time.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

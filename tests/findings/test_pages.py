@@ -7,12 +7,8 @@ import pytest
 import torch.distributed as dist
 
 from tests.findings.support import as_json, calls_of, cli, kinds
+from tests.support.manual import blocks
 from tests.support.ranks import ROOT, command
-
-
-def blocks(page, language):
-    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def follow(block, capsys):

@@ -16,6 +16,7 @@ from tests.causes.support import rows_of, tally
 from tests.gpu.oracle import pair_up
 from tests.mock_gpu.logs import logged_calls
 from tests.support import gpus
+from tests.support.manual import blocks, lines_not_printed
 from tests.support.ranks import ROOT, command
 
 pytestmark = [
@@ -120,3 +121,10 @@ def test_the_run_is_whole_and_healthy(folder):
 def test_no_result_is_said_to_be_unused(folder, capsys):
     findings = output_of(capsys, "report", folder / "runs/a")[1]["findings"]
     assert "never_waited" not in [finding["kind"] for finding in findings]
+
+
+def test_the_page_quotes_the_report(folder, monkeypatch, capsys):
+    # Rows are ordered by their times, so which ones come first varies.
+    monkeypatch.setattr("commtrace.report.sections.redistributions.SHOWN_ROWS", 1000)
+    assert main(["report", str(folder / "runs/a"), "--steps", "3-5"]) == 0
+    assert lines_not_printed(*blocks("torchtitan", "", "text"), capsys.readouterr().out) == []

@@ -22,8 +22,11 @@ from commtrace.tables.schema import Tables
 # One delay counts from the first figure, which a garbage collection stays under. Noise raises that.
 _NOTABLE_NS, _ALWAYS_NOTABLE_NS = 120e6, 200e6
 _TIMES_THE_NOISE = 4
-# Smaller delays add up if their sum is this many times the largest, this many times a typical peer's, and
-# beyond that by this share of the run.
+# A rank's n smaller delays in one group add up if no single one dominates, and if their sum stands out from
+# its peers', from noise, which grows with the root of n, and from the length of the run:
+#
+#     sum > _TIMES_THE_LARGEST * largest
+#     sum - _TIMES_A_PEER * a typical peer's sum >= max(_NOTABLE_NS + noise * sqrt(n), _SHARE_OF_RUN * run)
 _TIMES_THE_LARGEST, _TIMES_A_PEER, _SHARE_OF_RUN = 2, 3, 0.02
 _NOISE_SAMPLES = 2000
 

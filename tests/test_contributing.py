@@ -1,0 +1,53 @@
+"""The examples of CONTRIBUTING.md work when they are plugged in as it says."""
+
+import json
+from types import ModuleType
+
+import numpy as np
+import pytest
+
+from commtrace import CommtraceError
+from commtrace.analysis import findings
+from tests.findings.support import as_json, cli
+from tests.support.journal_writer import T0, JournalWriter
+from tests.support.manual import blocks
+
+
+def example(function):
+    (code,) = (block for block in blocks("CONTRIBUTING", "python") if f"def {function}(" in block)
+    module = ModuleType("example")
+    exec(code, vars(module))
+    return module
+
+
+def test_the_finding_reaches_the_report(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(findings, "_RULES", (*findings._RULES, example("find")))
+    with JournalWriter(tmp_path, 0, 1) as journal:
+        site = journal.site("barrier", group=journal.group("0", [0]))
+        for line, steps in (("set_up.py:1", np.arange(1)), ("train.py:2", np.arange(3))):
+            context = journal.context(stack=[line])
+            times = T0 + 100 * steps + len(steps)
+            journal.collectives(site=site, context=context, issue_ns=times, step=steps)
+        for step in range(3):
+            journal.step(step, T0 + 100 * step, T0 + 100 * step + 99)
+    (finding,) = as_json(capsys, "report", tmp_path)["findings"]
+    assert (finding["kind"], finding["source"], finding["calls_saved"]) == (
+        "barrier_in_step",
+        "train.py:2",
+        3,
+    )
+
+
+def test_the_readers_tables_serve_every_command(tmp_path, monkeypatch, capsys):
+    read_calls, path = example("read_calls").read_calls, tmp_path / "calls.jsonl"
+    calls = [{"rank": rank, "op": "all_reduce", "start_ns": T0, "done_ns": T0 + 500} for rank in (1, 0)]
+    path.write_text("\n".join(map(json.dumps, calls)))
+    monkeypatch.setattr("commtrace.cli._runs.read", lambda *_, **__: read_calls(path))
+    (row,) = as_json(capsys, "report", path)["by_op"]
+    assert (row["op"], row["ranks"], row["calls"], row["time_ns"]) == ("all_reduce", 2, 1, 500)
+    assert cli(capsys, "diagnose", path)[0] == 0
+    assert cli(capsys, "export", path, "-o", tmp_path / "calls.pftrace")[0] == 0
+
+    path.write_text('{"rank": 0}')
+    with pytest.raises(CommtraceError, match="is not a log of calls"):
+        read_calls(path)
