@@ -71,7 +71,6 @@ void bindSession(py::module_& module) {
            })
       .def("string",
            [](Session& session, const std::string& text) { return session.definitions.string(Lock(), text); })
-      .def("stack", row(Definition::Stack))
       .def("layout", row(Definition::Layout))
       .def("name_module", nameModule)
       .def("name_group",

@@ -2,21 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from commtrace.capture.compat import torch_internals
-from commtrace.capture.native.loader import load_native
+from commtrace.capture.native import extension
 from commtrace.errors import CommtraceError
 
 Tensors = torch.Tensor | Sequence[torch.Tensor] | None
 
-_NativeInfo: Any = load_native().ParamCommsDebugInfo
 
-
-class ParamCommsDebugInfo(_NativeInfo):
+class ParamCommsDebugInfo(extension.ParamCommsDebugInfo):
     """One collective's tag. Each argument reads back as an attribute, and through the C++ class's getters.
 
     `group` is a process group, a name, a pair of name and description, or None for the default group.
@@ -78,7 +75,7 @@ def record_param_comms(
         yield None
         return
     info = ParamCommsDebugInfo(seq, group, rank, name, in_numel, out_numel, dtype, in_splits, out_splits)
-    scope = load_native().TagScope(info, _as_list(inputs), _as_list(outputs))
+    scope = extension.TagScope(info, _as_list(inputs), _as_list(outputs))
     del inputs, outputs
     failed = True
     try:

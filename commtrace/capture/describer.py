@@ -2,9 +2,8 @@
 
 import itertools
 import sys
-import traceback
 from collections.abc import Callable, Sequence
-from types import CodeType, TracebackType
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -18,8 +17,8 @@ from commtrace.capture.context.modules import ModulePaths
 from commtrace.capture.context.names import LayoutText, Names, SourceLine
 from commtrace.capture.context.placements import TEXT_ATTRIBUTES, format_placements, format_spmd_type
 from commtrace.capture.context.spmd_axes import SpmdAxes
-from commtrace.capture.context.stacks import read_stack, relevant_frames, role_of
-from commtrace.capture.native.loader import load_native
+from commtrace.capture.context.stacks import owner_of, read_stack, relevant_frames
+from commtrace.capture.native import extension
 from commtrace.capture.observer import CollectiveTag, Observer
 
 
@@ -40,7 +39,7 @@ def layout_text(src: Any, dst: Any, dtype: Any, op: Any, arg_index: int | None) 
 class Describer:
     def __init__(self, group_found: Callable[[], None]) -> None:
         self.set_eval_frame = torch_internals.set_eval_frame()
-        self.session = load_native().Session(self)
+        self.session = extension.Session(self)
         self.observers: dict[Any, Observer] = {}
         self._group_found = group_found
         self._names = Names(self.session)
@@ -54,9 +53,9 @@ class Describer:
         self._code: list[CodeType] = []
         self._types_and_operators: set[Any] = set()
 
-    def role(self, code: CodeType) -> Any:
+    def owner_of(self, code: CodeType) -> Any:
         self._code.append(code)
-        return role_of(code)
+        return owner_of(code)
 
     def line(self, code: CodeType, line: int) -> tuple[int, int, int]:
         return self._names.line(SourceLine(code.co_filename, line, code.co_name))
@@ -85,15 +84,6 @@ class Describer:
 
     def module(self, module: nn.Module, caller: nn.Module | None, method_owners: Sequence[Any]) -> None:
         self._modules.locate(module, caller, method_owners)
-
-    def came_from_signal_handler(self, trace: TracebackType) -> bool:
-        """Python runs a handler inside whatever code is running, and passes it that code's frame."""
-        for frame, _ in traceback.walk_tb(trace):
-            values = list(frame.f_locals.values())
-            packed = [item for value in values if type(value) is tuple for item in value]
-            if frame is not trace.tb_frame and any(value is frame.f_back for value in values + packed):
-                return True
-        return False
 
     def text_attributes(self, placement: Any) -> list[str]:
         self._types_and_operators.add(type(placement))

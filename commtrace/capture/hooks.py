@@ -8,25 +8,24 @@ import torch.distributed as dist
 from commtrace.capture.compat import torch_internals
 from commtrace.capture.compat.patches import Patches
 from commtrace.capture.compat.torch_internals import require
+from commtrace.capture.native import extension
 
 
 def follow_torch(patches: Patches) -> None:
-    hook = patches.native.Hook
+    hook = extension.Hook
     patches.hook(require(torch.nn.Module, "_call_impl"), hook.MODULE_CALL)
     patches.hook_when_imported("torch.utils.checkpoint", "CheckpointFunction.backward", hook.RECOMPUTE)
     patches.hook_when_imported("torch.distributed.device_mesh", "DeviceMesh.__init__", hook.MESH_INIT)
     _follow_optimizers(patches)
     _follow_batches(patches)
     # It defines operators of its own.
-    patches.when_imported(
-        "torch.distributed._symmetric_memory", lambda _: patches.native.intercept_collectives()
-    )
+    patches.when_imported("torch.distributed._symmetric_memory", lambda _: extension.intercept_collectives())
     for module in ("torch.distributed.nn.functional", "torch.distributed._functional_collectives"):
         patches.when_imported(module, lambda _: _follow_differentiable_collectives(patches))
 
 
 def _follow_optimizers(patches: Patches) -> None:
-    base, kind = torch.optim.Optimizer, patches.native.Hook.OPTIMIZER_STEP
+    base, kind = torch.optim.Optimizer, extension.Hook.OPTIMIZER_STEP
     for optimizer_class in torch_internals.subclasses_of(base):
         patches.hook(torch_internals.own_step_of(optimizer_class), kind)
     # torch wraps a class's step() when its first optimizer is made.
@@ -42,7 +41,7 @@ def _follow_optimizers(patches: Patches) -> None:
 def _follow_batches(patches: Patches) -> None:
     group = dist.ProcessGroup
     for name in ("_start_coalescing", "_end_coalescing"):
-        patches.replace(group, name, getattr(patches.native, f"wrap{name}")(require(group, name), group))
+        patches.replace(group, name, getattr(extension, f"wrap{name}")(require(group, name), group))
 
 
 def _follow_differentiable_collectives(patches: Patches) -> None:

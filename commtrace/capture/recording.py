@@ -1,6 +1,7 @@
 """Starts and stops traces. The first one to start patches torch, and the last one to stop restores it."""
 
 import atexit
+import functools
 import os
 import shutil
 import sys
@@ -9,7 +10,6 @@ import threading
 import traceback
 import weakref
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,7 @@ from commtrace.capture.compat.versions import warn_once_if_newer
 from commtrace.capture.describer import Describer
 from commtrace.capture.hooks import follow_torch
 from commtrace.capture.limits import check_stall_after, parse_size, refuse_unless_full
+from commtrace.capture.native import extension
 from commtrace.capture.native.loader import load_native
 from commtrace.capture.observer import Observer
 from commtrace.capture.unseen import follow_unseen, note_libraries
@@ -54,6 +55,8 @@ class _Capture:
 
 _lock = threading.RLock()
 _capture: _Capture | None = None
+# The process that made each, and the reference whose callback removes it.
+_temporary_folders: dict[Path, tuple[int, object]] = {}
 
 
 class Recording:
@@ -69,7 +72,7 @@ class Recording:
         self._stall_after = check_stall_after(stall_after)
         self._observer = observer
         self._path: Path | None = None
-        self._native: Any = None
+        self._native: extension.Recording | None = None
         self._rank_is_certain = False
 
     @property
@@ -83,34 +86,47 @@ class Recording:
         return self._path
 
     def start(self) -> None:
-        global _capture
         warn_once_if_newer()
         load_native()
         with _lock:
             if self.active:
                 raise CommtraceError("this tracer is already tracing; make another to nest traces")
-            capture = _capture or _Capture()
             try:
-                self._open(capture)
-            finally:
-                if capture.recordings:
-                    _capture = capture
-                else:
-                    capture.patches.undo()
+                extension.call_uninterrupted(self._start)
+            except BaseException as error:
+                # A signal's handler runs once the trace has begun, and no `with` will end that one.
+                self.stop(error)
+                raise
 
     def stop(self, error: BaseException | None = None) -> None:
-        global _capture
         with _lock:
-            if _capture is None or not self.active:
-                return
-            self.learn_rank()
-            native, self._native = self._native, None
-            _capture.recordings.remove(self)
-            _capture.describer.observers.pop(native, None)
-            _capture.describer.session.close(native, _describe_failure(error))
-            if not _capture.recordings:
-                _capture.patches.undo()
-                _capture = None
+            if self.active:
+                extension.call_uninterrupted(self._stop, error)
+
+    def _start(self) -> None:
+        global _capture
+        _leave_forks_untraced()
+        capture = _capture or _Capture()
+        try:
+            self._open(capture)
+        finally:
+            if capture.recordings:
+                _capture = capture
+            else:
+                capture.patches.undo()
+
+    def _stop(self, error: BaseException | None) -> None:
+        global _capture
+        self.learn_rank()
+        native, self._native = self._native, None
+        if _capture is None or native is None:
+            return
+        _capture.recordings.remove(self)
+        _capture.describer.observers.pop(native, None)
+        _capture.describer.session.close(native, _describe_failure(error))
+        if not _capture.recordings:
+            _capture.patches.undo()
+            _capture = None
         if not native.flush():
             print(
                 f"commtrace: warning: the end of {self.path} is lost: its server is silent", file=sys.stderr
@@ -125,7 +141,7 @@ class Recording:
 
     def learn_rank(self) -> None:
         """Until there is a process group, the launcher's variables are the best guess."""
-        if self._rank_is_certain or not self.active:
+        if self._rank_is_certain or self._native is None:
             return
         self._rank_is_certain = dist.is_initialized()
         if identity := _identity():
@@ -177,7 +193,9 @@ class Recording:
 
     def _temporary_folder(self) -> Path:
         folder = Path(tempfile.mkdtemp(prefix="commtrace-"))
-        weakref.finalize(self, _remove_folder, folder, os.getpid())
+        # Not weakref.finalize, whose own Python would lose what a signal handler raises in it.
+        remove = functools.partial(extension.call_uninterrupted, _remove_folder, folder)
+        _temporary_folders[folder] = (os.getpid(), weakref.ref(self, remove))
         return folder
 
 
@@ -211,7 +229,8 @@ def _warn_untraced(folder: Path | None, reason: object) -> None:
     print(f"commtrace: warning: cannot trace to {where}, and the job goes on: {reason}", file=sys.stderr)
 
 
-def _remove_folder(folder: Path, owner: int) -> None:
+def _remove_folder(folder: Path, _: object = None) -> None:
+    owner, _ = _temporary_folders.pop(folder, (None, None))
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -220,6 +239,8 @@ def _remove_folder(folder: Path, owner: int) -> None:
 def _stop_all() -> None:
     for recording in list(_capture.recordings) if _capture else ():
         recording.stop()
+    for folder in list(_temporary_folders):
+        _remove_folder(folder)
 
 
 def _leave_to_parent() -> None:
@@ -233,4 +254,6 @@ def _leave_to_parent() -> None:
         _capture = None
 
 
-os.register_at_fork(after_in_child=_leave_to_parent)
+@functools.cache
+def _leave_forks_untraced() -> None:
+    os.register_at_fork(after_in_child=functools.partial(extension.call_uninterrupted, _leave_to_parent))

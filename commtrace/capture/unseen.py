@@ -5,6 +5,7 @@ import sys
 import torch
 
 from commtrace.capture.compat.patches import Patches
+from commtrace.capture.native import extension
 
 # These launch kernels of their own.
 _LIBRARIES = ("deep_ep", "nvshmem", "torchcomms")
@@ -21,12 +22,12 @@ def follow_unseen(patches: Patches) -> None:
     handle = getattr(torch._C._distributed_c10d, "_SymmetricMemory", object)
     for name in vars(handle).keys() & _HANDLE_METHODS:
         original = getattr(handle, name)
-        patches.replace(handle, name, patches.native.wrap_with_note(original, handle, _HANDLE_NOTE))
+        patches.replace(handle, name, extension.wrap_with_note(original, handle, _HANDLE_NOTE))
 
 
 def note_libraries(patches: Patches) -> None:
     for library in _LIBRARIES:
         if library in sys.modules:
-            patches.native.note(
+            extension.note(
                 f"The job imports {library}. What it sends passes no operator of torch's, and is missing."
             )

@@ -3,14 +3,28 @@
 #include <pybind11/stl.h>
 
 #include "causes/cause.h"
+#include "causes/cause_tables.h"
 #include "causes/hooks.h"
 #include "causes/redistribute_wrapper.h"
+#include "session/session.h"
 
 namespace commtrace {
+namespace {
+
+// Not through pybind11, whose objects cannot be unwound without the GIL, as a daemon thread's are at exit.
+PyObject* callUninterrupted(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  if (count == 0) {
+    return PyErr_Format(PyExc_TypeError, "call_uninterrupted() needs a function");
+  }
+  const SignalsHeld held;
+  return PyObject_Vectorcall(arguments[0], arguments + 1, count - 1, nullptr);
+}
+
+}  // namespace
 
 void bindCauses(py::module_& module) {
   using namespace pybind11::literals;
-  py::class_<Probe>(module, "Probe").def(py::init<int16_t, uint16_t>());
+  py::class_<LocalSlot>(module, "LocalSlot").def(py::init<int16_t, uint16_t>());
   py::class_<StackInfo>(module, "StackInfo")
       .def(py::init<>())
       .def_readwrite("cause", &StackInfo::cause)
@@ -49,21 +63,32 @@ void bindCauses(py::module_& module) {
            "module_object"_a = 0, "mesh"_a = py::none(), "layout"_a = py::none(), "shape"_a = py::none(),
            "key"_a = 0, "begins"_a = true);
 
-  py::enum_<Role>(module, "Role")
-      .value("USER", Role::User)
-      .value("TORCH", Role::Torch)
-      .value("STANDARD", Role::Standard)
-      .value("BOUNDARY", Role::Boundary);
+  py::enum_<CodeOwner>(module, "CodeOwner")
+      .value("USER", CodeOwner::User)
+      .value("TORCH", CodeOwner::Torch)
+      .value("STANDARD", CodeOwner::Standard)
+      .value("BOUNDARY", CodeOwner::Boundary);
   py::enum_<Hook>(module, "Hook")
       .value("MODULE_CALL", Hook::ModuleCall)
       .value("OPTIMIZER_STEP", Hook::OptimizerStep)
       .value("RECOMPUTE", Hook::Recompute)
       .value("NODE_FORWARD", Hook::NodeForward)
       .value("MESH_INIT", Hook::MeshInit)
-      .value("SPMD_TRANSITION", Hook::SpmdTransition);
+      .value("SPMD_TRANSITION", Hook::SpmdTransition)
+      .value("SELF_TEST", Hook::SelfTest);
   module.def("hook", hookFunction);
   module.def("unhook", unhookFunction);
   module.def("wrap_redistribute", wrapRedistribute);
+  module.def("define_stack", defineStack);
+  module.def("withhold_phase", [](Session& session, Id phase) {
+    const Lock lock;
+    session.part<CauseTables>().phases.withhold(phase);
+  });
+  static PyMethodDef uninterrupted{
+      "call_uninterrupted", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(callUninterrupted)),
+      METH_FASTCALL, nullptr};
+  module.add_object(uninterrupted.ml_name,
+                    py::reinterpret_steal<py::object>(PyCFunction_New(&uninterrupted, nullptr)));
 }
 
 }  // namespace commtrace

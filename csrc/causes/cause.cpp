@@ -73,8 +73,9 @@ COMMTRACE_APART std::shared_ptr<Refinement> askRefiner(Session& session, const C
   }
   const auto question = [&](py::handle describer) {
     py::list values;
-    for (const Probe probe : session.part<CauseTables>().stacks.refinerProbes[stack.info().refiner]) {
-      PyObject* value = stack.local(probe);
+    for (const LocalSlot variable :
+         session.part<CauseTables>().stacks.refinerVariables[stack.info().refiner]) {
+      PyObject* value = stack.local(variable);
       values.append(py::handle(value ? value : Py_None));
     }
     auto refinement =
@@ -144,7 +145,8 @@ Id Cause::context(const Lock& lock, Session& session) const {
   return known ? *known : defineContext(lock, session, *this, key);
 }
 
-Cause findCause(const Lock& lock, Session& session, const CallStack& stack, const Refinement* refinement) {
+Cause findCause(const Lock& lock, Session& session, const CallStack& stack, const Refinement* refinement,
+                bool madeNode) {
   const StackInfo& info = stack.info();
   const Scope* scope = innermostScope(session, stack.node().graphTask);
   Cause cause = stack.node().inBackward() ? causeInBackward(lock, session, stack, scope)
@@ -155,30 +157,12 @@ Cause findCause(const Lock& lock, Session& session, const CallStack& stack, cons
   if (refinement != nullptr) [[unlikely]] {
     applyRefinement(lock, session, *refinement, cause);
   }
+  // A stack does not show whether anything required a gradient, so it is trusted only outside a module, where
+  // the node would otherwise have no line at all.
+  if (madeNode || (info.madeNode && cause.origin.module == 0)) [[unlikely]] {
+    session.part<CauseTables>().nodeOrigins.claimLastNode(lock, cause.origin);
+  }
   return cause;
-}
-
-void explainNativeCaller(const Lock& lock, Session& session, const RunningNode& node, Cause& cause,
-                         bool reducesGradients) {
-  // In a static graph's first step, DDP reduces every bucket from a callback, after the last node.
-  if (node.inBackward() && !node.exists) {
-    cause.cause = session.definitions.string(lock, "ddp");
-    cause.detail = session.definitions.string(lock, "static graph");
-    return;
-  }
-  // DDP's reducer is the one piece of C++ that communicates from a gradient's accumulator.
-  cause.cause = session.definitions.string(lock, node.parameter ? "ddp" : "user");
-  if (node.parameter == nullptr) {
-    return;
-  }
-  const ModuleInfo* owner = session.part<CauseTables>().modules.ownerOf(lock, node.parameter);
-  ModuleInfo* wrapper = owner ? session.part<CauseTables>().modules.peek(lock, owner->dataParallel) : nullptr;
-  if (!reducesGradients) {
-    cause.detail = session.definitions.string(lock, "unused parameters");
-  } else if (wrapper != nullptr) {
-    // The reducer always launches its buckets in order.
-    cause.detail = session.definitions.string(lock, "bucket " + std::to_string(wrapper->bucketsReduced++));
-  }
 }
 
 uint32_t nativeThreadId() { return ownThreadId != 0 ? ownThreadId : learnThreadId(); }

@@ -61,12 +61,10 @@ struct Cause {
   COMMTRACE_HOT Id context(const Lock& lock, Session& session) const;
 };
 
+// Where the call belongs to the autograd node that this thread made last, that node's backward will point to
+// the call's own line. `madeNode` says that it does, for a caller that knows more than the stack shows.
 COMMTRACE_HOT Cause findCause(const Lock& lock, Session& session, const CallStack& stack,
-                              const Refinement* refinement = nullptr);
-
-// Names the cause of a collective that no Python frame explains.
-COMMTRACE_APART void explainNativeCaller(const Lock& lock, Session& session, const RunningNode& node,
-                                         Cause& cause, bool reducesGradients);
+                              const Refinement* refinement = nullptr, bool madeNode = false);
 
 uint32_t nativeThreadId();
 

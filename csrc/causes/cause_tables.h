@@ -15,7 +15,14 @@ namespace commtrace {
 class Redistribution;
 struct Refinement;
 
+// One that can no longer be told from another is null.
 struct Phases {
+  void withhold(Id phase) {
+    for (Id* own : {&forward, &backward, &recompute, &optimizer, &other}) {
+      *own = *own == phase ? 0 : *own;
+    }
+  }
+
   Id forward, backward, recompute, optimizer, other;
 };
 
@@ -25,7 +32,7 @@ struct CauseTables {
                definitions.string(lock, "recompute"), definitions.string(lock, "optimizer"),
                definitions.string(lock, "other")} {}
 
-  const Phases phases;
+  Phases phases;
   Stacks stacks;
   WordsMap<3, Id> contexts;
   WeakMap<std::shared_ptr<Refinement>> meshRefinements;

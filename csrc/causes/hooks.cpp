@@ -14,7 +14,7 @@ namespace {
 
 vectorcallfunc plainCall = nullptr;
 
-Scope scopeLike(const Scope* enclosing, Scope::Kind kind, const Session& session, int graphTask) {
+Scope nestedScope(const Scope* enclosing, Scope::Kind kind, const Session& session, int graphTask) {
   Scope scope = enclosing ? *enclosing : Scope{};
   scope.kind = kind;
   scope.session = session.serial;
@@ -66,7 +66,7 @@ struct ModuleCall : ScopeHolder {
     enclosing.set(stack);
     const int graphTask = stack.node().graphTask;
     const Scope scope =
-        scopeLike(innermostScope(session_, graphTask), Scope::Kind::Module, session_, graphTask);
+        nestedScope(innermostScope(session_, graphTask), Scope::Kind::Module, session_, graphTask);
     if (!enter(module, stack.info(), scope, false)) {
       locateAndEnter(module, stack, scope);
     }
@@ -116,7 +116,7 @@ struct OptimizerStep : ScopeHolder {
     const RunningNode node;
     const Lock lock;
     const Scope* enclosing = innermostScope(session_, node.graphTask);
-    Scope scope = scopeLike(enclosing, Scope::Kind::Optimizer, session_, node.graphTask);
+    Scope scope = nestedScope(enclosing, Scope::Kind::Optimizer, session_, node.graphTask);
     if (enclosing == nullptr) {
       scope.origin = originOfNode(lock, session_, node);
     }
@@ -149,7 +149,7 @@ struct Recompute : ScopeHolder {
   COMMTRACE_APART void started(PyObject*) {
     const RunningNode node;
     const Lock lock;
-    Scope scope = scopeLike(nullptr, Scope::Kind::Recompute, session_, node.graphTask);
+    Scope scope = nestedScope(nullptr, Scope::Kind::Recompute, session_, node.graphTask);
     scope.origin = originOfNode(lock, session_, node);
     push(lock, scope);
   }
@@ -160,9 +160,7 @@ struct NodeForward {
   COMMTRACE_HOT void started(PyObject*) {
     const CallStack stack(session);
     const auto refinement = refine(session, stack);
-    const Lock lock;
-    session.part<CauseTables>().nodeOrigins.claimLastNode(
-        lock, findCause(lock, session, stack, refinement.get()).origin);
+    findCause(Lock(), session, stack, refinement.get(), /*madeNode=*/true);
   }
   void finished() {}
 
@@ -177,7 +175,7 @@ struct MeshInit {
   py::handle mesh{};
 };
 
-template <class Follower>
+template <class Handler>
 COMMTRACE_HOT PyObject* hookedCall(PyObject* function, PyObject* const* arguments, size_t count,
                                    PyObject* keywords) {
   const auto session = Session::currentUnderGil();
@@ -185,13 +183,13 @@ COMMTRACE_HOT PyObject* hookedCall(PyObject* function, PyObject* const* argument
     return plainCall(function, arguments, count, keywords);
   }
   try {
-    Follower follower{*session};
-    session->guard([&] { follower.started(arguments[0]); });
+    Handler handler{*session};
+    session->guard([&] { handler.started(arguments[0]); });
     // Plain pointers: Python ends a daemon thread by unwinding it without the GIL.
     PyObject* result = plainCall(function, arguments, count, keywords);
     if (result != nullptr) {
       auto held = py::reinterpret_steal<py::object>(result);
-      session->guard([&] { follower.finished(); });
+      session->guard([&] { handler.finished(); });
       held.release();
     }
     return result;
@@ -212,6 +210,8 @@ PyObject* hookedTransition(PyObject* function, PyObject* const* arguments, size_
   return callSpmdTransition(plainCall, function, arguments, count, keywords);
 }
 
+PyObject* hookedSelfTest(PyObject*, PyObject* const*, size_t, PyObject*) { Py_RETURN_TRUE; }
+
 void setCall(py::handle function, vectorcallfunc call) {
   auto* object = reinterpret_cast<PyFunctionObject*>(function.ptr());
 #if PY_VERSION_HEX >= 0x030C0000
@@ -231,9 +231,9 @@ void hookFunction(py::handle function, Hook hook) {
   if (plainCall == nullptr) {
     plainCall = PyVectorcall_Function(function.ptr());
   }
-  constexpr vectorcallfunc kCalls[] = {hookedCall<ModuleCall>, hookedCall<OptimizerStep>,
-                                       hookedCall<Recompute>,  hookedForward,
-                                       hookedCall<MeshInit>,   hookedTransition};
+  constexpr vectorcallfunc kCalls[] = {
+      hookedCall<ModuleCall>, hookedCall<OptimizerStep>, hookedCall<Recompute>, hookedForward,
+      hookedCall<MeshInit>,   hookedTransition,          hookedSelfTest};
   setCall(function, kCalls[static_cast<size_t>(hook)]);
 }
 

@@ -15,6 +15,7 @@ enum class Hook {
   NodeForward,     // the forward of an autograd function that redistributes in backward
   MeshInit,        // DeviceMesh.__init__
   SpmdTransition,  // a function of spmd_types that takes a tensor from one type to another
+  SelfTest,        // any function, which then returns True without running
 };
 
 // Both need the GIL.

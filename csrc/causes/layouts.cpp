@@ -29,6 +29,7 @@ uint64_t Layouts::readPlacement(Describer& describer, py::handle placement, Know
     }
     textAttributes_.emplace(type, *names);
   }
+  const SignalsHeld held;  // a hash may run Python
   uint64_t hash = reinterpret_cast<uintptr_t>(type);
   for (PyObject* name : textAttributes_[type]) {
     const py::object value = attributeOrNull(placement, name);

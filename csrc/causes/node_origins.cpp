@@ -9,9 +9,9 @@ namespace commtrace {
 namespace {
 
 // Nothing tells us when a graph is freed. Steps do, nearly: beyond the first bound, only the last step's
-// points are kept. The second bound, of 6 MB, is for jobs that count no steps.
-constexpr size_t kPointsAlwaysKept = 1 << 13;
-constexpr size_t kMostPoints = 1 << 18;
+// ranges are kept. The second bound, of 6 MB, is for jobs that count no steps.
+constexpr size_t kRangesAlwaysKept = 1 << 13;
+constexpr size_t kMostRanges = 1 << 18;
 constexpr size_t kMostThreads = 64;
 
 }  // namespace
@@ -33,16 +33,16 @@ void NodeOrigins::switchTo(uint64_t thread) {
   latestThread_ = thread;
 }
 
-void NodeOrigins::append(ThreadOrigins& origins, const Point& point) {
-  auto& points = origins.points;
-  if (!points.empty() && points.back().sequence == point.sequence) {
-    points.pop_back();
+void NodeOrigins::append(ThreadOrigins& origins, const Range& range) {
+  auto& ranges = origins.ranges;
+  if (!ranges.empty() && ranges.back().sequence == range.sequence) {
+    ranges.pop_back();
   }
-  if (points.empty() || points.back().claimed || point.claimed || points.back().origin != point.origin) {
-    points.push_back(point);
+  if (ranges.empty() || ranges.back().claimed || range.claimed || ranges.back().origin != range.origin) {
+    ranges.push_back(range);
   }
-  if (points.size() > kMostPoints) {
-    points.pop_front();
+  if (ranges.size() > kMostRanges) {
+    ranges.pop_front();
   }
 }
 
@@ -53,11 +53,11 @@ void NodeOrigins::enter(const Lock&, const Origin& origin) {
 void NodeOrigins::claimLastNode(const Lock&, const Origin& origin) {
   ThreadOrigins& origins = ofThisThread();
   const uint64_t next = at::sequence_number::peek();
-  // A point at `next` means that the last node is claimed already, or was made before this module began.
-  if (next == 0 || (!origins.points.empty() && origins.points.back().sequence >= next)) {
+  // A range at `next` means that the last node is claimed already, or was made before this module began.
+  if (next == 0 || (!origins.ranges.empty() && origins.ranges.back().sequence >= next)) {
     return;
   }
-  const Origin surrounding = origins.points.empty() ? Origin() : origins.points.back().origin;
+  const Origin surrounding = origins.ranges.empty() ? Origin() : origins.ranges.back().origin;
   append(origins, {next - 1, origin, true});
   append(origins, {next, surrounding, false});
 }
@@ -67,24 +67,24 @@ Origin NodeOrigins::find(const Lock&, uint64_t thread, uint64_t sequence) const 
   if (found == threads_.end()) {
     return {};
   }
-  const auto& points = found->second.points;
-  // Nearly every node is of the latest step, whose points are still in the processor's caches.
+  const auto& ranges = found->second.ranges;
+  // Nearly every node is of the latest step, whose ranges are still in the processor's caches.
   size_t recent = 64;
-  while (recent < points.size() && points[points.size() - recent].sequence > sequence) {
+  while (recent < ranges.size() && ranges[ranges.size() - recent].sequence > sequence) {
     recent *= 4;
   }
-  const auto first = points.end() - std::min(recent, points.size());
-  const auto after = std::ranges::upper_bound(first, points.end(), sequence, {}, &Point::sequence);
-  return after == points.begin() ? Origin() : std::prev(after)->origin;
+  const auto first = ranges.end() - std::min(recent, ranges.size());
+  const auto after = std::ranges::upper_bound(first, ranges.end(), sequence, {}, &Range::sequence);
+  return after == ranges.begin() ? Origin() : std::prev(after)->origin;
 }
 
 void NodeOrigins::stepEnded(const Lock&) {
   for (auto& [thread, origins] : threads_) {
-    auto& points = origins.points;
-    while (points.size() > kPointsAlwaysKept && points.front().sequence < origins.lastStepEnd) {
-      points.pop_front();
+    auto& ranges = origins.ranges;
+    while (ranges.size() > kRangesAlwaysKept && ranges.front().sequence < origins.lastStepEnd) {
+      ranges.pop_front();
     }
-    origins.lastStepEnd = points.empty() ? 0 : points.back().sequence;
+    origins.lastStepEnd = ranges.empty() ? 0 : ranges.back().sequence;
   }
 }
 

@@ -30,20 +30,21 @@ class NodeOrigins {
   COMMTRACE_APART void stepEnded(const Lock&);
 
  private:
-  struct Point {
+  // The nodes from `sequence` up to the next range's.
+  struct Range {
     uint64_t sequence;
     Origin origin;
     bool claimed;
   };
   struct ThreadOrigins {
-    std::deque<Point> points;
+    std::deque<Range> ranges;
     uint64_t lastStepEnd = 0;
     uint64_t used = 0;
   };
 
   ThreadOrigins& ofThisThread();
   COMMTRACE_RARE void switchTo(uint64_t thread);
-  COMMTRACE_HOT static void append(ThreadOrigins& origins, const Point& point);
+  COMMTRACE_HOT static void append(ThreadOrigins& origins, const Range& range);
 
   std::unordered_map<uint64_t, ThreadOrigins> threads_;
   // Nearly always, one thread makes all the nodes.

@@ -43,28 +43,30 @@ StackInfo describeOwnStack(Session& session, py::handle describer) {
   };
   const std::vector<CommtraceFrame> frames = ownFrames();
   std::vector<const CommtraceFrame*> userFrames;
-  // The shape leaves out the user's lines, and every frame beyond the user's outermost call into torch.
-  // It goes by lines, because a call's offset moves whenever the interpreter specialises it anew.
-  uint64_t running = 0;
-  uint64_t shape = 0;
+  // Stacks with one `libraryKey` share Python's description. It leaves out the user's lines, and every frame
+  // beyond the user's outermost call into torch. It goes by lines, because a call's offset moves whenever the
+  // interpreter specialises it anew.
+  uint64_t hashSoFar = 0;
+  uint64_t libraryKey = 0;
   bool inTorch = true;
   for (const CommtraceFrame& frame : frames) {
-    const Role role = remembered(stacks.roles, keyOf(frame, 0),
-                                 [&] { return describer.attr("role")(codeOf(frame)).cast<Role>(); });
-    running = mixHash(running + 1, keyOf(frame, role == Role::User ? 0 : lineOf(frame)));
-    inTorch |= role == Role::Torch || role == Role::Boundary;
-    shape = inTorch ? running : shape;
-    inTorch &= role != Role::User;
-    if (role == Role::Boundary) {
+    const CodeOwner owner = remembered(stacks.owners, keyOf(frame, 0), [&] {
+      return describer.attr("owner_of")(codeOf(frame)).cast<CodeOwner>();
+    });
+    hashSoFar = mixHash(hashSoFar + 1, keyOf(frame, owner == CodeOwner::User ? 0 : lineOf(frame)));
+    inTorch |= owner == CodeOwner::Torch || owner == CodeOwner::Boundary;
+    libraryKey = inTorch ? hashSoFar : libraryKey;
+    inTorch &= owner != CodeOwner::User;
+    if (owner == CodeOwner::Boundary) {
       break;
     }
-    if (role == Role::User && userFrames.size() < kMostUserFrames) {
+    if (owner == CodeOwner::User && userFrames.size() < kMostUserFrames) {
       userFrames.push_back(&frame);
     }
   }
 
   StackInfo info;
-  if (const auto found = stacks.shapes.find(shape); found != stacks.shapes.end()) {
+  if (const auto found = stacks.byLibraryKey.find(libraryKey); found != stacks.byLibraryKey.end()) {
     info = found->second;
   } else {
     // Not lineOf(): code beyond a boundary is not kept alive, so its address must not be remembered.
@@ -72,31 +74,40 @@ StackInfo describeOwnStack(Session& session, py::handle describer) {
     for (const CommtraceFrame& frame : frames) {
       lines.append(py::make_tuple(codeOf(frame), PyCode_Addr2Line(frame.code, frame.offset)));
     }
-    std::vector<Probe> probes;
-    std::tie(info, probes) = describer.attr("stack")(lines).cast<std::pair<StackInfo, std::vector<Probe>>>();
-    // A refiner may use what the shape leaves out.
+    std::vector<LocalSlot> variables;
+    std::tie(info, variables) =
+        describer.attr("stack")(lines).cast<std::pair<StackInfo, std::vector<LocalSlot>>>();
+    // A refiner may use what the key leaves out.
     if (info.refiner < 0) {
-      stacks.shapes[shape] = info;
+      stacks.byLibraryKey[libraryKey] = info;
     } else {
-      stacks.refinerProbes[info.refiner] = std::move(probes);
+      stacks.refinerVariables[info.refiner] = std::move(variables);
     }
   }
 
-  std::vector<int64_t> row;
+  std::vector<SourceLine> lines;
   for (const CommtraceFrame* frame : userFrames) {
-    const auto [function, code, place] = remembered(stacks.lines, keyOf(*frame, lineOf(*frame)), [&] {
-      return describer.attr("line")(codeOf(*frame), lineOf(*frame)).cast<std::array<Id, 3>>();
-    });
-    if (row.empty()) {
-      row = {function, code};
-    }
-    row.push_back(place);
+    lines.push_back(remembered(stacks.lines, keyOf(*frame, lineOf(*frame)), [&] {
+      return describer.attr("line")(codeOf(*frame), lineOf(*frame)).cast<SourceLine>();
+    }));
   }
-  info.stack = row.empty() ? 0 : session.definitions.intern(Lock(), format::Definition::Stack, bytesOf(row));
+  info.stack = defineStack(session, lines);
   return info;
 }
 
 }  // namespace
+
+Id defineStack(Session& session, const std::vector<SourceLine>& lines) {
+  if (lines.empty()) {
+    return 0;
+  }
+  const auto [function, code, innermost] = lines.front();
+  std::vector<int64_t> row{function, code, innermost};
+  for (size_t depth = 1; depth < std::min(lines.size(), kMostUserFrames); ++depth) {
+    row.push_back(lines[depth].back());
+  }
+  return session.definitions.intern(Lock(), format::Definition::Stack, bytesOf(row));
+}
 
 CallStack::CallStack(Session& session) : key_(commtraceStackKey(EnclosingStack::current())) {
   if (const Lock lock;
@@ -115,10 +126,12 @@ void CallStack::learn(Session& session) {
     }
     return describeOwnStack(session, describer);
   };
-  if (runsPython()) {
-    info_ = session.describer.ask(question).value_or(StackInfo());
-  }
+  const auto described = runsPython() ? session.describer.ask(question) : StackInfo();
   const Lock lock;
+  info_ = described.value_or(StackInfo());
+  if (!described) {
+    info_.cause = session.definitions.string(lock, "unknown");
+  }
   session.part<CauseTables>().stacks.known[key_.hash] = info_;
 }
 

@@ -15,7 +15,7 @@ namespace commtrace {
 class Session;
 
 // Names a local variable of one of a stack's frames.
-struct Probe {
+struct LocalSlot {
   int16_t depth = -1;
   uint16_t slot = 0;
 };
@@ -31,15 +31,21 @@ struct StackInfo {
   bool inOptimizer = false;
   bool blockingP2P = false;
   bool madeNode = false;
-  Probe optimizerResult;
-  Probe tensor;
-  Probe operatorSchema;
-  Probe argumentIndex;
-  Probe arguments;
-  Probe mesh;
+  LocalSlot optimizerResult;
+  LocalSlot tensor;
+  LocalSlot operatorSchema;
+  LocalSlot argumentIndex;
+  LocalSlot arguments;
+  LocalSlot mesh;
   int refiner = -1;
 };
 static_assert(sizeof(StackInfo) <= 48);
+
+// Ids of strings: the function, the line's code, and `file:line`.
+using SourceLine = std::array<Id, 3>;
+
+// The id of a stack of the user's lines, innermost first, or 0 for none. Takes the tracer's lock itself.
+Id defineStack(Session& session, const std::vector<SourceLine>& lines);
 
 // The calling thread's stack. It is valid until the caller returns to Python.
 class CallStack {
@@ -52,8 +58,8 @@ class CallStack {
   // The first argument of each frame, outermost first. Needs the GIL.
   COMMTRACE_RARE static py::list firstArguments();
   // Borrowed, and null if unbound.
-  PyObject* local(Probe probe) const {
-    return probe.depth < 0 ? nullptr : commtraceFrameLocal(key_.frame, probe.depth, probe.slot);
+  PyObject* local(LocalSlot variable) const {
+    return variable.depth < 0 ? nullptr : commtraceFrameLocal(key_.frame, variable.depth, variable.slot);
   }
 
  private:
@@ -88,7 +94,7 @@ class EnclosingStack {
 };
 
 // Whose code a frame runs. Frames beyond a boundary, such as the caller of backward(), are left out.
-enum class Role { User, Torch, Standard, Boundary };
+enum class CodeOwner { User, Torch, Standard, Boundary };
 
 // All are keyed on code addresses and offsets. Python keeps that code alive until it is told to forget it.
 struct Stacks {
@@ -96,11 +102,11 @@ struct Stacks {
 
   // The parts of stacks, guarded by the GIL. With them, most new stacks need no Python, which takes hundreds
   // of microseconds to read one.
-  std::unordered_map<uint64_t, Role> roles;
+  std::unordered_map<uint64_t, CodeOwner> owners;
   std::unordered_map<uint64_t, int> lineNumbers;
-  std::unordered_map<uint64_t, StackInfo> shapes;
-  std::unordered_map<uint64_t, std::array<Id, 3>> lines;
-  std::unordered_map<int, std::vector<Probe>> refinerProbes;
+  std::unordered_map<uint64_t, StackInfo> byLibraryKey;
+  std::unordered_map<uint64_t, SourceLine> lines;
+  std::unordered_map<int, std::vector<LocalSlot>> refinerVariables;
 };
 
 }  // namespace commtrace

@@ -62,10 +62,7 @@ void TracedRedistribution::begin(const CallStack& stack, std::shared_ptr<Layout>
   span_ = RedistributionSpan(*layout);
   {
     const Lock lock;
-    const Cause cause = findCause(lock, session_, stack, refinement.get());
-    if (given.madeNode) {
-      session_.part<CauseTables>().nodeOrigins.claimLastNode(lock, cause.origin);
-    }
+    const Cause cause = findCause(lock, session_, stack, refinement.get(), given.madeNode);
     record.inputId = session_.part<CauseTables>().tensorIds.of(lock, input());
     running_ = &row_.emplace(lock, session_, cause, std::move(layout), shape, record);
   }

@@ -1,6 +1,7 @@
 #include "collectives/call.h"
 
 #include "causes/cause_tables.h"
+#include "causes/ddp.h"
 #include "collectives/sites.h"
 #include "device/device.h"
 #include "graphs/graphs.h"
@@ -107,12 +108,9 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
   {
     const Lock lock;
     Cause cause = findCause(lock, session, stack, refinement.get());
-    if (cause.cause == 0) [[unlikely]] {
-      explainNativeCaller(lock, session, stack.node(), cause, message.dtype != c10::kInt);
-    }
-    // Outside a module, this line is all that the call's backward could point to.
-    if (stack.info().madeNode && cause.origin.module == 0) [[unlikely]] {
-      session.part<CauseTables>().nodeOrigins.claimLastNode(lock, cause.origin);
+    if (cause.cause == 0 && !explainReducerCall(lock, session, stack.node(), message.dtype, cause))
+        [[unlikely]] {
+      cause.cause = session.definitions.string(lock, "user");
     }
     if (isCompiled) [[unlikely]] {
       compiled_ = Redistribution::compiled(lock, session, cause, *refinement);

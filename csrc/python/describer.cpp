@@ -9,7 +9,10 @@ namespace commtrace {
 void Describer::attach(py::object describer) {
   // A function of torch's own extension module, which lasts as long as the process.
   setEvalFrame_ = describer.attr("set_eval_frame").ptr();
-  describer_ = describer.release();
+  // Without it, no question can be hidden from Dynamo, so none is asked.
+  if (!setEvalFrame_.is_none()) {
+    describer_ = describer.release();
+  }
 }
 
 void Describer::detach() { std::exchange(describer_, py::handle()).dec_ref(); }
@@ -21,11 +24,6 @@ Describer::HiddenFromDynamo::~HiddenFromDynamo() {
   if (!previous_.is_none()) {
     Py_XDECREF(PyObject_CallOneArg(setEvalFrame_.ptr(), previous_.ptr()));
   }
-}
-
-bool Describer::isTheJobs(py::handle describer, const py::error_already_set& error) {
-  return !error.matches(PyExc_Exception) ||
-         (error.trace() && describer.attr("came_from_signal_handler")(error.trace()).cast<bool>());
 }
 
 void Describer::warn(const char* error) {

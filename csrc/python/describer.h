@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "base/hot_path.h"
+#include "python/signals.h"
 
 namespace commtrace {
 
@@ -28,6 +29,7 @@ inline const AttributeNames kAttribute;
 
 // A null object, and no error, where the attribute is missing.
 inline py::object attributeOrNull(py::handle object, PyObject* name) {
+  const SignalsHeld held;  // it may be a property
   auto value = py::reinterpret_steal<py::object>(object ? PyObject_GetAttr(object.ptr(), name) : nullptr);
   if (!value) [[unlikely]] {
     PyErr_Clear();
@@ -49,9 +51,8 @@ class Describer {
   void attach(py::object describer);
   void detach();
 
-  // Returns `question(describer)`, or nothing once detached or if it fails, which is reported once. An
-  // interrupt, an exit or what a signal handler raises is the job's, and is passed on. The tracer's lock must
-  // not be held.
+  // Returns `question(describer)`, or nothing once detached or if it fails, which is reported once. The job's
+  // signal handlers wait until it is over. The tracer's lock must not be held.
   template <class Question>
   COMMTRACE_APART auto ask(Question&& question) -> std::optional<decltype(question(py::handle()))> {
     const py::gil_scoped_acquire gil;
@@ -59,11 +60,13 @@ class Describer {
     if (!describer) {
       return std::nullopt;
     }
+    const SignalsHeld held;
     const HiddenFromDynamo hidden(setEvalFrame_);
     try {
       return question(describer);
     } catch (const py::error_already_set& error) {
-      if (isTheJobs(describer, error)) {
+      // No fault is of another kind. Another thread has thrown it into this one, to stop the job.
+      if (!error.matches(PyExc_Exception)) {
         throw;
       }
       warn(error.what());
@@ -92,7 +95,6 @@ class Describer {
     py::object previous_;
   };
 
-  static bool isTheJobs(py::handle describer, const py::error_already_set& error);
   void warn(const char* error);
 
   // Plain handles, because a backend's thread may be the one to destroy the session.

@@ -11,7 +11,6 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -136,7 +135,7 @@ def test_a_fault_in_the_tracer_does_not_reach_the_job(fake_world, monkeypatch, c
     with commtrace.trace() as tracer:
         communicate(1)
         dist.barrier()
-    assert rows(tracer, "status", "source") == [("done", None)] * 2
+    assert rows(tracer, "status", "source", "cause") == [("done", None, "unknown")] * 2
     (warning,) = capfd.readouterr().err.splitlines()
     assert "ZeroDivisionError" in warning
 
@@ -244,22 +243,6 @@ def test_an_unwritable_folder_is_refused_and_nothing_stays_patched(tmp_path):
     with pytest.raises(commtrace.CommtraceError, match=f"{tmp_path}/file: it is not a folder"):
         commtrace.trace(tmp_path / "file").__enter__()
     assert dict(vars(torch.optim.Optimizer)) == before
-
-
-@pytest.mark.parametrize("handler", [lambda *_: 1 / 0, lambda number, frame: 1 / 0])
-def test_what_a_signal_handler_raises_inside_the_tracer_reaches_the_job(fake_world, monkeypatch, handler):
-    previous = signal.signal(signal.SIGUSR1, handler)
-    try:
-        with commtrace.trace() as tracer:
-            for interrupted in (True, False):
-                with monkeypatch.context() as patch, suppress(ZeroDivisionError):
-                    if interrupted:
-                        patch.setattr(describer, "read_stack", lambda _: signal.raise_signal(signal.SIGUSR1))
-                    line = next_line()
-                    dist.barrier()
-    finally:
-        signal.signal(signal.SIGUSR1, previous)
-    assert rows(tracer, "source") == [(line,)]
 
 
 def test_a_removed_journal_is_not_lost_silently(fake_world, tmp_path, capfd):

@@ -1,12 +1,12 @@
 """DistributedDataParallel's calls from Python. The native tracer knows those of its C++ reducer."""
 
-import weakref
 from types import CodeType
 from typing import Any
 
 import torch.distributed as dist
 
 from commtrace.capture.causes.verdict import Frames, Refinements, Stack, Verdict
+from commtrace.capture.weak import WeakIdMap
 
 _DDP = "nn/parallel/distributed.py"
 _HOOKS = "distributed/algorithms/ddp_comm_hooks/"
@@ -23,7 +23,7 @@ _WORK = (
 )
 
 # The functions defined inside communication hooks, which futures call back on the backend's threads.
-_callbacks: weakref.WeakSet[CodeType] = weakref.WeakSet()
+_callbacks: WeakIdMap[CodeType, bool] = WeakIdMap()
 
 
 def judge_ddp(stack: Stack, refinements: Refinements) -> Verdict | None:
@@ -47,7 +47,7 @@ def judge_ddp(stack: Stack, refinements: Refinements) -> Verdict | None:
 def _judge_hook(stack: Stack, refinements: Refinements) -> Verdict | None:
     """DDP insists that a communication hook has a parameter named `bucket`."""
     frames = stack.in_module
-    is_hook = stack.in_library.find(_HOOKS) is not None or any(frame.code in _callbacks for frame in frames)
+    is_hook = stack.in_library.find(_HOOKS) is not None or any(_callbacks.get(frame.code) for frame in frames)
     holders = [frame for frame in frames if frame.has("bucket")] if _called_by_engine(stack.all) else []
     if not holders and not is_hook:
         return None
@@ -79,5 +79,5 @@ def _called_by_engine(frames: Frames) -> bool:
 def _note_callbacks(code: CodeType) -> None:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            _callbacks.add(constant)
+            _callbacks.set(constant, True)
             _note_callbacks(constant)

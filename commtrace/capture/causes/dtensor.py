@@ -11,6 +11,7 @@ from commtrace.capture.compat.torch_internals import (
     REDISTRIBUTE_MODULE,
     require,
 )
+from commtrace.capture.native import extension
 
 _TENSOR = "distributed/tensor/"
 _CONTEXT_PARALLEL = _TENSOR + "experimental/_context_parallel/"
@@ -46,11 +47,11 @@ _WORK = (
 
 
 def follow_dtensor(patches: Patches) -> None:
-    node_forward = patches.native.Hook.NODE_FORWARD
+    node_forward = extension.Hook.NODE_FORWARD
 
     def follow_redistributions(module: Any) -> None:
         original = require(module, REDISTRIBUTE_FUNCTION)
-        patches.rebind(REDISTRIBUTE_FUNCTION, original, patches.native.wrap_redistribute(original))
+        patches.rebind(REDISTRIBUTE_FUNCTION, original, extension.wrap_redistribute(original))
         # It makes the backward differentiable, and torch 2.11 lacks it.
         if hasattr(module, "NestedRedistribute"):
             patches.hook(module.NestedRedistribute.forward, node_forward)

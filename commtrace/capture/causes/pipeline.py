@@ -4,7 +4,6 @@ A schedule batches those of several stages and microbatches, so each is labelled
 """
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
 from commtrace.capture.compat.patches import Patches
 from commtrace.capture.compat.torch_internals import require
+from commtrace.capture.weak import WeakIdMap
 
 # The methods of a stage that make a microbatch's operations, and the pass that those serve.
 _STAGE_METHODS = {
@@ -23,7 +23,7 @@ _STAGE_METHODS = {
 }
 _PIPELINING = "distributed/pipelining/"
 
-_labels: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
+_labels: WeakIdMap[Any, tuple[str, str]] = WeakIdMap()
 
 
 def follow_pipelines(patches: Patches) -> None:
@@ -41,7 +41,8 @@ def _labelling(method: Callable[..., Any], phase: str) -> Callable[..., Any]:
         operations = method(stage, *arguments, **keywords)
         microbatch = next(iter((*arguments, *keywords.values())), None)
         label = (f"stage {stage.stage_index}, microbatch {microbatch}, {phase}", phase)
-        _labels.update((operation, label) for operation in operations)
+        for operation in operations:
+            _labels.set(operation, label)
         return operations
 
     return make_and_label

@@ -10,6 +10,7 @@ import torch
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
 from commtrace.capture.compat.patches import Patches
 from commtrace.capture.context.user_code import folder_of
+from commtrace.capture.native import extension
 from commtrace.errors import CommtraceError
 
 _PACKAGE = "spmd_types"
@@ -31,7 +32,7 @@ def follow_spmd_types(patches: Patches) -> None:
             function = getattr(getattr(module, name, None), "__wrapped__", None)
             if function is None:
                 raise CommtraceError(f"cannot follow {name}() in this release of {_PACKAGE}; use 0.3")
-            patches.hook(function, patches.native.Hook.SPMD_TRANSITION)
+            patches.hook(function, extension.Hook.SPMD_TRANSITION)
         for node in torch.autograd.Function.__subclasses__():
             if node.__module__ == module.__name__:
                 patches.follow_node(node.forward)

@@ -1,6 +1,5 @@
 """What a rule is given, and what it answers."""
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -9,7 +8,8 @@ from typing import Any
 from commtrace.capture.context.frames import Frame
 from commtrace.capture.context.modules import ModulePaths
 from commtrace.capture.context.names import Names
-from commtrace.capture.native.loader import load_native
+from commtrace.capture.native import extension
+from commtrace.capture.weak import WeakIdMap
 
 _MOST_CACHED = 8192
 # These only pass on a call that somebody else made.
@@ -68,8 +68,7 @@ class Refinements:
         self.names = names
         self.modules = modules
         self._made: dict[tuple[Any, ...], Any] = {}
-        # By id, because meshes hash by value, and slowly.
-        self._meshes: dict[int, tuple[weakref.ref[Any], Any]] = {}
+        self._meshes: WeakIdMap[Any, extension.Mesh] = WeakIdMap()
 
     def get(
         self,
@@ -89,7 +88,7 @@ class Refinements:
             if len(self._made) >= _MOST_CACHED:
                 self._made.clear()
             text = self.names.text
-            made = self._made[key] = load_native().Refinement(
+            made = self._made[key] = extension.Refinement(
                 cause=text(cause),
                 detail=text(detail),
                 phase=text(phase),
@@ -100,14 +99,10 @@ class Refinements:
         return made
 
     def _dimensions_of(self, mesh: Any) -> Any:
-        known = self._meshes.get(id(mesh))
-        if known is None or known[0]() is not mesh:
-            if not hasattr(mesh, "mesh_dim_names"):
-                return None
-            if len(self._meshes) >= _MOST_CACHED:
-                self._meshes.clear()
-            known = self._meshes[id(mesh)] = (weakref.ref(mesh), self.names.mesh(mesh))
-        return known[1]
+        known = self._meshes.get(mesh)
+        if known is None and hasattr(mesh, "mesh_dim_names"):
+            known = self._meshes.set(mesh, self.names.mesh(mesh))
+        return known
 
 
 def on_own_mesh(cause: str, detail: str | None, frames: Frames, refinements: Refinements) -> Verdict:

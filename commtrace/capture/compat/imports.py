@@ -4,7 +4,6 @@ An early import would change the job: torch reads environment variables as it lo
 above their imports. It would also cost a job that never uses DTensor a second to load it.
 """
 
-import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -25,7 +24,7 @@ class ImportWatcher:
 
     def cancel(self) -> None:
         self._callback = None
-        with contextlib.suppress(ValueError):
+        if self in sys.meta_path:
             sys.meta_path.remove(self)
 
     def find_spec(

@@ -1,34 +1,35 @@
 """Makes changes to the Python of torch and of frameworks, and takes them back."""
 
 import contextlib
+import functools
 import inspect
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from commtrace.capture.compat.imports import ImportWatcher
 from commtrace.capture.compat.torch_internals import require
-from commtrace.capture.native.loader import load_native
+from commtrace.capture.native import extension
+from commtrace.capture.weak import WeakIdMap
 from commtrace.errors import CommtraceError
 
 
 class Patches:
     def __init__(self) -> None:
-        self.native = load_native()
         self._undo = contextlib.ExitStack()
         # Weakly, because a compiled function holds its graphs.
-        self._node_forwards: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._node_forwards: WeakIdMap[Any, None] = WeakIdMap()
 
     def undo(self) -> None:
         self._undo.close()
-        while self._node_forwards:
-            self.native.unhook(self._node_forwards.pop())
+        for forward in self._node_forwards.living():
+            extension.unhook(forward)
+        self._node_forwards.clear()
 
     def follow_node(self, forward: Any) -> None:
         """Makes an autograd function's backward point to the line that called its `forward`."""
-        self.native.hook(forward, self.native.Hook.NODE_FORWARD)
-        self._node_forwards.add(forward)
+        extension.hook(forward, extension.Hook.NODE_FORWARD)
+        self._node_forwards.set(forward, None)
 
     def when_imported(self, name: str, patch: Callable[[Any], None]) -> None:
         def patch_or_warn(module: Any) -> None:
@@ -38,7 +39,9 @@ class Patches:
             except CommtraceError as error:
                 print(f"commtrace: warning: some causes will be missing: {error}", file=sys.stderr)
 
-        self._undo.callback(ImportWatcher(name, patch_or_warn).cancel)
+        self._undo.callback(
+            ImportWatcher(name, functools.partial(extension.call_uninterrupted, patch_or_warn)).cancel
+        )
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
         original = vars(owner)[name]
@@ -53,8 +56,8 @@ class Patches:
 
     def hook(self, function: Any, kind: Any) -> None:
         if inspect.isfunction(function):
-            self.native.hook(function, kind)
-            self._undo.callback(self.native.unhook, function)
+            extension.hook(function, kind)
+            self._undo.callback(extension.unhook, function)
 
     def hook_when_imported(self, name: str, path: str, kind: Any) -> None:
         self.when_imported(name, lambda module: self.hook(require(module, path), kind))

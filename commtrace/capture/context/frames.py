@@ -8,7 +8,7 @@ from typing import Any
 
 from commtrace.capture.context.names import SourceLine
 from commtrace.capture.context.user_code import FX_CODE, TORCH_ROOT, is_inductor_file, is_user_file
-from commtrace.capture.native.loader import load_native
+from commtrace.capture.native import extension
 
 
 @dataclass
@@ -48,8 +48,8 @@ class Frame:
         """Lets the native tracer read that local variable at each call. It reads nothing if there is none."""
         names = [*self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars]
         if variable not in names:
-            return load_native().Probe(-1, 0)
+            return extension.LocalSlot(-1, 0)
         if sys.version_info >= (3, 11):
             # An argument that is also a cell has one slot.
-            return load_native().Probe(self.depth, list(dict.fromkeys(names)).index(variable))
-        return load_native().Probe(self.depth, len(names) - 1 - names[::-1].index(variable))
+            return extension.LocalSlot(self.depth, list(dict.fromkeys(names)).index(variable))
+        return extension.LocalSlot(self.depth, len(names) - 1 - names[::-1].index(variable))

@@ -3,11 +3,11 @@
 A group cannot say so itself: a dimension as large as the world reuses the default group.
 """
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from commtrace.capture.compat import torch_internals
+from commtrace.capture.weak import WeakIdMap
 
 
 def dimensions_by_group(mesh: Any) -> dict[str, str]:
@@ -26,11 +26,10 @@ class MeshNames:
     ) -> None:
         self._name_group = name_group
         self._expect_more = expect_more
-        # Meshes hash by value, so they are held by id.
-        self._pending: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._claims: weakref.WeakKeyDictionary[Any, dict[str, weakref.WeakValueDictionary[int, Any]]]
-        self._claims = weakref.WeakKeyDictionary()
-        self._names: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+        self._pending: WeakIdMap[Any, None] = WeakIdMap()
+        # For each group, the meshes that give it each name.
+        self._meshes_by_name: WeakIdMap[Any, dict[str, WeakIdMap[Any, None]]] = WeakIdMap()
+        self._names: WeakIdMap[Any, str | None] = WeakIdMap()
 
     def name_of(self, group: Any) -> str | None:
         self.add_pending()
@@ -40,25 +39,23 @@ class MeshNames:
         if not mesh.mesh_dim_names:
             return
         if torch_internals.group_names_of(mesh):
-            self._claim_groups(mesh)
+            self._name_groups(mesh)
         else:
             # Slicing, unflattening and from_group() fill in the groups after the mesh has been made.
-            self._pending[id(mesh)] = mesh
+            self._pending.set(mesh, None)
             self._expect_more()
 
     def add_pending(self) -> None:
-        if not self._pending:
-            return
-        meshes = list(self._pending.values())
+        meshes = self._pending.living()
         self._pending.clear()
         for mesh in meshes:
-            self._claim_groups(mesh)
+            self._name_groups(mesh)
 
-    def _claim_groups(self, mesh: Any) -> None:
+    def _name_groups(self, mesh: Any) -> None:
         for group, name in zip(torch_internals.groups_of(mesh), mesh.mesh_dim_names, strict=False):
             if group is None:
                 continue
-            claims = self._claims.setdefault(group, {})
-            claims.setdefault(name, weakref.WeakValueDictionary())[id(mesh)] = mesh
-            self._names[group] = name if sum(map(bool, claims.values())) == 1 else None
-            self._name_group(group, self._names[group])
+            by_name = self._meshes_by_name.setdefault(group, {})
+            by_name.setdefault(name, WeakIdMap()).set(mesh, None)
+            agreed = not any(meshes.living() for other, meshes in by_name.items() if other != name)
+            self._name_group(group, self._names.set(group, name if agreed else None))

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import nn
 
 from commtrace.capture.compat import torch_internals
 from commtrace.capture.context.names import Names
+from commtrace.capture.weak import WeakIdMap
 
 
 class _Place(NamedTuple):
@@ -23,9 +23,7 @@ class ModulePaths:
         self._session = session
         self._names = names
         self._roots = itertools.count(1)
-        # By id, because a module may define equality or be unhashable.
-        self._alive: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._places: dict[int, _Place] = {}
+        self._places: WeakIdMap[nn.Module, _Place] = WeakIdMap()
 
     def locate(self, module: nn.Module, caller: nn.Module | None, method_owners: Sequence[Any] = ()) -> None:
         """`module` is being called inside `caller`, and has no place under the same root yet.
@@ -55,7 +53,7 @@ class ModulePaths:
         return None if place is None else place.path
 
     def _place_of(self, module: nn.Module | None) -> _Place | None:
-        return self._places[id(module)] if id(module) in self._alive else None
+        return None if module is None else self._places.get(module)
 
     def _name_tree(self, top: nn.Module, place: _Place) -> None:
         wrappers = {"": place.data_parallel}
@@ -65,10 +63,7 @@ class ModulePaths:
             self._name(module, _Place(join_path(place.path, name), place.root, wrappers[name]))
 
     def _name(self, module: nn.Module, place: _Place, is_listed: bool = True) -> None:
-        if len(self._places) > 2 * len(self._alive) + 64:
-            self._places = {key: known for key, known in self._places.items() if key in self._alive}
-        self._alive[id(module)] = module
-        self._places[id(module)] = place
+        self._places.set(module, place)
         parameters = torch_internals.own_parameters(module)
         path = self._names.text(place.path if is_listed else None)
         self._session.name_module(module, path, place.root, place.data_parallel, parameters)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from commtrace.capture.context.meshes import dimensions_by_group
-from commtrace.capture.native.loader import load_native
+from commtrace.capture.native import extension
 
-_MOST_FRAMES = 8
 _LONGEST_CODE = 200
 
 
@@ -46,10 +45,7 @@ class Names:
 
     def stack(self, lines: Sequence[SourceLine]) -> int:
         """`lines` are the user's frames, innermost first."""
-        if not lines:
-            return 0
-        callers = [self.line(line)[-1] for line in lines[1:_MOST_FRAMES]]
-        return int(self._session.stack([*self.line(lines[0]), *callers]))
+        return extension.define_stack(self._session, [self.line(line) for line in lines])
 
     def mesh(self, mesh: Any) -> Any:
         return self._dimensions(dimensions_by_group(mesh))
@@ -77,7 +73,7 @@ class Names:
             )
         else:
             dimensions = self.mesh(mesh)
-        return load_native().Layout(self._session.layout(row), dimensions, layout.src, layout.dst)
+        return extension.Layout(self._session.layout(row), dimensions, layout.src, layout.dst)
 
     def _dimensions(self, by_group: dict[str, str]) -> Any:
-        return load_native().Mesh({self.text(group): self.text(name) for group, name in by_group.items()})
+        return extension.Mesh({self.text(group): self.text(name) for group, name in by_group.items()})

@@ -1,7 +1,6 @@
 """Finds the process group and the name of a mesh axis of spmd_types."""
 
 import sys
-import weakref
 from typing import Any
 
 import torch
@@ -10,13 +9,14 @@ import torch.distributed as dist
 from commtrace.capture.compat import torch_internals
 from commtrace.capture.context.meshes import MeshNames
 from commtrace.capture.context.names import LayoutText
+from commtrace.capture.weak import WeakIdMap
 
 
 class SpmdAxes:
     def __init__(self, meshes: MeshNames) -> None:
         self._meshes = meshes
         # Backward passes on the bare group, and usually runs outside the mesh that forward ran in.
-        self._names_seen: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+        self._names_seen: WeakIdMap[Any, set[str]] = WeakIdMap()
 
     def find(self, axis: Any) -> tuple[Any, str | None]:
         """`axis` is a group, or a name or MeshAxis of the current mesh. Anything else has no group."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from commtrace.capture.context.frames import Frame
 from commtrace.capture.context.user_code import COMMTRACE_ROOT, is_standard_file
-from commtrace.capture.native.loader import load_native
+from commtrace.capture.native import extension
 
 _CHECKPOINT = "utils/checkpoint.py"
 _DISPATCH = "distributed/tensor/_dispatch.py"
@@ -23,18 +23,18 @@ def relevant_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
     return frames
 
 
-def role_of(code: CodeType) -> Any:
-    frame, role = Frame(0, code, 0), load_native().Role
+def owner_of(code: CodeType) -> Any:
+    frame, owner = Frame(0, code, 0), extension.CodeOwner
     if not relevant_frames([frame]):
-        return role.BOUNDARY
+        return owner.BOUNDARY
     if frame.is_user:
-        return role.USER
-    return role.STANDARD if is_standard_file(code.co_filename) else role.TORCH
+        return owner.USER
+    return owner.STANDARD if is_standard_file(code.co_filename) else owner.TORCH
 
 
 def read_stack(frames: Sequence[Frame]) -> Any:
     """A native StackInfo, without its cause. `frames` are the relevant ones, innermost first."""
-    info = load_native().StackInfo()
+    info = extension.StackInfo()
     # Inside the forward of a checkpointed function, and inside its second run.
     info.in_checkpoint = any(frame.runs(_CHECKPOINT, "checkpoint", "_checkpoint_impl") for frame in frames)
     info.recomputing = any(frame.runs(_CHECKPOINT, "recompute_fn") for frame in frames)

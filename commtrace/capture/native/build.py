@@ -30,7 +30,7 @@ def source_folder() -> Path:
 def library_name() -> str:
     """Differs for every source tree, torch build and Python, so that a stale library is never loaded."""
     torch = _torch_folder()
-    digest = hashlib.sha256(" ".join(_FLAGS).encode())
+    digest = hashlib.sha256(" ".join([*_FLAGS, sys.version]).encode())
     digest.update((torch / "version.py").read_bytes())
     # Builds from source can share a version.
     digest.update(
@@ -60,6 +60,8 @@ def ensure_built() -> Path:
                 _say("compiling the native tracer for this torch; it takes a minute or two, once")
                 compile_library(cache / name, compiler)
     except OSError as error:
+        if error.errno is None:  # not the system's, but such as a signal handler's TimeoutError
+            raise
         raise CommtraceError(
             f"cannot build in {cache}: {error.strerror or error}; set COMMTRACE_CACHE to a writable folder"
         ) from error

@@ -13,6 +13,7 @@ from commtrace.capture.causes.compiled import compilations, inductor, labels, tr
 from commtrace.capture.causes.spmd import is_transition
 from commtrace.capture.compat.patches import Patches
 from commtrace.capture.compat.torch_internals import require
+from commtrace.capture.native import extension
 
 _AOT = "torch._functorch._aot_autograd."
 
@@ -121,28 +122,27 @@ def _wrap(patches: Patches, module: Any, path: str, follower: Follower) -> None:
 
     @functools.wraps(original)
     def followed(*arguments: Any, **keywords: Any) -> Any:
-        following = None
-        with _harmless():
-            following = follower(*arguments, **keywords)
-            next(following)
+        steps = _start(follower, arguments, keywords)
         try:
+            extension.call_uninterrupted(_resume, steps, None)
             result = original(*arguments, **keywords)
-            if following is not None:
-                with _harmless():
-                    following.send(result)
+            extension.call_uninterrupted(_resume, steps, result)
             return result
         finally:
-            if following is not None:
-                following.close()
+            extension.call_uninterrupted(steps.close)
 
     is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
     patches.replace(owner, name, staticmethod(followed) if is_static else followed)
 
 
-@contextlib.contextmanager
-def _harmless() -> Iterator[None]:
+def _start(follower: Follower, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """A generator of its own, so that a changed signature fails only where it is resumed."""
+    yield from follower(*arguments, **keywords)
+
+
+def _resume(steps: Any, value: Any) -> None:
     try:
-        yield
+        steps.send(value)
     except StopIteration:
         pass
     except Exception as error:

@@ -20,7 +20,7 @@ from commtrace.capture.context.modules import ModulePaths, join_path
 from commtrace.capture.context.names import LayoutText, Names, SourceLine
 from commtrace.capture.context.spmd_axes import SpmdAxes
 from commtrace.capture.context.user_code import is_inductor_file
-from commtrace.capture.native.loader import load_native
+from commtrace.capture.native import extension
 
 # Nothing says when an autograd node is freed. This many cover the layers and microbatches of a large step.
 _MOST_CALLS = 1 << 14
@@ -138,7 +138,7 @@ class CompiledCode:
                 phase = "recompute" if label.is_forward else None
             else:
                 phase = None if anchor is None else "forward"
-            return load_native().Refinement(
+            return extension.Refinement(
                 detail=self._names.text(None if label.origin else _UNLABELLED),
                 phase=self._names.text(phase),
                 stack=self._names.stack(place.lines + (call.caller if call else ())),
