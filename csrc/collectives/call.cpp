@@ -78,6 +78,7 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
     : group_(std::move(group)),
       op_(message.op),
       peer_(message.peer),
+      numel_(message.in.numel + message.out.numel),
       isAsync_(message.isAsync),
       timedInPart_(message.timedInPart) {
   const auto refinement = refine(session, stack);

@@ -1,10 +1,13 @@
 // One collective, from its issue to its end. It holds no tensor and no Work, so anything may hold it.
 #pragma once
 
+#include <bit>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "base/maps.h"
+#include "base/mix_hash.h"
 #include "causes/redistribution.h"
 #include "collectives/sites.h"
 #include "graphs/graph.h"
@@ -23,6 +26,8 @@ class Call {
   const Group& group() const { return *group_; }
   const Site& site() const { return site_; }
   int64_t seq() const { return seqs_.empty() ? -1 : seqs_.front(); }
+  // Equal for calls that use the same connections: NCCL chooses its algorithm by the order of their size.
+  uint64_t kind() const { return mixHash(wordOf(site_.id, std::bit_width(numel_)), peer_); }
   int64_t returnTime() const { return returned_; }
   const Rows<format::Collective>& rows() const { return rows_; }
   // Null unless the call was only captured. It then has no rows, and nothing that it is told has any effect.
@@ -73,6 +78,7 @@ class Call {
   Site site_;
   Op op_;
   int64_t peer_;
+  uint64_t numel_;
   bool isAsync_, timedInPart_;
   int64_t issued_ = 0;
   int64_t returned_ = 0;

@@ -53,27 +53,31 @@ void Launch::fail(std::string_view error) {
   }
 }
 
-bool Launch::progress(const DeviceClock& clock, int64_t& laneEnd) {
+bool Launch::progress(const DeviceClock& clock, LaneHistory& lane) {
   if (failed_ || !start_->reached) {
     return failed_;
   }
-  int64_t start = std::max(*start_->reached, laneEnd);
-  // A launch takes microseconds, unless NCCL first connects the ranks. The stream is idle meanwhile.
+  int64_t start = std::max(*start_->reached, lane.end.value_or(INT64_MIN));
+  // A launch takes microseconds, unless NCCL first connects the ranks. The stream is idle meanwhile. A
+  // later launch of the same kind is slow only because its thread was held up, perhaps with the kernel
+  // running.
   constexpr int64_t kSetUp = 10'000'000;
-  if (launched_ - start_->queued > kSetUp) {
+  const uint64_t kind = calls.front()->kind();
+  if (launched_ - start_->queued > kSetUp && !lane.kindsLaunched.contains(kind)) {
     start = std::max(start, clock.toDevice(launched_));
   }
   const bool over = closed_ && end_ && end_->reached;
   if (over) {
-    laneEnd = std::max(*end_->reached, laneEnd);
-    start = std::min(start, laneEnd);
+    lane.end = std::max(*end_->reached, lane.end.value_or(INT64_MIN));
+    lane.kindsLaunched.insert(kind);
+    start = std::min(start, *lane.end);
   }
   for (const auto& call : calls) {
     if (over || !started_) {
       call->startedOnDevice(clock.toHost(start), start_->stream);
     }
     if (over) {
-      call->doneOnDevice(clock.toHost(laneEnd), precision_ == Precision::Exact,
+      call->doneOnDevice(clock.toHost(*lane.end), precision_ == Precision::Exact,
                          precision_ != Precision::Bounds);
     }
   }

@@ -12,7 +12,7 @@ class WatchedWait final : public Watched {
   WatchedWait(std::shared_ptr<Mark> mark, Rows<format::StreamWait> rows)
       : mark_(std::move(mark)), rows_(std::move(rows)) {}
 
-  bool progress(const DeviceClock& clock, int64_t&) override {
+  bool progress(const DeviceClock& clock, LaneHistory&) override {
     if (!mark_->reached) {
       return false;
     }

@@ -21,7 +21,7 @@ void UnseenLaunch::fail(std::string_view error) {
   }
 }
 
-bool UnseenLaunch::progress(const DeviceClock& clock, int64_t&) {
+bool UnseenLaunch::progress(const DeviceClock& clock, LaneHistory&) {
   const bool outOfSight = outOfSight_;
   const auto left = (Lock(), left_);
   int64_t end = seenOver_;

@@ -22,7 +22,7 @@ class UnseenLaunch final : public Watched {
   void losesSight() { outOfSight_ = true; }
   void fail(std::string_view error);
 
-  bool progress(const DeviceClock& clock, int64_t& laneEnd) override;
+  bool progress(const DeviceClock& clock, LaneHistory& lane) override;
   void endUntimed() override;
 
  private:

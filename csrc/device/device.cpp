@@ -93,13 +93,13 @@ void Device::advanceLanes(Guard& guard) {
     for (; !lane.watched.empty(); lane.watched.pop_front(), --watching_) {
       const std::shared_ptr<Watched> oldest = lane.watched.front();
       guard.unlock();
-      const bool over = usable_ ? oldest->progress(clock_, lane.end) : (oldest->endUntimed(), true);
+      const bool over = usable_ ? oldest->progress(clock_, lane.history) : (oldest->endUntimed(), true);
       guard.lock();
       if (!over) {
         break;
       }
     }
-    if (lane.watched.empty() && lane.end == Watched::kNever) {
+    if (lane.watched.empty() && lane.history.kindsLaunched.empty()) {
       lanes_.erase(key);
     }
   }

@@ -7,25 +7,31 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string_view>
 #include <thread>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "device/device_clock.h"
 
 namespace commtrace {
 
+// What each thing in a lane hands on to the next.
+struct LaneHistory {
+  std::optional<int64_t> end;  // on the device's clock
+  std::unordered_set<uint64_t> kindsLaunched;
+};
+
 // Something queued on a device, whose record waits for times. It must hold no tensor, since the polling
 // thread is the last to let go of it.
 class Watched {
  public:
-  static constexpr int64_t kNever = INT64_MIN;
-
   virtual ~Watched() = default;
   // Runs on the polling thread while this is the oldest in its lane. True once there is nothing more to
-  // learn. `laneEnd` is handed on to the next in the lane.
-  virtual bool progress(const DeviceClock& clock, int64_t& laneEnd) = 0;
+  // learn.
+  virtual bool progress(const DeviceClock& clock, LaneHistory& lane) = 0;
   // The device can no longer be timed. Left pending, the record would look like a hang.
   virtual void endUntimed() {}
   virtual void aborted(const void* /*communicator*/) {}
@@ -66,7 +72,7 @@ class Device {
   };
   struct Lane {
     std::deque<std::shared_ptr<Watched>> watched;
-    int64_t end = Watched::kNever;
+    LaneHistory history;
   };
   using Guard = std::unique_lock<std::mutex>;
 

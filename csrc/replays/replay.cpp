@@ -70,7 +70,7 @@ std::vector<int64_t> Replay::readCallTimes(const DeviceClock& clock) const {
   std::vector<int64_t> times(2 * graph_->callCount());
   std::unordered_map<const void*, int64_t> ends;
   for (const Graph::Span& span : graph_->spans()) {
-    int64_t& previousEnd = ends.try_emplace(span.communicator, kNever).first->second;
+    int64_t& previousEnd = ends.try_emplace(span.communicator, INT64_MIN).first->second;
     const auto start = DeviceClock::timeAfter(*start_, span.start);
     const auto end = start ? DeviceClock::timeAfter(*start_, span.end) : std::nullopt;
     for (const int call : span.calls) {
@@ -98,7 +98,7 @@ void Replay::attachCallTimes(const DeviceClock& clock) {
   }
 }
 
-bool Replay::progress(const DeviceClock& clock, int64_t&) {
+bool Replay::progress(const DeviceClock& clock, LaneHistory&) {
   if (failed_ || !start_->reached) {
     return failed_;
   }
