@@ -63,6 +63,9 @@ COLLECTIVES = pl.Schema(
         **_CAUSE,
         "redistribution_id": pl.Int64,
         "replay_id": pl.Int64,
+        "bucket": pl.Int32,
+        "stage": pl.Int32,
+        "microbatch": pl.Int32,
         "_stream": pl.UInt16,  # the device stream that it ran on, as its rank numbers them; null in a replay
         "_bounded": pl.Boolean,  # replayed, and not timed: it ran somewhere between `start_ns` and `done_ns`
         "_waiting": pl.Boolean,  # a thread is inside the call, or inside its wait(), right now

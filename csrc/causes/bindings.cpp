@@ -44,24 +44,26 @@ void bindCauses(py::module_& module) {
   Shared<Mesh>(module, "Mesh").def(py::init<std::unordered_map<Id, Id>>());
   Shared<Layout>(module, "Layout").def(py::init<Id, std::shared_ptr<Mesh>, std::string, std::string>());
   Shared<Refinement>(module, "Refinement")
-      .def(py::init([](Id cause, Id detail, Id phase, Id stack, Id path, uintptr_t moduleObject,
-                       std::shared_ptr<Mesh> mesh, std::shared_ptr<Layout> layout,
-                       std::optional<std::vector<int64_t>> shape, int64_t key, bool begins) {
-             return Refinement{cause,
-                               detail,
-                               phase,
-                               stack,
-                               path,
-                               reinterpret_cast<const void*>(moduleObject),
-                               std::move(mesh),
-                               std::move(layout),
-                               std::move(shape),
-                               key,
-                               begins};
-           }),
-           py::kw_only(), "cause"_a = 0, "detail"_a = 0, "phase"_a = 0, "stack"_a = 0, "module"_a = 0,
-           "module_object"_a = 0, "mesh"_a = py::none(), "layout"_a = py::none(), "shape"_a = py::none(),
-           "key"_a = 0, "begins"_a = true);
+      .def(
+          py::init([](Id cause, Id detail, int bucket, int stage, int microbatch, Id phase, Id stack, Id path,
+                      uintptr_t moduleObject, std::shared_ptr<Mesh> mesh, std::shared_ptr<Layout> layout,
+                      std::optional<std::vector<int64_t>> shape, int64_t key, bool begins) {
+            return Refinement{cause,
+                              detail,
+                              {bucket, stage, microbatch},
+                              phase,
+                              stack,
+                              path,
+                              reinterpret_cast<const void*>(moduleObject),
+                              std::move(mesh),
+                              std::move(layout),
+                              std::move(shape),
+                              key,
+                              begins};
+          }),
+          py::kw_only(), "cause"_a = 0, "detail"_a = 0, "bucket"_a = -1, "stage"_a = -1, "microbatch"_a = -1,
+          "phase"_a = 0, "stack"_a = 0, "module"_a = 0, "module_object"_a = 0, "mesh"_a = py::none(),
+          "layout"_a = py::none(), "shape"_a = py::none(), "key"_a = 0, "begins"_a = true);
 
   py::enum_<CodeOwner>(module, "CodeOwner")
       .value("USER", CodeOwner::User)
@@ -80,9 +82,9 @@ void bindCauses(py::module_& module) {
   module.def("unhook", unhookFunction);
   module.def("wrap_redistribute", wrapRedistribute);
   module.def("define_stack", defineStack);
-  module.def("withhold_phase", [](Session& session, Id phase) {
+  module.def("withhold_other_phase", [](Session& session) {
     const Lock lock;
-    session.part<CauseTables>().phases.withhold(phase);
+    session.part<CauseTables>().phases.other = 0;
   });
   static PyMethodDef uninterrupted{
       "call_uninterrupted", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(callUninterrupted)),

@@ -63,6 +63,7 @@ COMMTRACE_APART void applyRefinement(const Lock& lock, Session& session, const R
   cause.phase = orElse(refinement.phase, cause.phase);
   cause.cause = orElse(refinement.cause, cause.cause);
   cause.detail = orElse(refinement.detail, cause.detail);
+  cause.numbers = refinement.numbers;
 }
 
 COMMTRACE_APART std::shared_ptr<Refinement> askRefiner(Session& session, const CallStack& stack) {
@@ -90,8 +91,10 @@ COMMTRACE_APART std::shared_ptr<Refinement> askRefiner(Session& session, const C
 
 COMMTRACE_RARE Id defineContext(const Lock& lock, Session& session, const Cause& cause,
                                 const std::array<uint64_t, 3>& key) {
-  const std::array<int64_t, 6> row{cause.origin.module, cause.origin.stack, cause.phase,
-                                   cause.node,          cause.cause,        cause.detail};
+  const auto [bucket, stage, microbatch] = cause.numbers;
+  const std::array<int64_t, 9> row{cause.origin.module, cause.origin.stack, cause.phase, cause.node,
+                                   cause.cause,         cause.detail,       bucket,      stage,
+                                   microbatch};
   return session.part<CauseTables>().contexts[key] =
              session.definitions.intern(lock, format::Definition::Context, bytesOf(row));
 }
@@ -140,6 +143,7 @@ std::shared_ptr<Refinement> refine(Session& session, const CallStack& stack) {
 }
 
 Id Cause::context(const Lock& lock, Session& session) const {
+  // The detail's text stands for its numbers.
   const std::array key{wordOf(origin.module, origin.stack), wordOf(phase, node), wordOf(cause, detail)};
   const Id* known = valueOf(session.part<CauseTables>().contexts, key);
   return known ? *known : defineContext(lock, session, *this, key);

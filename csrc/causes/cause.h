@@ -31,11 +31,19 @@ const Scope* innermostScope(const Session& session, int graphTask);
 // Where in the forward code the node was made.
 Origin originOfNode(const Lock& lock, Session& session, const RunningNode& node);
 
+// The numbers in a cause's detail, and -1 for those that it lacks.
+struct DetailNumbers {
+  int32_t bucket = -1;
+  int32_t stage = -1;
+  int32_t microbatch = -1;
+};
+
 // What Python adds from the values on the stack, for FSDP, pipelines, compiled code and the like. A field
 // that is left null changes nothing.
 struct Refinement {
   Id cause = 0;
   Id detail = 0;
+  DetailNumbers numbers;
   Id phase = 0;
   Id stack = 0;
   Id module = 0;
@@ -56,6 +64,7 @@ struct Cause {
   Id node = 0;
   Id cause = 0;
   Id detail = 0;
+  DetailNumbers numbers;
   bool afterOptimizer = false;
 
   COMMTRACE_HOT Id context(const Lock& lock, Session& session) const;

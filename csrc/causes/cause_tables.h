@@ -15,15 +15,9 @@ namespace commtrace {
 class Redistribution;
 struct Refinement;
 
-// One that can no longer be told from another is null.
 struct Phases {
-  void withhold(Id phase) {
-    for (Id* own : {&forward, &backward, &recompute, &optimizer, &other}) {
-      *own = *own == phase ? 0 : *own;
-    }
-  }
-
-  Id forward, backward, recompute, optimizer, other;
+  Id forward, backward, recompute, optimizer;
+  Id other;  // null where a missing hook could hide one of the rest
 };
 
 struct CauseTables {

@@ -27,7 +27,8 @@ bool explainReducerCall(const Lock& lock, Session& session, const RunningNode& n
   const ModuleInfo* owner = modules.ownerOf(lock, node.parameter);
   if (ModuleInfo* wrapper = owner ? modules.peek(lock, owner->dataParallel) : nullptr) {
     // The reducer always launches its buckets in order.
-    cause.detail = session.definitions.string(lock, "bucket " + std::to_string(wrapper->bucketsReduced++));
+    cause.numbers.bucket = wrapper->bucketsReduced++;
+    cause.detail = session.definitions.string(lock, "bucket " + std::to_string(cause.numbers.bucket));
   }
   return true;
 }

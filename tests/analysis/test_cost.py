@@ -101,7 +101,7 @@ def test_ddp_is_exposed_from_its_last_bucket():
     job.overlapped(3, spacing=4 * MS, transfer=3 * MS, waits=False, cause="ddp")
     for rows in job.rows:
         for number, row in enumerate(rows):
-            row["cause_detail"] = f"bucket {number}"
+            row["bucket"] = number
     assert exposure_of(job) == [(9 * MS, 3 * MS, 6 * MS, 0)]
 
 

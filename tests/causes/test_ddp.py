@@ -47,8 +47,8 @@ def with_hook(name):
 @pytest.mark.parametrize("hook", [None, "fp16", "own"])
 def test_buckets_are_numbered_with_or_without_a_communication_hook(two_ranks, hook):
     rows = two_ranks.run(with_hook, hook)[0]
-    assert [(row["cause"], row["cause_detail"], row["phase"]) for row in rows] == [
-        ("ddp", f"bucket {index}", "backward") for index in range(5)
+    assert [(row["cause"], row["cause_detail"], row["bucket"], row["phase"]) for row in rows] == [
+        ("ddp", f"bucket {index}", index, "backward") for index in range(5)
     ]
     assert not {None, line(train, "the backward pass")} & set(tally(rows, "source"))
 

@@ -47,6 +47,7 @@ def test_each_send_and_receive_has_its_stage_and_microbatch(two_ranks, schedule,
             to_previous = [("recv", "forward"), ("send", "backward")] if stage > 0 else []
             for op, phase in to_next + to_previous:
                 for microbatch in range(MICROBATCHES):
-                    expected[op, phase, f"stage {stage}, microbatch {microbatch}, {phase}"] = 1
+                    detail = f"stage {stage}, microbatch {microbatch}, {phase}"
+                    expected[op, phase, detail, stage, microbatch] = 1
         moves = [row for row in rows if row["op"] != "barrier" and not row["cause_detail"].endswith("set-up")]
-        assert tally(moves, "op", "phase", "cause_detail") == expected
+        assert tally(moves, "op", "phase", "cause_detail", "stage", "microbatch") == expected

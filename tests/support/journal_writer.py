@@ -158,11 +158,12 @@ class JournalWriter:
         autograd_node=None,
         cause="user",
         cause_detail=None,
+        numbers=(-1, -1, -1),
     ):
         text = self._string
         frames = self._define(3, _numbers([*map(text, (function, code, *stack))])) if stack else 0
         rest = map(text, (phase, autograd_node, cause, cause_detail))
-        return self._define(4, _numbers([text(module), frames, *rest]))
+        return self._define(4, _numbers([text(module), frames, *rest, *numbers]))
 
     def layout(
         self,

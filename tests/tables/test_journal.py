@@ -24,6 +24,25 @@ def journal_of(folder, calls, rank=0, world_size=1, **options):
     return journal
 
 
+@pytest.mark.parametrize("is_format_1", [False, True])
+def test_buckets_stages_and_microbatches_are_columns(tmp_path, is_format_1):
+    details = {
+        "bucket 12": (12, -1, -1),
+        "stage 0, microbatch 5, backward": (-1, 0, 5),
+        "stage 3, set-up": (-1, 3, -1),
+        "rebuild buckets": (-1, -1, -1),
+        None: (-1, -1, -1),
+    }
+    with JournalWriter(tmp_path, 0, 1) as journal:
+        site = journal.site("send", group=journal.group("0", [0]))
+        for detail, numbers in details.items():
+            context = journal.context(cause_detail=detail, numbers=() if is_format_1 else numbers)
+            journal.collective(site=site, context=context, issue_ns=T0 + 20)
+    assert read(tmp_path).collectives.select("bucket", "stage", "microbatch").rows() == [
+        tuple(None if number < 0 else number for number in numbers) for numbers in details.values()
+    ]
+
+
 def test_a_collective_keeps_every_field(tmp_path):
     with JournalWriter(tmp_path, 2, 4) as journal:
         group = journal.group("7", [0, 2], description="mesh_tp", backend="nccl", backend_seq=5)

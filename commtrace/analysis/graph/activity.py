@@ -22,11 +22,7 @@ _COLUMNS = {
     "abandoned": pl.col("_abandoned").fill_null(False),
     "is_send": is_op("send"),
     "is_bucket": _IS_BUCKET & ~_ON_DEVICE & ~IS_BOUNDED,
-    "bucket": pl.when(_IS_BUCKET)
-    .then("cause_detail")
-    .cast(pl.String)
-    .str.extract(r"bucket (\d{1,9})")
-    .cast(pl.Int64),
+    "bucket": pl.col("bucket"),
 }
 
 

@@ -60,7 +60,8 @@ def _judge_hook(stack: Stack, refinements: Refinements) -> Verdict | None:
             if isinstance(bucket, dist.GradBucket):
                 while codes:
                     _note_callbacks(codes.pop())
-                return refinements.get(cause="ddp", detail=f"bucket {bucket.index()}", phase="backward")
+                index = bucket.index()
+                return refinements.get(cause="ddp", detail=f"bucket {index}", bucket=index, phase="backward")
         return unnumbered
 
     probes = [frame.probe("bucket") for frame in holders]

@@ -23,7 +23,7 @@ _STAGE_METHODS = {
 }
 _PIPELINING = "distributed/pipelining/"
 
-_labels: WeakIdMap[Any, tuple[str, str]] = WeakIdMap()
+_labels: WeakIdMap[Any, tuple[int, int, str]] = WeakIdMap()
 
 
 def follow_pipelines(patches: Patches) -> None:
@@ -39,10 +39,9 @@ def _labelling(method: Callable[..., Any], phase: str) -> Callable[..., Any]:
     @functools.wraps(method)
     def make_and_label(stage: Any, *arguments: Any, **keywords: Any) -> Any:
         operations = method(stage, *arguments, **keywords)
-        microbatch = next(iter((*arguments, *keywords.values())), None)
-        label = (f"stage {stage.stage_index}, microbatch {microbatch}, {phase}", phase)
+        microbatch = next(iter((*arguments, *keywords.values())), -1)
         for operation in operations:
-            _labels.set(operation, label)
+            _labels.set(operation, (stage.stage_index, microbatch, phase))
         return operations
 
     return make_and_label
@@ -56,7 +55,7 @@ def judge_pipeline(stack: Stack, refinements: Refinements) -> Verdict | None:
         # By itself, a stage exchanges only the shapes of what it will send.
         def refine_set_up(stage: Any) -> Any:
             index = getattr(stage, "stage_index", None)
-            return None if index is None else refinements.get(detail=f"stage {index}, set-up")
+            return None if index is None else refinements.get(detail=f"stage {index}, set-up", stage=index)
 
         return Verdict("pipeline", "set-up", refine_set_up, [stage_frame.probe("self")])
     if frames.find(_PIPELINING, "_initialize_stage", "_initialize_stages"):
@@ -65,7 +64,9 @@ def judge_pipeline(stack: Stack, refinements: Refinements) -> Verdict | None:
     def refine(*candidates: Any) -> Any:
         for operation in candidates:
             if isinstance(operation, dist.P2POp) and (label := _labels.get(operation)):
-                return refinements.get(detail=label[0], phase=label[1])
+                stage, microbatch, phase = label
+                detail = f"stage {stage}, microbatch {microbatch}, {phase}"
+                return refinements.get(detail=detail, stage=stage, microbatch=microbatch, phase=phase)
         return None
 
     probes = [frame.probe(name) for frame in frames for name in ("p2p_op", "p") if frame.has(name)]

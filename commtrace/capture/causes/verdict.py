@@ -75,11 +75,15 @@ class Refinements:
         *,
         cause: str | None = None,
         detail: str | None = None,
+        bucket: int = -1,
+        stage: int = -1,
+        microbatch: int = -1,
         phase: str | None = None,
         path: str | None = None,
         module: Any = None,
         mesh: Any = None,
     ) -> Any:
+        """`detail` must name each of the three numbers that is given."""
         address = 0 if module is None else id(module)
         dimensions = None if mesh is None else self._dimensions_of(mesh)
         key = (cause, detail, phase, path, address, dimensions)
@@ -91,6 +95,9 @@ class Refinements:
             made = self._made[key] = extension.Refinement(
                 cause=text(cause),
                 detail=text(detail),
+                bucket=bucket,
+                stage=stage,
+                microbatch=microbatch,
                 phase=text(phase),
                 module=text(path),
                 module_object=address,

@@ -1,5 +1,6 @@
 """Merges the definitions of all journals, whose ids are their own, into one numbering for the run."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,8 +23,11 @@ def _columns(table: pl.Schema, names: str) -> dict[str, Any]:
 
 
 _CONTEXT = _columns(
-    schema.COLLECTIVES, "module phase autograd_node cause cause_detail _function _code source stack"
+    schema.COLLECTIVES,
+    "module phase autograd_node cause cause_detail bucket stage microbatch _function _code source stack",
 )
+# Format 1 has these three numbers only in the text of a cause's detail.
+_NUMBERS_IN_FORMAT_1 = re.compile(r"bucket (\d{1,9})$|stage (\d{1,9}), (?:microbatch (\d{1,9}),)?")
 _SITE = _columns(schema.COLLECTIVES, "operator op group mesh_dim dtype reduce_op is_async device")
 _LAYOUT = _columns(schema.REDISTRIBUTIONS, "src dst kind aten_op arg_index dtype mesh mesh_shape")
 _NO_STACK = (None, None, None, None)
@@ -87,9 +91,9 @@ class Definitions:
             stacks[key] = (text(function), text(code), *where)
 
         contexts = {}
-        for key, (module, stack, phase, node, cause, detail, *_) in _rows(values, Definition.CONTEXT, 6):
+        for key, (module, stack, phase, node, cause, detail, *rest) in _rows(values, Definition.CONTEXT, 6):
             context = (text(module), text(phase), text(node), text(cause) or "unknown", text(detail))
-            contexts[key] = self._contexts[context + stacks.get(stack, _NO_STACK)]
+            contexts[key] = self._contexts[context + _numbers(rest, text(detail)) + stacks.get(stack, _NO_STACK)]
 
         sites = {}
         for key, row in _rows(values, Definition.SITE, 9):
@@ -155,6 +159,14 @@ class Definitions:
 
     def layouts(self) -> pl.DataFrame:
         return _table([(*row[:-1], row[-1] and list(row[-1])) for row in self._layouts], _LAYOUT)
+
+
+def _numbers(stored: list[int], detail: str | None) -> tuple[int | None, ...]:
+    """A context's bucket, stage and microbatch."""
+    if len(stored) >= 3:
+        return tuple(number if 0 <= number < 1 << 31 else None for number in stored[:3])
+    found = _NUMBERS_IN_FORMAT_1.match(detail or "")
+    return tuple(int(digits) if digits else None for digits in (found.groups() if found else ("",) * 3))
 
 
 def _rows(values: Values, kind: Definition, least: int) -> Iterator[tuple[int, list[int]]]:
