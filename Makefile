@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Empty means: the torch that $(PYTHON) already has, or else 2.13.0.
 TORCH ?=
-MATRIX = 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
+# Pairs of torch and Python that between them touch each supported release of both.
+MATRIX ?= 2.11.0-3.10 2.12.1-3.12 2.13.0-3.11 2.14.1-3.11 2.15.0-3.13 2.16.0-3.14
 
 RUN = $(VENV)/bin/python
 PIP = $(RUN) -m pip install --quiet --disable-pip-version-check
@@ -27,7 +28,10 @@ test-gpu: $(VENV)/has-test-gpu
 	$(RUN) -m pytest tests/gpu
 
 test-matrix:
-	for version in $(MATRIX); do $(MAKE) test TORCH=$$version VENV=.venv-$$version || exit; done
+	for pair in $(MATRIX); do \
+	  $(MAKE) test TORCH=$${pair%-*} PYTHON=python$${pair#*-} VENV=.venv-$$pair || failed="$$failed $$pair"; \
+	done; \
+	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
 lint: $(VENV)/has-lint
 	$(RUN) -m ruff check .

@@ -1,16 +1,13 @@
-"""The work that the overhead benchmarks time, on the fake backend."""
+"""The calls that the overhead benchmarks time, on the fake backend."""
 
 import importlib.util
-import runpy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import loss_parallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 WORLD_SIZE = 8
@@ -47,24 +44,3 @@ def standard_calls() -> Iterator[dict[str, Callable[[], object]]]:
             tp = mesh.get_group()
             calls["spmd_types, S(0) to R"] = lambda: spmd.redistribute(plain, tp, src=spmd.S(0), dst=spmd.R)
         yield calls
-
-
-@contextmanager
-def training_step() -> Iterator[Callable[[], None]]:
-    """One step of examples/workloads/tp_sp.py."""
-    workload = runpy.run_path(str(Path(__file__).parents[1] / "examples/workloads/_model.py"))
-    with fake_world(2):
-        mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
-        model = workload["apply_tp"](workload["LM"](), mesh, shard_logits=True)
-        # The fake backend returns no real sums, so learning from them would drift.
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0)
-        words, targets = workload["batch"](0)
-
-        def step() -> None:
-            logits = model(words)
-            with loss_parallel():
-                torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten()).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        yield step

@@ -7,6 +7,7 @@ commtrace runs as it does by default: the journal on disk, with module, phase an
 
 import argparse
 import gc
+import json
 import os
 import resource
 import statistics
@@ -14,14 +15,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from _calls import fake_world, standard_calls, training_step
+from _calls import fake_world, standard_calls
+from _steps import STEPS
 from _timing import ROUNDS, Variant, median_microseconds, nanoseconds_a_call, sample_microseconds
 from rich.console import Console
 from rich.table import Column, Table
@@ -40,6 +44,8 @@ FINE_ROUNDS = 5
 # The journal grows by 372 redistributions at a time. Shorter rounds would leave that cost out of the median.
 CALLS_A_ROUND = 380
 STEPS_A_ROUND = 6
+PROCESSES = 3
+RATIOS = ("Ratio", "Noise", "First step")
 # Each call, and one that never reaches the tracer's kernels.
 IDLE = {"dist.all_reduce": "t + t", "redistribute, S(0) to R": "DTensor add, no communication"}
 
@@ -50,54 +56,99 @@ def traced() -> Iterator[Path]:
         yield Path(folder)
 
 
+@contextmanager
+def traced_without_mapping() -> Iterator[None]:
+    """As on a network file system."""
+    with mock.patch.dict(os.environ, COMMTRACE_MMAP="0"), traced():
+        yield
+
+
 def show(title: str, headings: list[str], rows: list[list[str]]) -> None:
     table = Table(
         headings[0], *(Column(name, justify="right") for name in headings[1:]), title=title, box=None
     )
     for row in rows:
         table.add_row(*row)
-    Console(width=120).print(table)
+    Console(width=140).print(table)
 
 
-def compare(
-    calls: Mapping[str, Callable[[], object]],
+def measure(
+    call: Callable[[], object],
     rounds: int,
     repeats: int = CALLS_A_ROUND,
     peer_repeats: int | None = None,
     peers: Sequence[str] = tuple(PEERS),
-) -> None:
-    rows = []
-    for name, call in calls.items():
-        # Untraced twice: the second shows how far from 1 the method's own noise is.
-        variants = {"plain": nullcontext, "ours": traced, "again": nullcontext}
-        fine = sample_microseconds(call, variants, FINE_ROUNDS * rounds, repeats)
-        pairs = {key: list(zip(fine[key], fine["plain"], strict=True)) for key in ("ours", "again")}
-        ratio = {key: statistics.median(time / plain for time, plain in pair) for key, pair in pairs.items()}
-        added = statistics.median(time - plain for time, plain in pairs["ours"])
-        variants = {"plain": nullcontext, **{peer: PEERS[peer] for peer in peers}}
-        coarse = sample_microseconds(call, variants, rounds, peer_repeats)
-        theirs = [statistics.median(coarse[peer]) - statistics.median(coarse["plain"]) for peer in peers]
-        cells = [f"{statistics.median(fine['plain']):,.1f}", f"{ratio['ours']:.3f}", f"{ratio['again']:.3f}"]
-        rows.append([name, *cells, f"{added:,.2f}", *(f"{peer:,.1f}" for peer in theirs)])
-    show("Microseconds added to a call", ["Call", "Untraced", "Ratio", "Noise", "commtrace", *peers], rows)
+    ours: Variant = traced,
+) -> dict[str, float]:
+    # Untraced twice: the second shows how far from 1 the method's own noise is.
+    variants = {"plain": nullcontext, "ours": ours, "again": nullcontext}
+    fine = sample_microseconds(call, variants, FINE_ROUNDS * rounds, repeats)
+    pairs = {key: list(zip(fine[key], fine["plain"], strict=True)) for key in ("ours", "again")}
+    ratio = {key: statistics.median(time / plain for time, plain in pair) for key, pair in pairs.items()}
+    variants = {"plain": nullcontext, **{peer: PEERS[peer] for peer in peers}}
+    coarse = median_microseconds(call, variants, rounds, peer_repeats)
+    return {
+        "Untraced": statistics.median(fine["plain"]),
+        "Ratio": ratio["ours"],
+        "Noise": ratio["again"],
+        "commtrace": statistics.median(time - plain for time, plain in pairs["ours"]),
+        **{peer: coarse[peer] - coarse["plain"] for peer in peers},
+    }
 
 
-def calls(rounds: int) -> None:
-    with standard_calls() as standard:
-        compare(standard, rounds)
-
-
-def step(rounds: int) -> None:
-    with training_step() as train:
-        # CommDebugMode raises in a second step, so the peers get one a round.
-        compare({"tp_sp.py step": train}, rounds // 2 + 1, repeats=STEPS_A_ROUND, peer_repeats=1)
-        first = median_microseconds(train, {"plain": nullcontext, "ours": traced}, rounds, repeats=1)
-    print(f"A trace's first step takes {first['ours'] / first['plain']:.2f} times an untraced one.")
+def report(name: str, figures: dict[str, float]) -> None:
+    print(json.dumps([name, figures]))
 
 
 def in_fresh_process(part: str, rounds: int, **environment: str) -> subprocess.Popen[str]:
     command = [sys.executable, __file__, part, f"--rounds={rounds}"]
     return subprocess.Popen(command, env={**os.environ, **environment}, stdout=subprocess.PIPE, text=True)
+
+
+def across_processes(part: str, rounds: int, environments: Sequence[Mapping[str, str]] = ({},)) -> None:
+    """Where a process's code and data happen to lie moves its ratio by more than the noise within it."""
+    samples = defaultdict(list)
+    for environment in list(environments) * PROCESSES:
+        for line in in_fresh_process(part, rounds, **environment).communicate()[0].splitlines():
+            name, figures = json.loads(line)
+            samples[name].append(figures)
+    columns = list(dict.fromkeys(key for runs in samples.values() for key in runs[0]))
+    rows = []
+    for name, runs in samples.items():
+        medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        cells = [
+            f"{medians[key]:,.{3 if key in RATIOS else 1}f}" if key in medians else "" for key in columns
+        ]
+        ratios = sorted(run["Ratio"] for run in runs)
+        rows.append([name, f"{ratios[0]:.3f}-{ratios[-1]:.3f}", *cells])
+    show(f"Microseconds added; medians of {PROCESSES} processes", ["Call", "Range", *columns], rows)
+
+
+def _calls_process(rounds: int) -> None:
+    with standard_calls() as standard:
+        for name, call in standard.items():
+            report(name, measure(call, rounds))
+        unmapped = measure(standard["dist.all_reduce"], rounds, ours=traced_without_mapping)
+        report("dist.all_reduce, not mapped", unmapped)
+
+
+def calls(rounds: int) -> None:
+    across_processes("_calls_process", rounds)
+
+
+def _step_process(rounds: int) -> None:
+    name = os.environ["STEP"]
+    with STEPS[name]() as train:
+        # Compiling and other set-up are traced, as in a real job, and not timed.
+        with traced():
+            train()
+        figures = measure(train, rounds // 2 + 1, STEPS_A_ROUND, peer_repeats=1, peers=["torch.profiler"])
+        first = median_microseconds(train, {"plain": nullcontext, "ours": traced}, rounds // 4 + 1, repeats=1)
+    report(name, {**figures, "First step": first["ours"] / first["plain"]})
+
+
+def step(rounds: int) -> None:
+    across_processes("_step_process", rounds, [{"STEP": name} for name in STEPS])
 
 
 def _gloo_rank(rounds: int) -> None:
@@ -134,17 +185,22 @@ def gloo(rounds: int) -> None:
     show("Microseconds of CPU added on Gloo", ["Call", "Untraced", "commtrace", "Flight Recorder"], [row])
 
 
-def nccl(rounds: int) -> None:
+def _nccl_process(rounds: int) -> None:
     """The calling thread's time on one rank, whose collectives only copy."""
-    if not torch.cuda.is_available():
-        print("There is no GPU, so NCCL is not measured.")
-        return
     dist.init_process_group("nccl", rank=0, world_size=1, store=dist.HashStore(), device_id=0)
     tensor, output = torch.ones(64, device="cuda"), torch.empty(64, device="cuda")
     gather = partial(dist.all_gather_into_tensor, output, tensor)
     calls = {"NCCL all-gather": gather, "NCCL all-gather and wait()": lambda: gather(async_op=True).wait()}
-    compare(calls, rounds, peers=["torch.profiler"])
+    for name, call in calls.items():
+        report(name, measure(call, rounds, peers=["torch.profiler"]))
     dist.destroy_process_group()
+
+
+def nccl(rounds: int) -> None:
+    if torch.cuda.is_available():
+        across_processes("_nccl_process", rounds)
+    else:
+        print("There is no GPU, so NCCL is not measured.")
 
 
 def _idle_process(rounds: int) -> None:
@@ -191,7 +247,8 @@ def size(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (calls, step, gloo, nccl, idle, size, _gloo_rank, _idle_process)}
+    children = (_calls_process, _step_process, _gloo_rank, _nccl_process, _idle_process)
+    parts = {part.__name__: part for part in (calls, step, gloo, nccl, idle, size, *children)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=[name for name in parts if not name.startswith("_")])
     parser.add_argument("--rounds", type=int, default=ROUNDS)
