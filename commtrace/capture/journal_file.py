@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from commtrace._version import __version__
@@ -13,7 +14,7 @@ from commtrace.capture.context.user_code import library_roots, package_roots
 
 _PROCESS_FIELD_SIZE = 3072
 
-_opened: collections.Counter[tuple[int, Path]] = collections.Counter()
+_opened: collections.Counter[tuple[int, Path, bool]] = collections.Counter()
 
 
 def create_journal(folder: Path, rank: int | None) -> tuple[Path, int]:
@@ -38,8 +39,11 @@ def rename_for_rank(path: Path, rank: int) -> Path:
         return path
 
 
-def describe_process(folder: Path, torch_version: str) -> str:
+def describe_process(folder: Path, torch_version: str, labels: Mapping[str, object]) -> str:
     """What a reader needs to tell this run from others in the folder, since ranks never agree on a name."""
+    # A command's journals are counted apart from those of the job's own traces, which ranks may sit out.
+    series = os.getpid(), folder, bool(labels)
+    parent = None if labels.get("is_root") else labels.get("command")
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     job = [os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
@@ -51,12 +55,13 @@ def describe_process(folder: Path, torch_version: str) -> str:
         "clock": _clock_name(),
         "job": ":".join(job)[:300] if any(job) else "",
         # torchrun makes a folder for each launch, and within it one for each attempt and rank.
-        "launcher": _short_hash(error_file.rsplit("/", 3)[0]) if error_file else None,
+        "launcher": _short_hash(error_file.rsplit("/", 3)[0]) if error_file else parent,
         "attempt": int(attempt) if attempt.isdecimal() else 0,
-        "ordinal": _opened[os.getpid(), folder],
+        "ordinal": _opened[series],
         "process_start_ns": time.time_ns() - _process_age_ns(),
+        **labels,
     }
-    _opened[os.getpid(), folder] += 1
+    _opened[series] += 1
     whole = json.dumps({**process, "library_roots": library_roots(), "package_roots": package_roots()})
     return whole if len(whole) < _PROCESS_FIELD_SIZE else json.dumps(process)
 

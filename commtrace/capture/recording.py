@@ -9,6 +9,7 @@ import tempfile
 import threading
 import traceback
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -66,7 +67,10 @@ class Recording:
         max_size: int | str | None,
         stall_after: float | None,
         observer: Observer | None,
+        labels: Mapping[str, object] | None = None,
     ) -> None:
+        """A command's trace has `labels`, which go into the header. The command also ends it."""
+        self.labels = labels or {}
         self._folder = None if folder is None else Path(folder).absolute()
         self._max_size = parse_size(max_size)
         self._stall_after = check_stall_after(stall_after)
@@ -74,6 +78,7 @@ class Recording:
         self._path: Path | None = None
         self._native: extension.Recording | None = None
         self._rank_is_certain = False
+        self._expected: tuple[object, object] = None, None
 
     @property
     def active(self) -> bool:
@@ -139,12 +144,17 @@ class Recording:
         if native := self._native:
             native.flush()
 
+    def expect_rank(self, rank_and_world_size: tuple[object, object]) -> None:
+        """Takes what the job has asked to join as, where it gave them."""
+        self._expected = rank_and_world_size
+        self.learn_rank()
+
     def learn_rank(self) -> None:
-        """Until there is a process group, the launcher's variables are the best guess."""
+        """Until there is a process group, the job's request or the launcher's variables are a guess."""
         if self._rank_is_certain or self._native is None:
             return
         self._rank_is_certain = dist.is_initialized()
-        if identity := _identity():
+        if identity := _identity(self._expected):
             self._native.set_rank(*identity)
             self._path = journal_file.rename_for_rank(self.path, identity[0])
 
@@ -152,11 +162,11 @@ class Recording:
         self._native = None
 
     def _open(self, capture: _Capture) -> None:
-        identity = _identity()
+        identity = _identity(self._expected)
         self._path = None
         try:
             folder = self._folder or self._temporary_folder()
-            process = journal_file.describe_process(folder, torch.__version__)
+            process = journal_file.describe_process(folder, torch.__version__, self.labels)
             path, descriptor = journal_file.create_journal(folder, identity[0] if identity else None)
         except OSError as error:
             refuse_unless_full(self._folder or error.filename, error)
@@ -205,11 +215,14 @@ def step() -> None:
         capture.describer.session.step()
 
 
-def _identity() -> tuple[int, int] | None:
+def _identity(expected: tuple[object, object]) -> tuple[int, int] | None:
     """The global rank and the world size."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    rank, world_size = (
+        str(given) if isinstance(given, int) and given >= 0 else os.environ.get(name, "")
+        for given, name in zip(expected, ("RANK", "WORLD_SIZE"), strict=True)
+    )
     known = rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size) < 1 << 31
     return (int(rank), int(world_size)) if known else None
 
@@ -238,13 +251,14 @@ def _remove_folder(folder: Path, _: object = None) -> None:
 @atexit.register
 def _stop_all() -> None:
     for recording in list(_capture.recordings) if _capture else ():
-        recording.stop()
+        if not recording.labels:
+            recording.stop()
     for folder in list(_temporary_folders):
         _remove_folder(folder)
 
 
 def _leave_to_parent() -> None:
-    """A forked worker is not traced. The native side has already let go of the journals."""
+    """A forked worker leaves its parent's traces. The native side has already let go of the journals."""
     global _capture, _lock
     _lock = threading.RLock()
     if _capture is not None:

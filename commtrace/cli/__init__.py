@@ -9,11 +9,13 @@ from types import ModuleType
 
 from commtrace._version import __version__
 from commtrace.cli._failures import report_failure, wants_traceback
+from commtrace.cli._launch import with_command_first
 from commtrace.cli._supervisor import supervise
 
 # Only the chosen command is imported: `run` must load no Polars, and `report` no torch.
 _COMMANDS = {
     "run": "trace a script or a module",
+    "exec": "trace every rank that a launcher or any other command starts",
     "report": "summarise a run",
     "export": "write a run for Perfetto or Chrome, or as tables",
     "view": "open a run in Perfetto",
@@ -24,11 +26,11 @@ _COMMANDS = {
     "build": "compile the native tracer for the installed torch",
 }
 # These use torch or start ranks, whose native messages and signals a supervisor would get in the way of.
-_UNSUPERVISED = ("run", "bench", "demo", "build")
+_UNSUPERVISED = ("run", "exec", "bench", "demo", "build")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = with_command_first(list(sys.argv[1:] if argv is None else argv))
     name = words[0] if words else None
     # A caller that passes the words, or has loaded Polars and its threads, is not a process to fork.
     is_fresh_process = argv is None and "polars" not in sys.modules

@@ -1,8 +1,19 @@
-"""Starts the ranks of a command on this host, through torchrun."""
+"""Works with launchers: starts a command's ranks through torchrun, and takes what others insert."""
 
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
+
+LOCAL_RANK_FLAGS = ("--local_rank", "--local-rank")
+
+
+def with_command_first(words: list[str]) -> list[str]:
+    """DeepSpeed and torch.distributed.launch put the local rank before all arguments, even before `run`."""
+    flag, has_value, _ = words[0].partition("=") if words else ("", "", "")
+    count = 1 if has_value else 2
+    if flag in LOCAL_RANK_FLAGS and words[count : count + 1] == ["run"]:
+        return ["run", *words[:count], *words[count + 1 :]]
+    return words
 
 
 def add_process_count(parser: argparse.ArgumentParser) -> None:

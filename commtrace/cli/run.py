@@ -1,4 +1,4 @@
-"""Runs a script or a module as Python would, traced from its import of torch to its exit."""
+"""Runs a script or a module as Python would, traced from its import of torch, and follows its children."""
 
 import argparse
 import atexit
@@ -7,27 +7,23 @@ import importlib.util
 import os
 import pkgutil
 import runpy
-import shlex
 import sys
-import tempfile
-from pathlib import Path
 from types import ModuleType
 
-from commtrace.api import Tracer
 from commtrace.capture.compat.imports import ImportWatcher
 from commtrace.capture.fake_world import check_fake_world, enter_fake_world
-from commtrace.capture.limits import check_stall_after, parse_size, refuse_unless_full
+from commtrace.capture.following.command import Command
 from commtrace.capture.native.build import ensure_built
+from commtrace.cli import _tracing
 from commtrace.cli._failures import describe
-from commtrace.cli._launch import add_process_count, options_for_ranks, torchrun_command
+from commtrace.cli._following import follow, pass_on
+from commtrace.cli._launch import LOCAL_RANK_FLAGS, add_process_count, options_for_ranks, torchrun_command
 from commtrace.errors import CommtraceError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "commtrace run [options] (SCRIPT | -m MODULE) [ARGS ...]"
-    parser.add_argument(
-        "-o", "--output", default="runs", metavar="DIR", help="the run's folder (default: runs)"
-    )
+    _tracing.add_trace_options(parser)
     add_process_count(parser)
     parser.add_argument(
         "--fake-world-size",
@@ -35,20 +31,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="run one process as rank 0 of N on torch's fake backend, which moves no data",
     )
-    parser.add_argument(
-        "--max-size", metavar="SIZE", help="drop a rank's oldest records beyond this (default: 1GiB)"
-    )
-    parser.add_argument(
-        "--stall-after",
-        type=float,
-        metavar="SECONDS",
-        help="save a rank's Python stacks after so long without progress (default: 60; 0 for never)",
-    )
-    parser.add_argument(
-        "--log-dispatch",
-        action="store_true",
-        help="print a line on entering and leaving each DTensor operator",
-    )
+    for spelling in LOCAL_RANK_FLAGS:
+        parser.add_argument(
+            spelling, dest="local_rank", type=f"{spelling}={{}}".format, help=argparse.SUPPRESS
+        )
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments"
     )
@@ -61,76 +47,67 @@ def execute(arguments: argparse.Namespace) -> int:
     words = words[1:] if words[:1] == ["--"] else words
     is_module = arguments.module is not None
     _check_program(words, is_module)
-    parse_size(arguments.max_size)
-    check_stall_after(arguments.stall_after)
+    if arguments.local_rank is not None:
+        # Where the launcher would have put it without commtrace.
+        words.insert(1, arguments.local_rank)
     if arguments.fake_world_size is not None:
         check_fake_world(arguments.fake_world_size, arguments.nproc_per_node)
-    _check_writable(Path(arguments.output))
+    command = _tracing.command_of(arguments)
     ensure_built()
     if arguments.fake_world_size is not None:
         enter_fake_world(arguments.fake_world_size)
     if arguments.nproc_per_node is not None:
-        options = options_for_ranks(arguments, "module", "script")
-        command = torchrun_command(arguments.nproc_per_node, ["run", *options, *["-m"] * is_module, *words])
-        os.execv(command[0], command)
-    return _TracedJob(arguments).run(words, is_module)
+        options = options_for_ranks(arguments, "module", "script", "local_rank")
+        torchrun = torchrun_command(arguments.nproc_per_node, ["run", *options, *["-m"] * is_module, *words])
+        os.execv(torchrun[0], torchrun)
+    return _TracedJob(command, arguments.output).run(words, is_module)
 
 
 class _TracedJob:
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self._arguments = arguments
-        self._folder = Path(arguments.output).absolute()
-        self._tracer: Tracer | None = None
-        self._pid = os.getpid()
+    def __init__(self, command: Command, output: str) -> None:
+        self._output = output
+        is_root = _tracing.is_outermost(command)
+        self._speaks = is_root and _tracing.is_first_task()
+        self._is_one_of_many = "TORCHELASTIC_RUN_ID" in os.environ
+        self._failed = False
+        # Exit handlers run in reverse: the job's, then the trace's, then this one.
+        atexit.register(self._conclude)
+        self._trace = follow(command, is_root=is_root)
+        pass_on(command)
 
     def run(self, words: list[str], is_module: bool) -> int:
-        # Before the job registers its own handlers, which may communicate, so that it runs after them.
-        atexit.register(self._finish)
-        ImportWatcher("torch", self._start)
+        pid = os.getpid()
+        # A forked child that imports torch waits for a process group, as any other child does.
+        ImportWatcher("torch", lambda _: self._trace.start() if os.getpid() == pid else None)
         try:
             _run_program(words, is_module)
         except BaseException as error:
             if not isinstance(error, SystemExit) or error.code:
+                self._failed = True
                 try:
-                    self._finish(error)
+                    self._trace.stop(error)
                 except Exception as fault:  # ours, which must not take the place of the job's
-                    print(f"commtrace: warning: {describe(fault)}", file=sys.stderr)
+                    _tracing.say(f"warning: {describe(fault)}")
             if not isinstance(error, Exception):
                 raise
             _report_as_python_would(error)
             return 1
         return 0
 
-    def _start(self, torch: ModuleType) -> None:
-        if os.getpid() != self._pid:
+    def _conclude(self) -> None:
+        if not (self._speaks and self._trace.is_root):
             return
-        try:
-            self._tracer = Tracer(
-                self._folder, self._arguments.max_size, self._arguments.stall_after
-            ).__enter__()
-            if self._arguments.log_dispatch:
-                from commtrace.debug.dispatch_log import print_until_exit
-
-                print_until_exit()
-        except CommtraceError as error:
-            print(f"commtrace: warning: the job goes on untraced: {error}", file=sys.stderr)
-
-    def _finish(self, error: BaseException | None = None) -> None:
-        atexit.unregister(self._finish)
-        if os.getpid() != self._pid:
-            return
-        if self._tracer is not None:
-            self._tracer.__exit__(None, error, None)
-        if os.environ.get("RANK", "0") != "0":
-            return
-        if self._tracer is not None:
-            command = "report" if error is None else "diagnose"
-            print(
-                f"commtrace: next, run: commtrace {command} {shlex.quote(self._arguments.output)}",
-                file=sys.stderr,
+        has_torch = "torch" in sys.modules
+        if self._is_one_of_many and has_torch:
+            # Its peers may still be at work, and their journals can be many.
+            _tracing.suggest_next(self._output, failed=self._failed)
+        elif not _tracing.conclude(self._trace.command, self._output, failed=self._failed) and not (
+            has_torch or self._failed
+        ):
+            _tracing.say(
+                "nothing was traced, since the job did not import torch, "
+                "and no process that commtrace could follow joined a process group"
             )
-        elif error is None and "torch" not in sys.modules:
-            print("commtrace: nothing was traced, since the job did not import torch", file=sys.stderr)
 
 
 def _check_program(words: list[str], is_module: bool) -> None:
@@ -145,14 +122,6 @@ def _check_program(words: list[str], is_module: bool) -> None:
     package = words[0].partition(".")[0]
     if not package or importlib.util.find_spec(package) is None:
         raise CommtraceError(f"cannot run {words[0]}: no module named {package!r}")
-
-
-def _check_writable(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        refuse_unless_full(folder, error)
 
 
 def _set_import_root(folder: str) -> None:

@@ -46,7 +46,7 @@ def read(
 
 def _hint(folder: Path) -> str:
     if not os.listdir(folder):
-        return ": it is empty"
+        return ": it is empty, so no traced process has joined a process group"
     found = chain.from_iterable(folder.glob(f"*/*{ending}") for ending in (layout.SUFFIX, ".trace.json*"))
     return next((f"; did you mean {file.parent}?" for file in found), "")
 

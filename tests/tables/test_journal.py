@@ -266,6 +266,8 @@ def test_notes_name_missing_stopped_and_unclosed_ranks(tmp_path):
         journal.close()
     assert read(tmp_path).notes == (
         "The run had 8 ranks, but there is no journal of ranks 1-3, 7.",
+        "`trace()` records only its own process, and `commtrace exec` every rank. "
+        "Journals on other hosts' disks must be copied into this folder.",
         "Tracing stopped early on rank 4, so later calls are missing: disk full.",
         "Tracing never closed on ranks 5-6: the job is still running, or was killed.",
     )

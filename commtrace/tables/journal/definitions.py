@@ -93,7 +93,9 @@ class Definitions:
         contexts = {}
         for key, (module, stack, phase, node, cause, detail, *rest) in _rows(values, Definition.CONTEXT, 6):
             context = (text(module), text(phase), text(node), text(cause) or "unknown", text(detail))
-            contexts[key] = self._contexts[context + _numbers(rest, text(detail)) + stacks.get(stack, _NO_STACK)]
+            contexts[key] = self._contexts[
+                context + _numbers(rest, text(detail)) + stacks.get(stack, _NO_STACK)
+            ]
 
         sites = {}
         for key, row in _rows(values, Definition.SITE, 9):

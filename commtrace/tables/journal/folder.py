@@ -1,16 +1,17 @@
 """Reads the chosen run among some journals, and says what else is there."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from commtrace.errors import CommtraceError
 from commtrace.tables.journal.decode import decode
+from commtrace.tables.journal.gaps import about_absent_ranks, about_no_calls
 from commtrace.tables.journal.header import Header, NewerFormatError, read_header
 from commtrace.tables.journal.notes import MOST_FILES_NAMED
-from commtrace.tables.journal.runs import could_be_confused, split_runs
+from commtrace.tables.journal.runs import could_be_confused, is_idle, main_run, split_runs
 from commtrace.tables.schema import Tables
-from commtrace.tables.text import clean, counted, name_absent_ranks, name_ranks
+from commtrace.tables.text import clean, counted, name_ranks
 
 
 def read_journals(
@@ -32,30 +33,33 @@ def read_journals(
     if not headers:
         raise errors[0]
 
-    # A launcher that was traced joins no group and records nothing.
-    idle = {header for header in headers if header.rank < 0 and not any(header.written.values())}
-    runs = split_runs([header for header in headers if header not in idle] or headers)
+    runs = split_runs(headers)
     if run is not None and not -len(runs) <= run < len(runs):
         choices = "0" if len(runs) == 1 else f"0 to {len(runs) - 1}"
         raise CommtraceError(
             f"{path} holds {counted(len(runs), 'run')}, so --run must be {choices}, not {run}"
         )
-    index = (-1 if run is None else run) % len(runs)
+    index = main_run(runs) if run is None else run % len(runs)
     tables, more_errors = decode(runs[index], columns, progress)
 
     notes = list(_about_other_runs(path, runs, index))
-    if run is None and _began_later(idle, runs[-1]):
+    if run is None and _began_later(filter(is_idle, headers), runs[-1]):
         notes.append("A later process was traced too, but it joined no process group and recorded nothing.")
-    if files != [path] and (absent := name_absent_ranks(tables.ranks["rank"], tables.world_size or 0)):
-        if _is_simulated(runs[index], tables):
-            notes.append(
-                f"This is {name_ranks(tables.ranks['rank'])} of a fake world of {tables.world_size:,}."
-            )
-        else:
-            notes.append(f"The run had {tables.world_size:,} ranks, but there is no journal of {absent}.")
+    if files != [path]:
+        notes += _about_gaps(runs[index], tables, has_skipped=bool(errors or more_errors))
     errors += more_errors
     notes += _about_skipped_files(errors)
     return replace(tables, notes=(*map(clean, notes), *tables.notes), skipped_journals=len(errors))
+
+
+def _about_gaps(run: list[Header], tables: Tables, *, has_skipped: bool) -> list[str]:
+    ranks = set(tables.ranks["rank"])
+    if _is_simulated(run, tables):
+        is_whole = len(ranks) == tables.world_size
+        return [] if is_whole else [f"This is {name_ranks(ranks)} of a fake world of {tables.world_size:,}."]
+    absent = list(about_absent_ranks([header for header in run if max(header.rank, 0) in ranks]))
+    # A file that was skipped is the likelier reason, and has a note of its own.
+    return [*absent[: 1 if has_skipped else None], *about_no_calls(run)]
 
 
 def _is_simulated(run: list[Header], tables: Tables) -> bool:
@@ -79,7 +83,7 @@ def _about_other_runs(path: Path, runs: list[list[Header]], index: int) -> Itera
         yield f"This run is an elastic restart: {counted(attempt, 'attempt')} came before it."
 
 
-def _began_later(headers: set[Header], run: list[Header]) -> bool:
+def _began_later(headers: Iterable[Header], run: list[Header]) -> bool:
     ends = {header.clock: header.end_ns for header in sorted(run, key=lambda header: header.end_ns)}
     return any(
         header.process_start_ns > ends.get(header.clock, header.process_start_ns) for header in headers

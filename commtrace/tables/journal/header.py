@@ -42,11 +42,21 @@ class Header:
     clock: str
     job: str
     launcher: str | None
+    command: str | None
+    is_root: bool
     attempt: int
     ordinal: int
     process_start_ns: int
     library_roots: tuple[str, ...]
     package_roots: tuple[str, ...]
+
+    @property
+    def calls(self) -> int:
+        """How many records of communication were written."""
+        return sum(count for stream, count in self.written.items() if stream != Stream.STEPS)
+
+    def overlaps(self, other: "Header") -> bool:
+        return self.clock == other.clock and self.start_ns <= other.end_ns and other.start_ns <= self.end_ns
 
     def is_users(self, file: str) -> bool:
         """Whether `file` is the user's code, not a library's."""
@@ -114,6 +124,8 @@ def parse_header(path: Path, data: bytes) -> Header:
         clock=_string(process.get("clock")) or f"unnamed clock of {path.name}",
         job=_string(process.get("job")) or "",
         launcher=_string(process.get("launcher")),
+        command=_string(process.get("command")),
+        is_root=process.get("is_root") is True,
         attempt=_number(process.get("attempt")) or 0,
         ordinal=_number(process.get("ordinal")) or 0,
         process_start_ns=min(start, process_start - to_unix),

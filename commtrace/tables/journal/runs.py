@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from commtrace.tables.journal.commands import ranks_among
 from commtrace.tables.journal.header import Header
 
 _SECOND = 10**9
@@ -59,18 +60,39 @@ class _Launch:
 
 def split_runs(headers: Iterable[Header]) -> list[list[Header]]:
     """The runs, oldest first, each in rank order."""
+    journals = ranks_among(_without_copies(headers))
     runs: list[tuple[int, list[Header]]] = []
-    for job in _grouped(_without_copies(headers), lambda header: (header.job, header.world_size)):
+    busy = [header for header in journals if not is_idle(header)]
+    for job in _grouped(busy or journals, lambda header: (header.job, header.world_size)):
         clocks = _grouped(sorted(job, key=lambda header: header.rank), lambda header: header.clock)
         launches: list[_Launch] = []
-        for journals in clocks:
-            _pair(launches, _launches(journals), _MAX_SKEW_NS if job[0].job else _LIKELY_SKEW_NS)
+        for on_one in clocks:
+            _pair(launches, _launches(on_one), _MAX_SKEW_NS if job[0].job else _LIKELY_SKEW_NS)
         for launch in launches:
             for run in _traces(launch):
                 # A process's age does not depend on its host's clock.
                 age = run[0].start_ns - run[0].process_start_ns
                 runs.append((launch.began_ns + age, sorted(run, key=lambda header: header.rank)))
     return [run for _, run in sorted(runs, key=lambda timed: (timed[0], timed[1][0].path))]
+
+
+def is_idle(header: Header) -> bool:
+    """A launcher that was traced joins no group and records nothing. It is a run only if it is alone."""
+    return header.rank < 0 and not any(header.written.values())
+
+
+def main_run(runs: list[list[Header]]) -> int:
+    """The index of the latest, or of a busier one that the same command had going at the time.
+
+    Helpers, such as those that save checkpoints, join groups of their own after the ranks have.
+    """
+    latest = {header.command: header for header in runs[-1] if header.command}
+
+    def ran_beside(run: list[Header]) -> bool:
+        return any(header.overlaps(latest[header.command]) for header in run if header.command in latest)
+
+    candidates = [len(runs) - 1, *(index for index, run in enumerate(runs[:-1]) if ran_beside(run))]
+    return max(candidates, key=lambda index: sum(header.calls for header in runs[index]))
 
 
 def could_be_confused(run: list[Header], other: list[Header]) -> bool:
@@ -81,7 +103,7 @@ def could_be_confused(run: list[Header], other: list[Header]) -> bool:
 
     twins = {label(header): header for header in other if header.world_size > 1}
     pairs = ((header, twins[label(header)]) for header in run if label(header) in twins)
-    return any(one.pid != twin.pid and _overlap(one, twin) for one, twin in pairs)
+    return any(one.pid != twin.pid and one.overlaps(twin) for one, twin in pairs)
 
 
 def _grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
@@ -210,7 +232,7 @@ def _traces(launch: _Launch) -> list[list[Header]]:
         # A file is gone, or this rank sat out a trace, which shifts its ordinals. One clock can tell which.
         free = list(runs)
         for header in process:
-            overlapping = [run for run in free if _overlap(run[0], header)]
+            overlapping = [run for run in free if header.overlaps(run[0])]
             if overlapping:
                 run = min(overlapping, key=lambda run: abs(run[0].end_ns - header.end_ns))
             else:
@@ -220,7 +242,3 @@ def _traces(launch: _Launch) -> list[list[Header]]:
             free = [other for other in free if other is not run]
             run.append(header)
     return runs
-
-
-def _overlap(one: Header, other: Header) -> bool:
-    return one.clock == other.clock and one.start_ns <= other.end_ns and other.start_ns <= one.end_ns

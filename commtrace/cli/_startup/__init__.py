@@ -1,0 +1,1 @@
+"""The folder that `run` and `exec` put on the job's PYTHONPATH."""
