@@ -16,6 +16,7 @@ from commtrace.analysis.findings import (
     waited_at_once,
 )
 from commtrace.analysis.findings.rank_trace import Finding, RankTrace, representatives
+from commtrace.analysis.totals.sums import rows_of_rank
 from commtrace.tables.schema import Tables
 
 # A call goes to the first rule that wants it: removing it comes before batching it, or hiding it.
@@ -23,21 +24,23 @@ _RULES = (round_trip, repeated, recomputed, implicit, never_waited, imbalance, s
 
 
 def find_findings(tables: Tables, whole: Tables | None = None) -> list[Finding]:
-    """The findings in joined `tables`, the most time first. They may be some ranks and steps of `whole`."""
+    """The findings in joined `tables`, which may be a part of `whole`: certain ones first, then by time."""
     whole = whole or tables
     if tables.collectives.is_empty():
         return []
     # These two need every rank. The rest is read from a few that stand for the others.
     marks = repeated.survey(whole), imbalance.survey(whole)
-    calls = whole.collectives.with_columns(*marks)
-    ranks, steps = (tables.collectives[name].unique() for name in ("rank", "step"))
+    marked = replace(whole, collectives=whole.collectives.with_columns(*marks))
+    ranks = tables.collectives["rank"].unique()
     signs = [*(pl.col(mark.name).cast(pl.Boolean) for mark in marks), waited_at_once.IS_QUICK]
     largest: dict[Hashable, Finding] = {}
-    for rank in representatives(calls, whole.redistributions, ranks, signs):
-        for finding in _apply_rules(RankTrace.of(replace(whole, collectives=calls), rank, steps)):
+    for rank in representatives(marked.collectives, whole.redistributions, ranks, signs):
+        chosen = rows_of_rank(tables.collectives, rank)["id"]
+        for finding in _apply_rules(RankTrace.of(marked, rank, chosen)):
             key = finding.kind, finding.source, finding.variant
-            largest[key] = max(largest.get(key, finding), finding, key=_size)
-    return sorted(largest.values(), key=lambda found: (found.time_saved_ns or 0, *_size(found)), reverse=True)
+            # One rank's doubt holds for all, since they share the fix.
+            largest[key] = max(largest.get(key, finding), finding, key=lambda f: (not f.certain, *_size(f)))
+    return sorted(largest.values(), key=lambda f: (f.certain, f.time_saved_ns or 0, *_size(f)), reverse=True)
 
 
 def _apply_rules(trace: RankTrace) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from commtrace.analysis.calls import group_size, is_op
-from commtrace.analysis.findings.rank_trace import IS_DIRECT, IS_FREE, Finding, RankTrace, split
+from commtrace.analysis.findings.rank_trace import IS_DIRECT, IS_FREE, Doubt, Finding, RankTrace, split
 from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.tables.schema import Tables
 
@@ -19,6 +19,7 @@ _FIX = (
     "Even out the splits. In a mixture of experts, add a load-balancing loss or a limit on each expert's "
     "capacity, or spread the busiest experts over several ranks."
 )
+_DOUBT = Doubt("May the data be routed differently?", "the model trains as well with a more even routing")
 
 
 def survey(tables: Tables) -> pl.Series:
@@ -79,4 +80,6 @@ def _finding(trace: RankTrace, calls: pl.DataFrame) -> Finding:
     )
     calls = calls.join(loads, on="match_id", maintain_order="left").with_columns(bytes="most")
     excess = 1 - pl.col("mean") / pl.col("most")
-    return trace.finding("imbalanced_all_to_all", calls, message, _FIX, bytes_share=excess, time_share=excess)
+    return trace.finding(
+        "imbalanced_all_to_all", calls, message, _FIX, doubt=_DOUBT, bytes_share=excess, time_share=excess
+    )

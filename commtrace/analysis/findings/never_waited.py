@@ -10,10 +10,17 @@ from commtrace.analysis.findings.rank_trace import (
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
     IS_REPLAYED,
+    Doubt,
     Finding,
     RankTrace,
+    among,
     split,
     tensor_of,
+)
+
+_DOUBT = Doubt(
+    "Is the result really unused?",
+    "nothing reads it later than the trace shows, or on a rank that was not traced",
 )
 
 
@@ -46,14 +53,20 @@ def _unused_results(trace: RankTrace, calls: pl.DataFrame) -> Iterator[Finding]:
     # Only a journal has tensor ids, and only a journal records waits.
     records_waits = pl.col("input_id").is_not_null() & ~on_backend(trace.tables.groups, "fake")
     calls = calls.filter(IS_OWN_REDISTRIBUTION, records_waits, pl.col("step") < trace.steps_ended - 1)
-    waited = trace.calls.filter(pl.col("wait_ns").is_not_null())
-    for alike in split(calls.join(waited, on=["stack", "op"], how="anti", maintain_order="left"), "source"):
+    if calls.is_empty():
+        return
+    # Every member must take part in a call that one of them needs, in any step and from whichever line.
+    is_related = among(calls, "stack") | among(calls, "match_id")
+    waited = trace.on_every_rank(is_related & pl.col("wait_ns").is_not_null(), "stack", "match_id")
+    is_needed = (among(waited, "stack") | among(waited, "match_id")).any().over("stack")
+    for alike in split(calls.filter(~is_needed), "source"):
         call = alike.row(0, named=True)
         yield trace.finding(
             "never_waited",
             alike,
-            f"{tensor_of(call)} is redistributed {call['src']} -> {call['dst']}, but the result is never "
-            "waited on, so this rank never used it.",
-            "If no other rank uses it either, delete the redistribution.",
+            f"{tensor_of(call)} is redistributed {call['src']} -> {call['dst']}, but no rank waits for "
+            "the result.",
+            "Delete the redistribution.",
+            doubt=_DOUBT,
             removed=True,
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -24,6 +24,13 @@ _NAMED_AT_MOST = 3
 _ODD_MULTIPLIER = 0x5851F42D4C957F2D
 
 
+class Doubt(NamedTuple):
+    """What must hold for a fix to be safe, where the trace cannot show it."""
+
+    question: str  # "yes" makes the fix safe
+    check: str  # completes "Check that ..."
+
+
 @dataclass(frozen=True)
 class Finding:
     kind: str
@@ -32,6 +39,7 @@ class Finding:
     code: str | None
     message: str
     fix: str
+    certain: bool
     ids: pl.Series  # of its calls
     calls_saved: int
     bytes_saved: int | None
@@ -48,7 +56,7 @@ class RankTrace:
     """One rank of `tables`. Besides their own columns and their redistribution's, its `calls` have:
 
     - `bytes`, `size` (the group's) and `cost_ns`;
-    - `is_chosen`: in the chosen steps, and `is_free`: that, and in no finding yet;
+    - `is_chosen`: in the chosen steps and times, and `is_free`: that, and in no finding yet;
     - `is_setup`: made only in step 0 of a job that has later steps;
     - `is_one_off`: made only then, or after the last step.
     """
@@ -60,7 +68,8 @@ class RankTrace:
     steps_ended: int  # the number of the step that the rank was left in
 
     @classmethod
-    def of(cls, tables: Tables, rank: int, steps: pl.Series) -> "RankTrace":
+    def of(cls, tables: Tables, rank: int, chosen: pl.Series) -> "RankTrace":
+        """`chosen` holds the ids of the calls that the report is about."""
         redistributions = rows_of_rank(tables.redistributions, rank)
         ended = tables.steps.filter("complete", rank=rank)["step"]
         later = ended.filter(ended > 0)
@@ -71,7 +80,7 @@ class RankTrace:
         calls = calls.join(causes, on="redistribution_id", how="left", maintain_order="left").with_columns(
             bytes=CALL_BYTES,
             size=group_size(tables.groups),
-            is_chosen=step.is_in(steps.implode(), nulls_equal=True),
+            is_chosen=pl.col("id").is_in(chosen.implode()),
             is_setup=has_later & step.eq_missing(0).all().over(site),
             is_one_off=has_later & ~step.is_in(later.implode()).any().over(site),
         )
@@ -81,6 +90,10 @@ class RankTrace:
     def without(self, ids: pl.Series) -> "RankTrace":
         return replace(self, calls=self.calls.with_columns(IS_FREE & ~pl.col("id").is_in(ids.implode())))
 
+    def on_every_rank(self, wanted: pl.Expr, *columns: str) -> pl.DataFrame:
+        """These columns of the `wanted` calls of the whole run, in which to look for a refutation."""
+        return self.tables.collectives.lazy().filter(wanted).select(columns).collect()
+
     def finding(
         self,
         kind: str,
@@ -88,6 +101,7 @@ class RankTrace:
         message: str,
         fix: str,
         *,
+        doubt: Doubt | None = None,
         removed: pl.Expr | bool = False,
         bytes_share: pl.Expr | float | None = None,
         time_share: pl.Expr | float | None = None,
@@ -97,8 +111,11 @@ class RankTrace:
         """A finding of `calls`, placed `at` one of them, by default the first.
 
         The fix does away with the calls that are `removed`, and saves their bytes and time, unless the
-        shares say what part of each call's it saves.
+        shares say what part of each call's it saves. With a `doubt`, the finding is not certain.
         """
+        if doubt:
+            message = f"{message} {doubt.question}"
+            fix = f"Check that {doubt.check}. If so, {fix[0].lower()}{fix[1:]}"
         calls = calls.with_columns(removed=removed)
 
         def saved(name: str, share: pl.Expr | float | None) -> pl.Expr:
@@ -112,7 +129,7 @@ class RankTrace:
         ).row(0, named=True)
         at = at or calls.row(0, named=True)
         where = self.rank, at["source"], at["_code"]
-        return Finding(kind, *where, message, fix, calls["id"], variant=variant, **savings)
+        return Finding(kind, *where, message, fix, doubt is None, calls["id"], variant=variant, **savings)
 
 
 def _typical_time(groups: pl.DataFrame) -> pl.Expr:
@@ -145,6 +162,11 @@ def combined(*columns: str | pl.Expr) -> pl.Expr:
         numbers = (pl.col(column) if isinstance(column, str) else column).to_physical().cast(pl.Int64)
         total = total * _ODD_MULTIPLIER + numbers.fill_null(-1)
     return total
+
+
+def among(calls: pl.DataFrame, column: str) -> pl.Expr:
+    """Whether a row's `column` is that of one of `calls`."""
+    return pl.col(column).is_in(calls[column].drop_nulls().unique().implode()).fill_null(False)
 
 
 def split(calls: pl.DataFrame, *keys: str | pl.Expr) -> Iterator[pl.DataFrame]:

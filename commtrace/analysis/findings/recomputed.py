@@ -8,6 +8,7 @@ from commtrace.analysis.findings.rank_trace import (
     IS_DIRECT,
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
+    Doubt,
     Finding,
     RankTrace,
     commonest,
@@ -18,8 +19,10 @@ from commtrace.analysis.findings.rank_trace import (
 _FIX = (
     "Move the communication out of the checkpointed function. Or, for redistributions and functional "
     "collectives, pass `checkpoint` a `context_fn` from `create_selective_checkpoint_contexts`, with a "
-    "policy that returns MUST_SAVE for the `_c10d_functional` collectives. Either way their results stay in "
-    "memory until backward."
+    "policy that returns MUST_SAVE for the `_c10d_functional` collectives."
+)
+_DOUBT = Doubt(
+    "Is there memory to keep the results instead?", "the results of these calls fit in memory until backward"
 )
 
 
@@ -32,6 +35,7 @@ def find(trace: RankTrace) -> Iterator[Finding]:
     message = f"Activation recomputation repeats {operations} of the forward pass during backward"
     if len(lines := lines_of(calls["source"])) > 1:
         message += f", at {some_of(lines)}"
+    at = commonest(calls, "source")
     yield trace.finding(
-        "recomputed_communication", calls, message + ".", _FIX, removed=True, at=commonest(calls, "source")
+        "recomputed_communication", calls, message + ".", _FIX, doubt=_DOUBT, removed=True, at=at
     )

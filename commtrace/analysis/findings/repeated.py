@@ -9,6 +9,7 @@ from commtrace.analysis.calls import batches, on_backend
 from commtrace.analysis.findings.rank_trace import (
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
+    Doubt,
     Finding,
     RankTrace,
     combined,
@@ -43,18 +44,21 @@ def survey(tables: Tables) -> pl.Series:
     if tables.redistributions["input_id"].null_count() == tables.redistributions.height:
         return repeats
     is_fake = on_backend(tables.groups, "fake")
-    found, fresh, changed, offset = [], [], [], 0
+    found, fresh, changed, crossed, offset = [], [], [], [], 0
     for batch in batches(calls):
         ranks = batch["rank"]
         uses = _uses(batch, rows_of_rank(tables.redistributions, ranks[0], ranks[-1]), is_fake)
-        found.append(uses.filter("unchanged").select(pl.col("row") + offset, "match_id", "place"))
+        found.append(uses.filter("unchanged").select(pl.col("row") + offset, "match_id", "place", "sites"))
         fresh.append(uses.filter(~pl.col("unchanged"))["match_id"].unique())
         changed.append(uses.filter("seen", ~pl.col("unchanged"))["place"].unique())
+        crossed.append(uses.filter("seen", "overwritten")["sites"].drop_nulls().unique())
         offset += batch.height
     # One rank's shard can stay as it was while another's changes, in its own group or in a parallel one.
     confirmed = pl.concat(found).filter(
         ~pl.col("match_id").is_in(pl.concat(fresh).unique().implode()).fill_null(False),
         ~pl.col("place").is_in(pl.concat(changed).unique().implode()),
+        # Two lines cannot share a result if the tensor ever changes between them, in whichever step.
+        ~pl.col("sites").is_in(pl.concat(crossed).unique().implode()).fill_null(False),
     )
     return repeats.scatter(confirmed["row"], True)
 
@@ -72,6 +76,7 @@ def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame, is_fake: pl.Expr) 
         "match_id",
         "in_bytes",
         "op",
+        site=combined("stack", "module"),
         place=combined("source", "module", "mesh_dim", "seq"),
         stretch=stretch,
         # These leave a tensor's bytes as they were, where real ones would not.
@@ -104,7 +109,16 @@ def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame, is_fake: pl.Expr) 
     state = combined("input_version", "_input_digest", "faked", pl.when(~has_digest).then("stretch"))
     seen = pl.col("input_id").is_not_null() & pl.col("request").eq_missing(pl.col("request").shift())
     unchanged = seen & is_watched.fill_null(False) & state.eq_missing(state.shift())
-    return uses.select("row", "match_id", "place", seen=seen, unchanged=unchanged)
+    content, site = combined("input_version", "_input_digest"), pl.col("site")
+    return uses.select(
+        "row",
+        "match_id",
+        "place",
+        seen=seen,
+        unchanged=unchanged,
+        overwritten=content != content.shift(),
+        sites=pl.when(site != site.shift()).then(combined(site.shift(), site)),
+    )
 
 
 def find(trace: RankTrace) -> Iterator[Finding]:
@@ -116,6 +130,7 @@ def find(trace: RankTrace) -> Iterator[Finding]:
         trace.calls.drop_nulls("input_id")
         .with_columns(request=combined(*_REQUEST, pl.first("op").over("redistribution_id")), begins=begins)
         .with_columns(streak=combined("request", pl.col("begins").cum_sum().over("request")))
+        .with_columns(varies=_varies())
         .filter(IS_FREE, is_eligible)
         .with_columns(is_repeat=pl.col("redistribution_id") != pl.first("redistribution_id").over("streak"))
         .filter(_IS_REPEAT.any().over("streak"))
@@ -128,38 +143,48 @@ def find(trace: RankTrace) -> Iterator[Finding]:
         yield _finding(trace, alike)
 
 
+def _varies() -> pl.Expr:
+    """Whether the call's line does not always repeat: it also meets the tensor changed, or another one."""
+    is_alone = ~_IS_REPEAT.any().over("streak")
+    return (is_alone | (pl.n_unique("streak").over("request") > 1)).any().over("stack", "module", "phase")
+
+
 def _finding(trace: RankTrace, calls: pl.DataFrame) -> Finding:
     call = commonest(calls.filter(_IS_REPEAT, pl.col("source").eq_missing(pl.col("line"))), "src", "dst")
     times = calls.group_by("streak").agg(times=pl.n_unique("redistribution_id"))["times"].sort()
     often = f"{times[-1]:,} times" if times[0] == times[-1] else f"up to {times[-1]:,} times"
     of_gradients = call["in_optimizer"] and call["kind"] == "implicit" and "P" in call["src"]
+    # Reducing gradients before the step gives the same update, whatever the optimizer then does with them.
+    doubt = None if of_gradients else _doubt(trace, calls.filter(_IS_REPEAT))
     move = f"{call['src']} -> {call['dst']}"
     if of_gradients:
         message = f"The optimizer reduces the same unchanged gradient {often} a step ({move})"
         fix = _REDUCE_GRADIENTS
     else:
-        message = f"The same unchanged tensor, {tensor_of(call)}, is redistributed {move} {often}"
-        fix = f"Redistribute it to {call['dst']} once, and use that result, which stays in memory meanwhile."
+        subject = "The same tensor" if doubt else "The same unchanged tensor"
+        message = f"{subject}, {tensor_of(call)}, is redistributed {move} {often}"
+        fix = f"Redistribute it to {call['dst']} once and reuse the result, or a clone to change in place."
     if operators := calls["aten_op"].drop_nulls().unique(maintain_order=True).to_list():
         message += f", forced by {some_of(operators)}"
     if len(lines := lines_of(calls["source"])) > 1:
         message += f", at {some_of(lines)}"
-    message, fix = message + ".", fix + _doubt(trace, call, of_gradients)
+    kind = "repeated_redistribution"
     return trace.finding(
-        "repeated_redistribution", calls, message, fix, removed=_IS_REPEAT, at=call, variant=of_gradients
+        kind, calls, message + ".", fix, doubt=doubt, removed=_IS_REPEAT, at=call, variant=of_gradients
     )
 
 
-def _doubt(trace: RankTrace, call: dict, of_gradients: bool) -> str:
+def _doubt(trace: RankTrace, repeats: pl.DataFrame) -> Doubt | None:
     """What the trace could not rule out."""
     tables = trace.tables
     unseen = []
-    if call["device"] != "cpu":
+    if repeats["device"].ne_missing("cpu").any():
         unseen.append("through `.data`, a foreach operator or an optimizer")
-    elif call["in_bytes"] > _HASHED_WHOLE and not of_gradients:
+    elif (repeats["in_bytes"] > _HASHED_WHOLE).any():
         unseen.append("in a few elements through `.data` or a foreach operator")
-    if tables.ranks.height < (tables.world_size or 0) and not of_gradients:
+    if tables.ranks.height < (tables.world_size or 0):
         unseen.append("on a rank that was not traced")
-    if not unseen:
-        return ""
-    return f" Check first that it is not changed in between {', or '.join(unseen)}: that would not show."
+    checks = [f"it is not changed in between {', or '.join(unseen)}, which would not show"] if unseen else []
+    if repeats["varies"].any():
+        checks.append("you can tell these calls from the line's others, which need a fresh result")
+    return Doubt("Is it unchanged in between?", ", and that ".join(checks)) if checks else None

@@ -9,8 +9,10 @@ from commtrace.analysis.findings.rank_trace import (
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
     IS_REPLAYED,
+    Doubt,
     Finding,
     RankTrace,
+    among,
     forced_by,
     lines_of,
     split,
@@ -23,7 +25,10 @@ _LONGEST_PAUSE_NS = 20_000_000
 _IN_BACKWARD = pl.col("phase").eq_missing("backward")
 _NEXT = ("id", "dst", "kind", "aten_op", "arg_index", "source", "start_ns", "input_version")
 _DIRECT_WAYS = {"P": "reduce_scatter", "S": "all_to_all"}  # to a shard, from this placement
-_PROVISO = " That holds if nothing else reads or changes the tensor in between."
+_DOUBT = Doubt(
+    "Is the tensor unused in between?",
+    "no local operator reads or changes the result of the first redistribution, on any rank",
+)
 
 
 def find(trace: RankTrace) -> Iterator[Finding]:
@@ -38,7 +43,7 @@ def find(trace: RankTrace) -> Iterator[Finding]:
     for calls in split(legs, "way", "lines"):
         forward = calls.filter(~_IN_BACKWARD)
         # One in backward alone mirrors nothing that the user could take out.
-        if not forward.is_empty() and not _is_leisurely(forward):
+        if not (forward.is_empty() or _is_leisurely(forward) or _goes_otherwise(trace, forward)):
             yield _finding(trace, calls, forward.row(0, named=True))
 
 
@@ -126,6 +131,23 @@ def _is_leisurely(calls: pl.DataFrame) -> bool:
     return is_telling and calls.select(pl.min("pause_ns") > _LONGEST_PAUSE_NS).item()
 
 
+def _goes_otherwise(trace: RankTrace, calls: pl.DataFrame) -> bool:
+    """Whether, in some step or on some rank, the first leg's result is changed, kept or sent elsewhere."""
+    calls = calls.filter(pl.col("redistribution_id") != pl.col("next_id"))
+    moves = trace.tables.redistributions.lazy()
+    site = "stack", "module", "phase", "src", "dst"
+    uses = moves.select("rank", pl.col("dst", "input_version").name.prefix("next_"), output_id="input_id")
+    fates = (
+        moves.filter(among(calls, "src"), among(calls, "dst"))
+        .join(calls.lazy().select(site), on=site, how="semi", nulls_equal=True)
+        .join(uses, on=["rank", "output_id"], how="left")
+        .select("next_dst", "next_input_version")
+        .unique()
+        .collect()
+    )
+    return not fates.join(calls, on=fates.columns, how="anti", nulls_equal=True).is_empty()
+
+
 def _finding(trace: RankTrace, calls: pl.DataFrame, call: dict) -> Finding:
     src, dst, way = call["src"], call["next_dst"], call["way"]
     message = f"{tensor_of(call)} is redistributed {src} -> {call['dst']}, and at once to {dst}"
@@ -149,5 +171,5 @@ def _finding(trace: RankTrace, calls: pl.DataFrame, call: dict) -> Finding:
         fix = f"{direct}." + " On a GPU that moves less; on the CPU DTensor gathers either way." * on_cpu
         savings = {} if on_cpu else {"bytes_share": spared, "time_share": spared}
     return trace.finding(
-        "round_trip", calls, f"A round trip: {message}", fix + _PROVISO, at=call, variant=way, **savings
+        "round_trip", calls, f"A round trip: {message}", fix, doubt=_DOUBT, at=call, variant=way, **savings
     )

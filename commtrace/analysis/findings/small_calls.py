@@ -5,13 +5,16 @@ from collections.abc import Iterator
 import polars as pl
 
 from commtrace.analysis.calls import is_op
+from commtrace.analysis.findings.pairing import is_mispaired
 from commtrace.analysis.findings.rank_trace import (
     IS_DIRECT,
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
     IS_REPLAYED,
+    Doubt,
     Finding,
     RankTrace,
+    combined,
     lines_of,
     some_of,
     split,
@@ -25,6 +28,8 @@ _LONGEST_PAUSE_NS = 5_000_000
 _PHASE = pl.col("phase")
 _IN_GRADIENT_HOOK = pl.col("autograd_node").cast(pl.String).str.ends_with("AccumulateGrad").fill_null(False)
 _IN_GRAPH = _PHASE.eq_missing("backward") & ~_IN_GRADIENT_HOOK
+_ALIKE = ("run", "group", "dtype", "reduce_op", "peer")
+_BATCH = (*_ALIKE, "lane")
 
 
 def find(trace: RankTrace) -> Iterator[Finding]:
@@ -37,40 +42,67 @@ def find(trace: RankTrace) -> Iterator[Finding]:
         .then(_PHASE.eq_missing("optimizer") & (IS_OWN_REDISTRIBUTION | (pl.col("cause") == "unknown")))
         .otherwise((IS_DIRECT | IS_OWN_REDISTRIBUTION) & ~pl.col("source").is_in(differentiated.implode()))
     )
-    batch = "run", "group", "dtype", "reduce_op", "peer"
+    pause = pl.col("issue_ns").diff() - pl.col("blocked_ns").fill_null(0).shift()
     calls = (
-        trace.calls.with_columns(
-            run=pl.struct(place).rle_id(),
-            pause_ns=pl.when(~IS_REPLAYED).then(
-                pl.col("issue_ns").diff() - pl.col("blocked_ns").fill_null(0).shift()
-            ),
-        )
+        trace.calls.with_columns(pause_ns=pl.when(~IS_REPLAYED).then(pause))
+        # Helpers that reduce a metric often begin with a barrier.
+        .filter(~is_op("barrier"))
+        .with_columns(run=pl.struct(place).rle_id())
         .filter(IS_FREE, is_eligible, ~pl.col("is_one_off"), pl.col("bytes") <= _LARGEST_BYTES)
         .filter(is_op("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"))
-        .with_columns(length=pl.len().over(batch), is_first=pl.struct(batch).is_first_distinct())
-        .filter(pl.col("length") >= _FEWEST_CALLS)
-        .with_columns(line=pl.first("source").over(batch))
+        .filter(pl.len().over(_ALIKE) >= _FEWEST_CALLS)
+        .with_columns(lane=_lane(), line=pl.first("source").over("run"))
+        .with_columns(is_first=pl.struct(_BATCH).is_first_distinct())
     )
     for alike in split(calls, "line", "op"):
-        if not alike.filter(~pl.col("is_first")).select(pl.median("pause_ns") > _LONGEST_PAUSE_NS).item():
+        is_leisurely = alike.filter(~pl.col("is_first")).select(pl.median("pause_ns") > _LONGEST_PAUSE_NS)
+        if not (is_leisurely.item() or alike["is_first"].all() or is_mispaired(trace, alike)):
             yield _finding(trace, alike)
+
+
+def _lane() -> pl.Expr:
+    """Equal for the calls of a run that may share a batch.
+
+    The lines of a loop's body tend to feed each other, so each is batched with its own later turns only.
+    Neighbouring lines that run once are batched together.
+    """
+    recurs = {name: pl.len().over("run", name) > 1 for name in ("stack", "source")}
+    return (
+        pl.when(recurs["stack"])
+        .then(combined("source", "stack"))
+        .when(recurs["source"])
+        .then(combined("source"))
+        .otherwise(-2 - recurs["source"].cum_sum().cast(pl.Int64))
+    )
 
 
 def _finding(trace: RankTrace, calls: pl.DataFrame) -> Finding:
     call = calls.row(0, named=True)
-    op, (longest, largest) = call["op"], calls.select(pl.max("length", "bytes")).row(0)
-    often = f"{longest:,}" if calls["length"].min() == longest else f"Up to {longest:,}"
-    message = f"{often} small {op} calls in a row, of at most {largest:,} bytes each, could be one"
+    runs = calls.group_by("run").agg(length=pl.len(), lanes=pl.n_unique("lane"))
+    op, longest, largest = call["op"], runs["length"].max(), calls["bytes"].max()
+    often = f"{longest:,}" if runs["length"].min() == longest else f"Up to {longest:,}"
+    message = f"{often} small {op} calls run in a row, of at most {largest:,} bytes each"
     if len(lines := lines_of(calls["source"])) > 1:
         message += f", at {some_of(lines)}"
-    fix = f"concatenate the tensors, make one {op} of that, and split the result"
+    how = f"concatenate the tensors, make one {op} of that, and split the result."
+    if (runs["lanes"] > 1).any():
+        fix = (
+            f"Batch each line's calls across the turns: {how} Keep the lines apart, as one may feed the next."
+        )
+        doubt = Doubt("Are the turns of their loop independent?", "no turn needs a result of an earlier one")
+    else:
+        fix = f"Batch them: {how}"
+        doubt = Doubt("Are they independent of each other?", "none needs the result of another")
     if call["cause"] == "redistribution":
-        fix += ". DTensors need `to_local()` before, and `DTensor.from_local` after"
+        fix += " DTensors need `to_local()` before, and `DTensor.from_local` after."
+    # Calls that are all in flight at once cannot need each other.
+    are_concurrent = pl.col("is_async") & (pl.col("wait_ns") > pl.max("issue_ns").over(_BATCH))
     return trace.finding(
         "small_collectives",
         calls,
         message + ".",
-        f"If none needs the result of another, batch them: {fix}.",
+        fix,
+        doubt=None if calls.select(are_concurrent.fill_null(False).all()).item() else doubt,
         removed=~pl.col("is_first"),
         bytes_share=0.0,
         variant=op,

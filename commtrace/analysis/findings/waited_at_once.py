@@ -4,12 +4,17 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from commtrace.analysis.findings.rank_trace import IS_DIRECT, IS_FREE, Finding, RankTrace, split
+from commtrace.analysis.findings.rank_trace import IS_DIRECT, IS_FREE, Doubt, Finding, RankTrace, split
 
 _LONGEST_UNTIL_WAIT_NS = 1_000_000
 _LONGEST_OWN_WORK_NS = 50_000
 # A busy host stretches some pauses, and shortens none.
 _LEAST_SHARE = 0.25
+
+_DOUBT = Doubt(
+    "Is there other work to do meanwhile?",
+    "the work that follows neither reads nor changes the call's tensors",
+)
 
 _CODE = pl.col("_code").cast(pl.String)
 _ISSUE, _WAIT = pl.col("issue_ns"), pl.col("wait_ns")
@@ -48,8 +53,8 @@ def find(trace: RankTrace) -> Iterator[Finding]:
             "waited_at_once",
             alike,
             f"An asynchronous {op} is waited on at once, so it overlaps with nothing.",
-            "Move `wait()` down to where the result is first needed, with other work in between. "
-            "If there is no such work, a blocking call says so more plainly.",
+            "Move `wait()` below that work. If there is none, a blocking call says so more plainly.",
+            doubt=_DOUBT,
             time_share=1.0,
             variant=op,
         )

@@ -42,7 +42,7 @@ _NEARBY_CALLS = 8
 
 def find_mismatches(tables: Tables, describer: CallDescriber) -> tuple[list[Problem], set[int]]:
     """The first disagreement in each group, and the id of every match that has one."""
-    ids = np.union1d(_disagreeing(tables), _unpaired_splits(tables, describer))
+    ids = np.union1d(disagreeing(tables.collectives), _unpaired_splits(tables, describer))
     if not len(ids):
         return [], set()
     calls = tables.collectives.lazy()
@@ -67,10 +67,11 @@ def find_mismatches(tables: Tables, describer: CallDescriber) -> tuple[list[Prob
     return list(problems.values()), set(ids.tolist())
 
 
-def _disagreeing(tables: Tables) -> Ints:
-    count = match_count(tables.collectives)
+def disagreeing(calls: pl.DataFrame) -> Ints:
+    """The matches among `calls` whose members differ in their operation or its arguments."""
+    count = match_count(calls)
     lowest, highest = np.full((len(_VALUES), count), NEVER), np.full((len(_VALUES), count), ALWAYS)
-    for batch in batches(tables.collectives):
+    for batch in batches(calls):
         values = batch.lazy().filter(_COMPARED).select("match_id", **_VALUES).collect()
         ids = values["match_id"].to_numpy()
         for kind, low, high in zip(_VALUES, lowest, highest, strict=True):
