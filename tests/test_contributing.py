@@ -23,19 +23,20 @@ def example(function):
 def test_the_finding_reaches_the_report(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(findings, "_RULES", (*findings._RULES, example("find")))
     with JournalWriter(tmp_path, 0, 1) as journal:
-        site = journal.site("barrier", group=journal.group("0", [0]))
+        site = journal.site("all_reduce", group=journal.group("0", [0]), dtype="float64")
         for line, steps in (("set_up.py:1", np.arange(1)), ("train.py:2", np.arange(3))):
             context = journal.context(stack=[line])
             times = T0 + 100 * steps + len(steps)
-            journal.collectives(site=site, context=context, issue_ns=times, step=steps)
+            journal.collectives(site=site, context=context, issue_ns=times, step=steps, in_numel=10)
         for step in range(3):
             journal.step(step, T0 + 100 * step, T0 + 100 * step + 99)
     (finding,) = as_json(capsys, "report", tmp_path)["findings"]
-    assert (finding["kind"], finding["source"], finding["calls_saved"]) == (
-        "barrier_in_step",
+    assert (finding["kind"], finding["source"], finding["bytes_saved"]) == (
+        "double_precision",
         "train.py:2",
-        3,
+        120,
     )
+    assert not finding["certain"]
 
 
 def test_the_readers_tables_serve_every_command(tmp_path, monkeypatch, capsys):

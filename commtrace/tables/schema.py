@@ -166,6 +166,7 @@ RANKS = pl.Schema(
         "lost_redistributions": pl.Int64,
         "torch_version": _TEXT,
         "path": _TEXT,
+        "_marks_steps": pl.Boolean,  # its steps end at `commtrace.step()`, and not at an optimizer's
     }
 )
 

@@ -50,20 +50,13 @@ def reduces_large_tensors():
         dist.all_reduce(torch.ones(20_000))
 
 
-def gathers_objects():
-    for _ in range(12):
-        dist.all_gather_object([None] * dist.get_world_size(), "text")
-
-
 def works_between_calls():
     for _ in range(8):
         dist.all_reduce(torch.ones(4))
         time.sleep(0.006)
 
 
-@pytest.mark.parametrize(
-    "job", [reduces_in_each_layer, reduces_large_tensors, gathers_objects, works_between_calls]
-)
+@pytest.mark.parametrize("job", [reduces_in_each_layer, reduces_large_tensors, works_between_calls])
 def test_calls_that_cannot_usefully_be_batched_are_left_alone(job, on_fake):
     report = on_fake(job)
     assert calls_of(report) >= 8 * STEPS and report["findings"] == []
@@ -104,7 +97,7 @@ def drops_the_handle(fixed):
     time.sleep(0.003)
     if fixed:
         work.wait()
-    dist.barrier()
+    dist.all_reduce(torch.ones(1))
 
 
 def test_a_dropped_handle_goes_away_with_a_wait(on_gloo):

@@ -6,12 +6,17 @@ from dataclasses import replace
 import polars as pl
 
 from commtrace.analysis.findings import (
+    ddp_options,
+    hot_loop,
     imbalance,
     implicit,
+    metrics,
+    microbatches,
     never_waited,
     recomputed,
     repeated,
     round_trip,
+    siblings,
     small_calls,
     waited_at_once,
 )
@@ -20,7 +25,21 @@ from commtrace.analysis.totals.sums import rows_of_rank
 from commtrace.tables.schema import Tables
 
 # A call goes to the first rule that wants it: removing it comes before batching it, or hiding it.
-_RULES = (round_trip, repeated, recomputed, implicit, never_waited, imbalance, small_calls, waited_at_once)
+_RULES = (
+    round_trip,
+    repeated,
+    recomputed,
+    microbatches,
+    ddp_options,
+    siblings,
+    implicit,
+    never_waited,
+    imbalance,
+    metrics,
+    hot_loop,
+    small_calls,
+    waited_at_once,
+)
 
 
 def find_findings(tables: Tables, whole: Tables | None = None) -> list[Finding]:

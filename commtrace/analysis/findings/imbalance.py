@@ -5,7 +5,15 @@ from collections.abc import Iterator
 import polars as pl
 
 from commtrace.analysis.calls import group_size, is_op
-from commtrace.analysis.findings.rank_trace import IS_DIRECT, IS_FREE, Doubt, Finding, RankTrace, split
+from commtrace.analysis.findings.rank_trace import (
+    IS_DIRECT,
+    IS_FRAMEWORK,
+    IS_FREE,
+    Doubt,
+    Finding,
+    RankTrace,
+    split,
+)
 from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.tables.schema import Tables
 
@@ -54,7 +62,7 @@ def _loads(calls: pl.DataFrame, groups: pl.DataFrame) -> pl.DataFrame:
 def find(trace: RankTrace) -> Iterator[Finding]:
     if not trace.calls["is_skewed"].any():
         return
-    is_eligible = IS_DIRECT | pl.col("cause").is_in(["compiled", "unknown"])
+    is_eligible = IS_DIRECT | IS_FRAMEWORK | pl.col("cause").is_in(["compiled", "unknown"])
     # The way to the experts, the way back and both their gradients have one cause.
     layer = pl.col("module").cast(pl.String).str.replace_all(r"\b\d+\b", "*")
     calls = trace.calls.filter(IS_FREE, is_op("all_to_all"), is_eligible, ~pl.col("is_setup"))

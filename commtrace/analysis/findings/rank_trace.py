@@ -10,17 +10,39 @@ from commtrace.analysis.calls import batches, group_size, on_backend
 from commtrace.analysis.totals.sums import CALL_BYTES, CALL_START, rows_of_rank
 from commtrace.tables.schema import Tables
 
+
+def has_text(column: str, pattern: str) -> pl.Expr:
+    return pl.col(column).cast(pl.String).str.contains(pattern).fill_null(False)
+
+
+def has_cause(*causes: str) -> pl.Expr:
+    return pl.any_horizontal(pl.col("cause").eq_missing(cause) for cause in causes)
+
+
+def is_work_of(cause: str, *details: str) -> pl.Expr:
+    return has_cause(cause) & pl.any_horizontal(pl.col("cause_detail").eq_missing(each) for each in details)
+
+
 IS_FREE = pl.col("is_free")
-# Calls that the user's own code asked for. A detail names the library that did, or the objects that moved.
-IS_DIRECT = pl.col("cause").eq_missing("user") & ~(
-    pl.col("cause_detail").cast(pl.String).str.contains("object").fill_null(False)
+IS_FRAMEWORK = has_cause("accelerate", "deepspeed", "lightning", "megatron", "transformers")
+IS_OBJECT = has_text("cause_detail", "object")
+# A framework's call is the user's to change if their line asks for it by name.
+_IS_ASKED_FOR = ~has_text("source", "-packages/") & has_text(
+    "_code", r"(gather|reduce|broadcast|scatter|all_to_all|barrier|wait_for_everyone)\w*\("
 )
-IS_OWN_REDISTRIBUTION = pl.col("cause").eq_missing("redistribution") & pl.col("cause_detail").is_null()
+# Calls on tensors that the user's own code asked for.
+IS_DIRECT = (has_cause("user") | (IS_FRAMEWORK & _IS_ASKED_FOR)) & ~IS_OBJECT
+IS_OWN_REDISTRIBUTION = has_cause("redistribution") & pl.col("cause_detail").is_null()
+# Calls that are part of the model's computation, unlike those that move its parameters and their gradients.
+IS_MODELS_OWN = IS_DIRECT | IS_OWN_REDISTRIBUTION | (has_cause("megatron", "transformers") & ~IS_OBJECT)
+IN_GRADIENT_HOOK = has_text("autograd_node", "AccumulateGrad$")
 # The host launches a CUDA graph whole, so its calls have no waits, and no pauses between them.
 IS_REPLAYED = pl.col("replay_id").is_not_null()
 
 _OF_REDISTRIBUTION = ("src", "dst", "kind", "aten_op", "arg_index", "mesh", "shape", "input_id")
 _NAMED_AT_MOST = 3
+# What runs in a smaller share of the steps is periodic, as evaluations and checkpoints are.
+_MOST_STEPS = 0.75
 _ODD_MULTIPLIER = 0x5851F42D4C957F2D
 
 
@@ -89,6 +111,13 @@ class RankTrace:
 
     def without(self, ids: pl.Series) -> "RankTrace":
         return replace(self, calls=self.calls.with_columns(IS_FREE & ~pl.col("id").is_in(ids.implode())))
+
+    def in_most_steps(self) -> pl.Expr:
+        """Whether some calls recur in nearly every step. Step 0 holds the set-up, so it proves little."""
+        # A full journal keeps the steps whose calls it has dropped.
+        first, step = max(1, self.calls.select(pl.min("step")).item() or 0), pl.col("step")
+        later = step.filter(step.is_between(first, self.steps_ended - 1)).n_unique()
+        return (step.n_unique() > 1) & (later >= max(1, _MOST_STEPS * (self.steps_ended - first)))
 
     def on_every_rank(self, wanted: pl.Expr, *columns: str) -> pl.DataFrame:
         """These columns of the `wanted` calls of the whole run, in which to look for a refutation."""

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import polars as pl
 
 from commtrace.analysis.findings.rank_trace import (
-    IS_DIRECT,
     IS_FREE,
-    IS_OWN_REDISTRIBUTION,
+    IS_MODELS_OWN,
     Doubt,
     Finding,
     RankTrace,
@@ -28,7 +27,7 @@ _DOUBT = Doubt(
 
 def find(trace: RankTrace) -> Iterator[Finding]:
     # FSDP's gathers in this phase are the ones that backward needs anyway.
-    calls = trace.calls.filter(IS_FREE, IS_DIRECT | IS_OWN_REDISTRIBUTION, pl.col("phase") == "recompute")
+    calls = trace.calls.filter(IS_FREE, IS_MODELS_OWN, pl.col("phase") == "recompute")
     if calls.is_empty():
         return
     operations = some_of(calls["op"].drop_nulls().to_list()) or "the communication"

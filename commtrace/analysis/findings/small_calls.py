@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import polars as pl
 
 from commtrace.analysis.calls import is_op
+from commtrace.analysis.findings.metrics import IS_METRIC_SYNC
 from commtrace.analysis.findings.pairing import is_mispaired
 from commtrace.analysis.findings.rank_trace import (
+    IN_GRADIENT_HOOK,
     IS_DIRECT,
     IS_FREE,
     IS_OWN_REDISTRIBUTION,
@@ -26,15 +28,14 @@ _FEWEST_CALLS = 8
 _LONGEST_PAUSE_NS = 5_000_000
 
 _PHASE = pl.col("phase")
-_IN_GRADIENT_HOOK = pl.col("autograd_node").cast(pl.String).str.ends_with("AccumulateGrad").fill_null(False)
-_IN_GRAPH = _PHASE.eq_missing("backward") & ~_IN_GRADIENT_HOOK
+_IN_GRAPH = _PHASE.eq_missing("backward") & ~IN_GRADIENT_HOOK
 _ALIKE = ("run", "group", "dtype", "reduce_op", "peer")
 _BATCH = (*_ALIKE, "lane")
 
 
 def find(trace: RankTrace) -> Iterator[Finding]:
     # A layer needs the result of the one before, so a run ends with its module. Gradients need no others.
-    place = "op", "step", "phase", "_function", pl.when(~_IN_GRADIENT_HOOK).then("module")
+    place = "op", "step", "phase", "_function", pl.when(~IN_GRADIENT_HOOK).then("module")
     differentiated = trace.calls.filter(_IN_GRAPH)["source"].drop_nulls().unique()
     # A profiler's trace names no line or module, so only its optimizer is known to loop over tensors.
     is_eligible = (
@@ -46,7 +47,7 @@ def find(trace: RankTrace) -> Iterator[Finding]:
     calls = (
         trace.calls.with_columns(pause_ns=pl.when(~IS_REPLAYED).then(pause))
         # Helpers that reduce a metric often begin with a barrier.
-        .filter(~is_op("barrier"))
+        .filter(~is_op("barrier"), ~IS_METRIC_SYNC)
         .with_columns(run=pl.struct(place).rle_id())
         .filter(IS_FREE, is_eligible, ~pl.col("is_one_off"), pl.col("bytes") <= _LARGEST_BYTES)
         .filter(is_op("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"))

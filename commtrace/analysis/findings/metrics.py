@@ -1,0 +1,75 @@
+"""Metrics that Lightning or torchmetrics synchronises one by one, in every step."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from commtrace.analysis.calls import is_op
+from commtrace.analysis.findings.pairing import is_mispaired
+from commtrace.analysis.findings.rank_trace import (
+    IS_FREE,
+    Doubt,
+    Finding,
+    RankTrace,
+    commonest,
+    has_text,
+    is_work_of,
+)
+
+# A loss and one more figure are what anybody logs.
+_FEWEST_METRICS = 3
+
+_KIND = "metrics_one_by_one"
+_FUNCTION = pl.col("_function")
+_IS_TORCHMETRICS = _FUNCTION.eq_missing("gather_all_tensors") & has_text("source", "/torchmetrics/")
+# The function's name serves where Lightning's calls have the cause `user`.
+_IS_LOGGED = (is_work_of("lightning", "metric sync") | _FUNCTION.eq_missing("_sync_ddp")) & ~_IS_TORCHMETRICS
+_IS_VALUE = _IS_LOGGED & ~is_op("barrier")
+# Lightning puts a barrier before each reduction.
+_IS_ITS_BARRIER = is_op("barrier") & (
+    _IS_LOGGED | (pl.col("cause").eq_missing("lightning") & _IS_VALUE.shift(-1, fill_value=False))
+)
+# Other rules leave these alone, even where they are too few for a finding. It needs all of a rank's calls.
+IS_METRIC_SYNC = _IS_VALUE | _IS_ITS_BARRIER | _IS_TORCHMETRICS
+
+
+def find(trace: RankTrace) -> Iterator[Finding]:
+    yield from _logged(trace)
+    yield from _torchmetrics(trace)
+
+
+def _logged(trace: RankTrace) -> Iterator[Finding]:
+    calls = trace.calls.filter(_IS_VALUE | _IS_ITS_BARRIER, trace.in_most_steps().over("stack")).with_columns(
+        metrics=_IS_VALUE.sum().over("step"),
+        is_first=pl.struct("step", "op", "group").is_first_distinct(),
+    )
+    calls = calls.filter(pl.col("metrics") >= _FEWEST_METRICS).filter(trace.in_most_steps(), IS_FREE)
+    if calls.is_empty() or is_mispaired(trace, calls):
+        return
+    call = commonest(calls, "metrics", "source")
+    each = "a barrier and an all_reduce" if (calls["op"] == "barrier").any() else "a collective"
+    yield trace.finding(
+        _KIND,
+        calls,
+        f"Lightning synchronises {call['metrics']:,} metrics a step one by one, each with {each}.",
+        "Stack the values, reduce them once with `self.trainer.strategy.reduce`, and pass the results to "
+        "`self.log` without `sync_dist=True`. If a mean over the epoch will do, keep `sync_dist` and pass "
+        "`on_step=False, on_epoch=True`, which synchronises once an epoch.",
+        removed=~pl.col("is_first"),
+        bytes_share=0.0,
+        at=call,
+    )
+
+
+def _torchmetrics(trace: RankTrace) -> Iterator[Finding]:
+    calls = trace.calls.filter(_IS_TORCHMETRICS).filter(trace.in_most_steps(), IS_FREE)
+    if calls.is_empty() or is_mispaired(trace, calls):
+        return
+    yield trace.finding(
+        _KIND,
+        calls,
+        "torchmetrics synchronises each state of each metric in every step, with a barrier and two gathers.",
+        "Leave `dist_sync_on_step` off, call `update()` in the step, and call `compute()` once an epoch.",
+        doubt=Doubt("Would once an epoch do?", "no step needs the metric's value over all ranks"),
+        removed=True,
+    )
