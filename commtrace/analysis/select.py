@@ -1,14 +1,18 @@
-"""Keeps some ranks and steps of a run. Join the ranks first: a wait is explained by its peers."""
+"""Keeps some ranks, steps and seconds of a run. Join the ranks first: a wait is explained by its peers."""
 
 import re
 from dataclasses import dataclass, replace
 
 import polars as pl
 
+from commtrace.analysis.totals.sums import CALL_START
 from commtrace.errors import CommtraceError
 from commtrace.tables.schema import Tables
 
 _LARGEST = 2**31 - 1
+_SECOND = 10**9
+# Later than any run ends, and still far from overflowing a time.
+_MOST_SECONDS = 10**9
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,76 @@ class Numbers:
         )
 
 
-def select(tables: Tables, ranks: Numbers | None = None, steps: Numbers | None = None) -> Tables:
-    """The rows of those ranks in those steps, with a note that says so."""
+@dataclass(frozen=True)
+class Period:
+    """From `first` up to `last`, in seconds after `origin_ns`. None leaves that end open."""
+
+    origin_ns: int
+    first: float | None
+    last: float | None
+
+    @classmethod
+    def of(cls, whole: Tables, first: float | None, last: float | None) -> "Period":
+        """Counted from where the whole run's timeline begins."""
+        starts = [whole.collectives.select(CALL_START.min()).item()]
+        starts += [table["start_ns"].min() for table in (whole.steps, whole.redistributions, whole.replays)]
+        return cls(min((start for start in starts if start is not None), default=0), first, last)
+
+    @property
+    def start_ns(self) -> int:
+        return self._time(self.first or 0)
+
+    @property
+    def end_ns(self) -> int:
+        return self._time(_MOST_SECONDS if self.last is None else self.last)
+
+    def holds(self, time: pl.Expr) -> pl.Expr:
+        return time.is_between(self.start_ns, self.end_ns, closed="left")
+
+    def _time(self, seconds: float) -> int:
+        return self.origin_ns + round(min(seconds, _MOST_SECONDS) * _SECOND)
+
+    def __str__(self) -> str:
+        return f"from {self.first or 0:.12g} s " + ("on" if self.last is None else f"to {self.last:.12g} s")
+
+
+def select(
+    tables: Tables, ranks: Numbers | None = None, steps: Numbers | None = None, period: Period | None = None
+) -> Tables:
+    """The rows of those ranks in those steps and that period, with a note that says so."""
     for column, wanted in (("rank", ranks), ("step", steps)):
         if wanted is not None:
             tables = _keep(tables, column, wanted)
-    return tables
+    return tables if period is None else _during(tables, period)
+
+
+def _during(tables: Tables, period: Period) -> Tables:
+    """What starts in the period. A step that crosses an end is cut there, and is no longer complete."""
+    calls = tables.collectives.filter(period.holds(CALL_START))
+    if calls.is_empty():
+        seconds = (CALL_START - period.origin_ns) / _SECOND
+        first, last = tables.collectives.select(first=seconds.min(), last=seconds.max()).row(0)
+        choice = "there are none" if first is None else f"they start from {first:.3f} s to {last:.3f} s"
+        raise CommtraceError(f"no call starts {period}; {choice}")
+    start, end = pl.col("start_ns"), pl.col("end_ns")
+    steps = tables.steps.filter(end > period.start_ns, start < period.end_ns).with_columns(
+        pl.col("start_ns", "end_ns").clip(period.start_ns, period.end_ns),
+        pl.col("complete") & (start >= period.start_ns) & (end <= period.end_ns),
+    )
+    # Kernels stay on their own rank's clock.
+    offsets = tables.ranks.select("rank", offset=pl.col("clock_offset_ns").cast(pl.Int64))
+    kernels = tables.kernels.join(offsets, on="rank", how="left", maintain_order="left")
+    kept = calls.select("rank", collective_id="id")
+    return replace(
+        tables,
+        collectives=calls,
+        redistributions=tables.redistributions.filter(period.holds(start)),
+        replays=tables.replays.filter(period.holds(CALL_START)),
+        stream_waits=tables.stream_waits.join(kept, on=kept.columns, how="semi", maintain_order="left"),
+        steps=steps,
+        kernels=kernels.filter(period.holds(start - pl.col("offset").fill_null(0))).drop("offset"),
+        notes=(*tables.notes, f"Only what starts {period} is included."),
+    )
 
 
 def _cut_steps(tables: Tables, steps: pl.Series) -> Numbers:

@@ -1,16 +1,18 @@
 """What the commands that read a run share: their options, the reading, progress and hints."""
 
 import argparse
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from commtrace.analysis.join.ranks import join_ranks
-from commtrace.analysis.select import Numbers, select
+from commtrace.analysis.select import Numbers, Period, select
 from commtrace.errors import CommtraceError
 from commtrace.report import terminal
+from commtrace.report.sections import ReportedRun
 from commtrace.tables.reader import read
 from commtrace.tables.schema import Tables
 
@@ -24,11 +26,16 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+SELECTION_OPTIONS = ("ranks", "steps", "from", "to")
+
+
 def add_selection_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ranks", metavar="LIST", help="only these ranks, such as 0,4-7")
     parser.add_argument(
         "--steps", metavar="LIST", help="only these steps, such as 10-12, or 10- for the rest"
     )
+    parser.add_argument("--from", metavar="SECONDS", help="only what starts this long into the run, or later")
+    parser.add_argument("--to", metavar="SECONDS", help="only what starts before this long into the run")
 
 
 @contextmanager
@@ -51,12 +58,16 @@ def read_joined(arguments: argparse.Namespace) -> Tables:
         return join_ranks(tables)
 
 
-def read_selected(arguments: argparse.Namespace) -> tuple[Tables, Tables]:
+def read_selected(arguments: argparse.Namespace) -> ReportedRun:
     """The part of the run that the options select, and the whole."""
     ranks, steps = (_numbers(option, getattr(arguments, option)) for option in ("ranks", "steps"))
+    first, last = (_seconds(option, getattr(arguments, option)) for option in ("from", "to"))
+    if last is not None and last <= (first or 0):
+        raise CommtraceError(f"--to: {last:g} s is not after {first or 0:g} s, so the period is empty")
     whole = read_joined(arguments)
+    period = None if first is None and last is None else Period.of(whole, first, last)
     try:
-        return select(whole, ranks, steps), whole
+        return ReportedRun(select(whole, ranks, steps, period), whole, period)
     except CommtraceError as error:
         raise CommtraceError(f"{arguments.path}: {error}") from None
 
@@ -66,6 +77,15 @@ def _numbers(option: str, text: str | None) -> Numbers | None:
         return None if text is None else Numbers.parse(text)
     except CommtraceError as error:
         raise CommtraceError(f"--{option}: {error}") from None
+
+
+def _seconds(option: str, text: str | None) -> float | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
+    raise CommtraceError(f"--{option}: {text!r} is not a number of seconds into the run, such as 90 or 2.5")
 
 
 def same_run(command: str, arguments: argparse.Namespace, options: Sequence[str]) -> list[str]:

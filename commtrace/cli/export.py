@@ -40,10 +40,11 @@ def write(
     format_of(output, table)
     if profile is not None and not is_timeline(output):
         raise CommtraceError(f"cannot write {output}: --with-profile needs a timeline, such as .pftrace")
-    tables, whole = _runs.read_selected(arguments)
+    selected = _runs.read_selected(arguments)
+    tables = selected.tables
     with _runs.progress("Reading the profile") as advance:
-        overlay = Overlay() if profile is None else read_overlay(profile, tables, whole, advance)
-    del whole
+        overlay = Overlay() if profile is None else read_overlay(profile, tables, selected.whole, advance)
+    del selected
     for note in (*tables.notes, *overlay.notes):
         _runs.tell(f"Note: {note}")
     if is_timeline(output) and (warning := size_warning(tables, overlay.tracks)):

@@ -6,7 +6,7 @@ import json
 from commtrace.cli import _runs
 from commtrace.report import terminal
 from commtrace.report.document import render, summarise
-from commtrace.report.sections import Report, ReportedRun
+from commtrace.report.sections import Report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    reported = ReportedRun(*_runs.read_selected(arguments))
+    reported = _runs.read_selected(arguments)
     with _runs.progress("Adding up") as advance:
         report = summarise(reported, advance)
     if arguments.html is not None:
@@ -41,4 +41,6 @@ def execute(arguments: argparse.Namespace) -> int:
 def _next_command(report: Report, arguments: argparse.Namespace) -> tuple[str, list[str]]:
     if report["all_ranks"]["pending"] or report["all_ranks"]["failed"]:
         return "Next, find out why calls did not finish:", _runs.same_run("diagnose", arguments, ["run"])
-    return "Next, see the timeline in Perfetto:", _runs.same_run("view", arguments, ["run", "ranks", "steps"])
+    return "Next, see the timeline in Perfetto:", _runs.same_run(
+        "view", arguments, ["run", *_runs.SELECTION_OPTIONS]
+    )

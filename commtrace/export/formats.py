@@ -83,7 +83,7 @@ def size_warning(tables: Tables, extra_tracks: Iterable[Track] = ()) -> str | No
         if 0 < len(fitting) < each.height:
             filters.append(f"--{column}s {Numbers(((fitting[0], fitting[-1]),))}")
     slices = sum(table.height for table in drawn)
-    advice = f", such as {' or '.join(filters)}" if filters else " together"
+    advice = f", such as {' or '.join(filters)}" if filters else " together, or with --from and --to"
     return (
         f"This timeline of {slices:,} slices is too large for Perfetto's UI. "
         f"Narrow it with --ranks and --steps{advice}."

@@ -1,4 +1,4 @@
-"""--run, --ranks and --steps, and the advice to use them."""
+"""--run, --ranks, --steps, --from and --to, and the advice to use them."""
 
 import json
 import os
@@ -10,10 +10,13 @@ from contextlib import suppress
 import polars as pl
 import pytest
 
-from commtrace.analysis.select import Numbers, select
+from commtrace.analysis.join.ranks import join_ranks
+from commtrace.analysis.select import Numbers, Period, select
 from commtrace.export import formats
+from commtrace.report.document import summarise
+from commtrace.report.sections import ReportedRun
 from tests.export.runs import write_job
-from tests.support.generated_runs import Job
+from tests.support.generated_runs import MS, US, Job
 from tests.support.journal_writer import T0
 from tests.support.perfetto import imported
 from tests.support.ranks import environment
@@ -58,6 +61,11 @@ def test_arrows_join_the_members_that_remain(cli, job, tmp_path, suffix):
         ("--ranks=3-1", "--ranks: the range 3-1 is empty"),
         ("--steps=-1", "--steps: '-1' is not a list"),
         ("--ranks=", "--ranks: '' is not a list"),
+        ("--from=soon", "--from: 'soon' is not a number of seconds"),
+        ("--from=-1", "--from: '-1' is not a number of seconds"),
+        ("--to=nan", "--to: 'nan' is not a number of seconds"),
+        ("--to=0", "the period is empty"),
+        ("--from=1e300", "no call starts from 1e+300 s on; they start from 0.0"),
         ("--run=1", "holds 1 run"),
     ],
 )
@@ -67,6 +75,39 @@ def test_a_selection_of_nothing_is_an_error(cli, job, command, option, message, 
     status, output, errors = cli(*command, job, option)
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert message in errors
+
+
+def test_seconds_pick_the_rows_of_every_table_and_cut_the_steps(cli, job, tmp_path):
+    options = ["--from", "0.01", "--to", "0.0395", "--ranks", "0"]
+    for table in ("collectives", "redistributions"):
+        errors = cli("export", job, "-o", tmp_path / "a.parquet", "--table", table, *options)[2]
+        assert pl.read_parquet(tmp_path / "a.parquet")["step"].to_list() == [1, 2, 3]
+        assert "Only what starts from 0.01 s to 0.0395 s is included." in errors
+    report = json.loads(cli("report", job, "--json", *options)[1])
+    assert (report["steps"], report["all_ranks"]["calls"]) == (2, 3)
+    assert [row["duration_ns"] for row in report["by_step"]] == [10 * MS, 10 * MS, 9500 * US]
+    assert cli("report", job, *options)[1].split()[-2:] == ["--from=0.01", "--to=0.0395"]
+    cli("export", job, "-o", tmp_path / "a.pftrace", "--from", "0.04", "--ranks", "0")
+    names = [piece["name"] for piece in imported(tmp_path / "a.pftrace")[0]]
+    assert sorted(names) == ["[S(0)] -> [R]", "all_gather", "step 4"]
+
+
+def test_seconds_narrow_the_findings_and_stragglers_of_a_job_without_steps():
+    job = Job(2)
+    for turn in range(30):
+        job.compute(100 * MS)
+        job.compute(900 * MS * (turn == 20), [1])
+        job.collective(stack="serve.py:1")
+        job.collective("barrier", stack="serve.py:2")
+    whole = join_ranks(job.tables())
+
+    def summary(first, last):
+        period = Period.of(whole, first, last)
+        report = summarise(ReportedRun(select(whole, period=period), whole, period))
+        return [row["calls"] for row in report["findings"]], [row["rank"] for row in report["stragglers"]]
+
+    assert summary(None, 1.05) == ([10], [])
+    assert summary(1.05, None) == ([20], [1])
 
 
 def test_selected_steps_whose_calls_were_dropped_are_named():

@@ -16,6 +16,7 @@ from commtrace.analysis.calls import (
     match_count,
 )
 from commtrace.analysis.graph.activity import Activity, activities
+from commtrace.analysis.select import Period
 from commtrace.analysis.slowdowns.delays import MESSAGES, find_delays
 from commtrace.tables.schema import Tables
 
@@ -33,8 +34,10 @@ _NOISE_SAMPLES = 2000
 _PLACE = ("op", "group", "module", "phase", "source")
 
 
-def find_stragglers(tables: Tables, steps: Collection[int] | None = None) -> list[dict[str, Any]]:
-    """From whole, joined tables, worst first, as JSON values. `steps` keeps only the delays in those.
+def find_stragglers(
+    tables: Tables, steps: Collection[int] | None = None, period: Period | None = None
+) -> list[dict[str, Any]]:
+    """From whole, joined tables, worst first, as JSON values. `steps` and `period` keep the delays in them.
 
     The keys are `rank`, `host`, `lost_ns` and `steps`; the `op`, `group`, `module`, `phase` and `source` of
     the call before which it lost the most; and `previous_source`, of the call before that one.
@@ -53,6 +56,11 @@ def find_stragglers(tables: Tables, steps: Collection[int] | None = None) -> lis
     found = []
     for (rank,), own in delays.group_by("rank"):
         (activity,) = activities(calls[rank], **{name: pl.col(name) for name in _PLACE})
+        if period is not None:
+            # A delay belongs to the call that it made late.
+            own = own.filter(period.holds(pl.lit(pl.Series(activity.start[own["last"].to_numpy()]))))
+            if own.is_empty():
+                continue
         found.append({"rank": rank, "host": hosts.get(rank), **_describe(activity, _place(own, activity))})
     return sorted(found, key=lambda straggler: (-straggler["lost_ns"], straggler["rank"]))
 

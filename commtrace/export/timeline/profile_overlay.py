@@ -48,7 +48,7 @@ def read_overlay(
             foreign.append(rank)
             continue
         steps = tables.steps.filter(rank=rank)
-        if steps.height < whole.steps.filter(rank=rank).height:
+        if not steps.equals(whole.steps.filter(rank=rank)):
             slices = slices.filter(_during(steps))
         tracks += _tracks(rank, slices)
     if foreign == common:

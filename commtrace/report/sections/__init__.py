@@ -10,6 +10,7 @@ from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.text import Text
 
+from commtrace.analysis.select import Period
 from commtrace.analysis.totals.sums import subtotals
 from commtrace.report import terminal
 from commtrace.tables.schema import Tables, public
@@ -35,8 +36,9 @@ _HEADINGS = {
 class ReportedRun:
     """The run that a report is about, with and without the user's selection."""
 
-    tables: Tables  # joined, and then narrowed by --ranks and --steps
+    tables: Tables  # joined, and then narrowed by --ranks, --steps, --from and --to
     whole: Tables  # joined only, for answers that lie on the ranks left out
+    period: Period | None = None
 
     @cached_property
     def timed(self) -> bool:

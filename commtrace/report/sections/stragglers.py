@@ -17,11 +17,8 @@ _SHOWN_RANGES = 6
 def summarise(reported: ReportedRun) -> Report:
     # --ranks hides no culprit: those who waited are explained by those left out.
     steps = {*reported.tables.steps["step"].unique(), *reported.tables.collectives["step"].unique()} - {None}
-    return {
-        "stragglers": find_stragglers(
-            reported.whole, None if reported.tables is reported.whole else steps or None
-        )
-    }
+    chosen = None if reported.tables is reported.whole else steps or None
+    return {"stragglers": find_stragglers(reported.whole, chosen, reported.period)}
 
 
 def render(report: Report) -> Iterator[RenderableType]:
