@@ -7,12 +7,13 @@ import sys
 import warnings
 from functools import cached_property
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import polars as pl
 
     from commtrace.capture.observer import Observer
+    from commtrace.report.sections import Report, ReportedRun
     from commtrace.tables.schema import Tables
 
 
@@ -44,10 +45,30 @@ class Run:
         """A row for each process group."""
         return _public(self._tables.groups)
 
+    @cached_property
+    def steps(self) -> pl.DataFrame:
+        """A row for each finished step on each rank."""
+        from commtrace.report.notebook import steps_table
+
+        return steps_table(self._tables)
+
+    @cached_property
+    def findings(self) -> pl.DataFrame:
+        """A row for each thing to change, the certain ones first."""
+        from commtrace.report.notebook import findings_table
+
+        return findings_table(self._report)
+
     @property
     def notes(self) -> tuple[str, ...]:
         """What is missing from the tables or was left out, a sentence each."""
         return self._tables.notes
+
+    def report(self) -> dict[str, Any]:
+        """The keys of `commtrace report --json`. It prints as the terminal's report."""
+        from commtrace.report.notebook import ReadableReport
+
+        return ReadableReport(self._report)
 
     def export(self, path: str | os.PathLike[str], *, table: str | None = None) -> None:
         """Write a timeline (.pftrace, .json, .json.gz) or a table (.parquet, .csv, .jsonl).
@@ -57,6 +78,23 @@ class Run:
         from commtrace.export.formats import export
 
         export(self._tables, path, table=table)
+
+    @cached_property
+    def _reported(self) -> ReportedRun:
+        from commtrace.report.sections import ReportedRun
+
+        return ReportedRun(self._tables, self._tables)
+
+    @cached_property
+    def _report(self) -> Report:
+        from commtrace.report.document import summarise
+
+        return summarise(self._reported)
+
+    def _repr_html_(self) -> str:
+        from commtrace.report.html.page import summary
+
+        return summary(self._report, self._reported)
 
     def __repr__(self) -> str:
         collectives, redistributions = self._tables.collectives.height, self._tables.redistributions.height

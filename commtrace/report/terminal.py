@@ -32,7 +32,7 @@ def console(file: IO[str] | None = None) -> Console:
     file = file or sys.stdout
     if hasattr(file, "reconfigure"):
         file.reconfigure(errors="backslashreplace")
-    made = _Console(file=file, markup=False, emoji=False, highlight=False)
+    made = _Console(file=file, markup=False, emoji=False, highlight=False, force_jupyter=False)
     made.width = min(max(made.width, _NARROWEST), WIDTH) if made.is_terminal else WIDTH
     return made
 

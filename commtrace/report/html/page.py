@@ -1,4 +1,4 @@
-"""Fills the page's template from the JSON report, and adds the charts."""
+"""Fills the templates from the JSON report: a page with charts, or its summary for a notebook."""
 
 import json
 import os
@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 import jinja2
 import polars as pl
-from plotly.offline import get_plotlyjs
 
 from commtrace.analysis.select import Numbers
 from commtrace.output import replacing
 from commtrace.report import terminal
-from commtrace.report.html import charts
 from commtrace.report.sections import Report, ReportedRun, Row, figure, figure_headings, listed
 from commtrace.report.sections.overview import headline
 from commtrace.report.sections.redistributions import forced_by, tensor
@@ -35,7 +33,7 @@ class _Table(NamedTuple):
     left_out: int
 
 
-def write_page(report: Report, reported: ReportedRun, name: str, path: str | os.PathLike[str]) -> None:
+def _fill(template: str, report: Report, reported: ReportedRun, **values: Any) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
         autoescape=True,
@@ -45,18 +43,33 @@ def write_page(report: Report, reported: ReportedRun, name: str, path: str | os.
     templates.filters.update(
         printable=terminal.printable, count=terminal.count, size=terminal.size, duration=terminal.duration
     )
+    return templates.get_template(template).render(
+        headline=headline(report), report=report, timed=reported.timed, tables=_tables(report), **values
+    )
+
+
+def summary(report: Report, reported: ReportedRun) -> str:
+    return _fill("notebook.html", report, reported, sortable=False)
+
+
+def write_page(report: Report, reported: ReportedRun, name: str, path: str | os.PathLike[str]) -> None:
+    # Plotly is slow to import, and a summary has no charts.
+    from plotly.offline import get_plotlyjs
+
+    from commtrace.report.html import charts
+
     with replacing(path, reported.whole.ranks["path"].drop_nulls()) as file:
         drawn = {
             "steps": charts.time_by_step(reported),
             "modules": charts.bytes_by_module(reported),
             "traffic": charts.traffic(reported),
         }
-        page = templates.get_template("page.html").render(
+        page = _fill(
+            "page.html",
+            report,
+            reported,
             name=name,
-            headline=headline(report),
-            report=report,
-            timed=reported.timed,
-            tables=_tables(report),
+            sortable=True,
             charts={key: json.loads(chart.to_json()) for key, chart in drawn.items() if chart is not None},
             plotly=get_plotlyjs(),
         )
