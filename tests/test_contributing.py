@@ -23,7 +23,7 @@ def example(function):
 def test_the_finding_reaches_the_report(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(findings, "_RULES", (*findings._RULES, example("find")))
     with JournalWriter(tmp_path, 0, 1) as journal:
-        site = journal.site("all_reduce", group=journal.group("0", [0]), dtype="float64")
+        site = journal.site("all_reduce", group=journal.group("0", [0]), dtype="float64", element_size=8)
         for line, steps in (("set_up.py:1", np.arange(1)), ("train.py:2", np.arange(3))):
             context = journal.context(stack=[line])
             times = T0 + 100 * steps + len(steps)

@@ -76,7 +76,7 @@ def test_only_the_main_loop_counts_with_or_without_steps(job, expected, two_rank
 def in_each_step(*calls, every=1):
     job = Job(2)
     for step in range(6):
-        job.collective(cause="ddp", cause_detail="bucket 0", bucket=0, phase="backward")
+        job.collective(cause="ddp", cause_detail="bucket 0", bucket=0, phase="backward", source="model.py:1")
         for columns in calls * (step % every == 0):
             job.collective(**{"numel": 1, "stack": "train.py:1", **columns})
         job.step()

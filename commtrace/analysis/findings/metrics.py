@@ -20,10 +20,11 @@ from commtrace.analysis.findings.rank_trace import (
 _FEWEST_METRICS = 3
 
 _KIND = "metrics_one_by_one"
-_FUNCTION = pl.col("_function")
-_IS_TORCHMETRICS = _FUNCTION.eq_missing("gather_all_tensors") & has_text("source", "/torchmetrics/")
+_IS_TORCHMETRICS = has_text("source", r"/torchmetrics/utilities/distributed\.py:")
 # The function's name serves where Lightning's calls have the cause `user`.
-_IS_LOGGED = (is_work_of("lightning", "metric sync") | _FUNCTION.eq_missing("_sync_ddp")) & ~_IS_TORCHMETRICS
+_IS_LOGGED = ~_IS_TORCHMETRICS & (
+    is_work_of("lightning", "metric sync") | pl.col("_function").eq_missing("_sync_ddp")
+)
 _IS_VALUE = _IS_LOGGED & ~is_op("barrier")
 # Lightning puts a barrier before each reduction.
 _IS_ITS_BARRIER = is_op("barrier") & (
@@ -68,7 +69,7 @@ def _torchmetrics(trace: RankTrace) -> Iterator[Finding]:
     yield trace.finding(
         _KIND,
         calls,
-        "torchmetrics synchronises each state of each metric in every step, with a barrier and two gathers.",
+        "torchmetrics synchronises each state of each metric in every step, with a barrier and gathers.",
         "Leave `dist_sync_on_step` off, call `update()` in the step, and call `compute()` once an epoch.",
         doubt=Doubt("Would once an epoch do?", "no step needs the metric's value over all ranks"),
         removed=True,

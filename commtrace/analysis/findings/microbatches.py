@@ -97,8 +97,10 @@ def _of_ddp(trace: RankTrace, passes: pl.DataFrame) -> pl.DataFrame:
     if (models := _count_models(trace, passes)) == 1:
         return passes
     # Models of one size can take turns, and one can be trained through another, as in a GAN.
+    of_one_size = models - passes["model"].n_unique() + 1
     return passes.with_columns(model=combined("model", "stack")).with_columns(
-        is_extra=~pl.struct("step", "model").is_first_distinct() & (pl.len().over("step") > models)
+        is_extra=~pl.struct("step", "model").is_first_distinct()
+        & (pl.len().over("step", "model") > of_one_size)
     )
 
 
