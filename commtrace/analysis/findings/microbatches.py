@@ -125,10 +125,11 @@ def _ddp_companions(trace: RankTrace, passes: pl.DataFrame) -> pl.DataFrame:
 
 def _finding(trace: RankTrace, calls: pl.DataFrame, passes: pl.DataFrame) -> Finding:
     cause = calls["cause"][0]
-    times = passes.group_by("step", "model").len()["len"]
-    often = f"{times.max():,}" if times.n_unique() == 1 else f"up to {times.max():,}"
-    traffic = trace.calls.filter("is_chosen", ~pl.col("is_one_off"))["bytes"].cast(pl.Float64).sum()
-    needless = calls.filter(_IS_EXTRA)["bytes"].cast(pl.Float64).sum()
+    times = passes.group_by("step", "model").len()["len"].sort()
+    often = f"{times[-1]:,}" if times[0] == times[-1] else f"up to {times[-1]:,}"
+    total = pl.col("bytes").cast(pl.Float64).sum()
+    traffic = trace.calls.filter("is_chosen", ~pl.col("is_one_off")).select(total).item()
+    needless = calls.filter(_IS_EXTRA).select(total).item()
     message = (
         f"{cause.upper()} reduces the gradients {often} times a step, and not only after the last backward "
         f"pass. The extra calls are {needless / max(traffic, needless, 1):.0%} of the traffic."

@@ -80,8 +80,8 @@ def _lane() -> pl.Expr:
 def _finding(trace: RankTrace, calls: pl.DataFrame) -> Finding:
     call = calls.row(0, named=True)
     runs = calls.group_by("run").agg(length=pl.len(), lanes=pl.n_unique("lane"))
-    op, longest, largest = call["op"], runs["length"].max(), calls["bytes"].max()
-    often = f"{longest:,}" if runs["length"].min() == longest else f"Up to {longest:,}"
+    op, lengths, largest = call["op"], runs["length"].sort(), calls.select(pl.max("bytes")).item()
+    often = f"{lengths[-1]:,}" if lengths[0] == lengths[-1] else f"Up to {lengths[-1]:,}"
     message = f"{often} small {op} calls run in a row, of at most {largest:,} bytes each"
     if len(lines := lines_of(calls["source"])) > 1:
         message += f", at {some_of(lines)}"
