@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from commtrace.bench.trial import Call
-from commtrace.capture.compat.torch_internals import require
+from commtrace.capture.compat.pieces import Attribute
 
 # For each c10d operator: the ProcessGroup method that calls it, and the class of its options.
 _METHODS = {
@@ -43,11 +43,12 @@ def make_replay(
 
 def _prepare(call: Call, group: dist.ProcessGroup, device: torch.device) -> Callable[[], Any]:
     method, options_class = _METHODS[call["operator"]]
-    options = require(torch, f"_C._distributed_c10d.{options_class}")()
+    options = Attribute("torch._C", f"_distributed_c10d.{options_class}").get()()
     options.asyncOp = call["is_async"]
     if call["reduce_op"] is not None:
         options.reduceOp = getattr(dist.ReduceOp, call["reduce_op"].upper())
-    return partial(require(dist.ProcessGroup, method), group, *_buffers(call, device), options)
+    issue = Attribute("torch.distributed", f"ProcessGroup.{method}").get()
+    return partial(issue, group, *_buffers(call, device), options)
 
 
 def _buffers(call: Call, device: torch.device) -> tuple[Any, ...]:

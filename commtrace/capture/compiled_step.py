@@ -6,8 +6,9 @@ The graph is the same whether or not a trace is open, so starting or stopping on
 import sys
 
 import torch
+import torch._library.effects
 
-from commtrace.capture.compat.torch_internals import keep_in_order
+from commtrace.capture.compat.manifest import Required
 
 
 @torch.library.custom_op("commtrace::step", mutates_args=())
@@ -18,4 +19,5 @@ def step() -> None:
 
 
 step.register_fake(lambda: None)
-keep_in_order(step)
+# Otherwise the compiler drops an operator that returns nothing.
+step.register_effect(Required.ordered_effect.get())

@@ -10,8 +10,17 @@ from torch import nn
 
 from commtrace.capture.causes import Causes
 from commtrace.capture.causes.compiled import labels
+from commtrace.capture.causes.verdict import Verdict
 from commtrace.capture.compat import torch_internals
-from commtrace.capture.context.frames import Frame
+from commtrace.capture.compat.manifest import (
+    ImplicitRedistributions,
+    Modules,
+    Questions,
+    SpmdTypes,
+    Stacks,
+    Steps,
+)
+from commtrace.capture.context.frames import Frame, Frames
 from commtrace.capture.context.meshes import MeshNames
 from commtrace.capture.context.modules import ModulePaths
 from commtrace.capture.context.names import LayoutText, Names, SourceLine
@@ -38,8 +47,10 @@ def layout_text(src: Any, dst: Any, dtype: Any, op: Any, arg_index: int | None) 
 
 class Describer:
     def __init__(self, group_found: Callable[[], None]) -> None:
-        self.set_eval_frame = torch_internals.set_eval_frame()
+        self.set_eval_frame = Questions.set_eval_frame.get() if Questions.is_on else None
         self.session = extension.Session(self)
+        if not (Questions.is_on and Modules.is_on and Steps.is_on):
+            extension.withhold_other_phase(self.session)
         self.observers: dict[Any, Observer] = {}
         self._group_found = group_found
         self._names = Names(self.session)
@@ -65,18 +76,18 @@ class Describer:
         self._refiners.clear()
 
     def stack(self, lines: Sequence[tuple[CodeType, int]]) -> tuple[Any, Sequence[Any]]:
-        """A native StackInfo, and the probes whose values its refiner takes."""
+        """A native StackInfo, and the slots whose values its refiner takes."""
         frames = relevant_frames([Frame(depth, code, line) for depth, (code, line) in enumerate(lines)])
-        info = read_stack(frames)
-        verdict = self._causes.judge(frames)
+        info = read_stack(Frames(frames))
+        verdict = self._causes.judge(frames) if Stacks.is_on else Verdict("unknown")
         info.cause = self._names.text(verdict.cause)
         info.detail = self._names.text(verdict.detail)
         if verdict.refine is not None:
             info.refiner = next(self._refiner_numbers)
             self._refiners[info.refiner] = verdict.refine
         if verdict.only_reads_mesh:
-            (info.mesh,) = verdict.probes
-        return info, verdict.probes
+            (info.mesh,) = verdict.slots
+        return info, verdict.slots
 
     def refine(self, refiner: int, values: Sequence[Any]) -> Any:
         refine = self._refiners.get(refiner)
@@ -97,7 +108,7 @@ class Describer:
 
     def spmd_thread_state(self) -> Any:
         """Where spmd_types keeps each thread's stack of meshes."""
-        return sys.modules["spmd_types._state"]._tls
+        return SpmdTypes.thread_state.get()
 
     def spmd_axis(self, axis: Any) -> tuple[int, int, bool] | None:
         """The address of its group, its name, and whether it is that group itself."""
@@ -138,7 +149,9 @@ class Describer:
 
     def fake_redistribution_started(self, local_tensor: Any, src: Any, dst: Any) -> None:
         caller = sys._getframe(1)
-        implicit = caller.f_code.co_name == "redistribute_local_args"
+        implicit = (
+            caller.f_code.co_name == ImplicitRedistributions.argument.name and ImplicitRedistributions.is_on
+        )
         variables = caller.f_locals if implicit else {}
         arg_index = variables.get("i")
         op = getattr(variables.get("suggested_input_schema"), "op", None)

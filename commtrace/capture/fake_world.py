@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from commtrace.capture.compat.imports import ImportWatcher
+from commtrace.capture.compat.manifest import Required
 from commtrace.errors import CommtraceError
 
 # torch keeps a dictionary entry for every rank of every group.
@@ -39,7 +40,7 @@ def enter_fake_world(size: int) -> None:
     on_a_host = os.environ.get("LOCAL_WORLD_SIZE", "")
     local_size = min(int(on_a_host), size) if on_a_host.isdecimal() and int(on_a_host) else size
     os.environ.update(LOCAL_WORLD_SIZE=str(local_size), GROUP_WORLD_SIZE=str(-(-size // local_size)))
-    ImportWatcher("torch.distributed.distributed_c10d", functools.partial(_patch, size))
+    ImportWatcher(Required.new_group.module, functools.partial(_patch, size))
 
 
 def _patch(size: int, c10d: Any) -> None:
@@ -63,7 +64,7 @@ def _patch(size: int, c10d: Any) -> None:
         raise CommtraceError("a fake world has no other rank to receive objects from; use --nproc-per-node")
 
     c10d.init_process_group = _overriding(c10d.init_process_group, default_group)
-    c10d._new_group_with_tag = _overriding(c10d._new_group_with_tag, subgroup)
+    c10d._new_group_with_tag = _overriding(Required.new_group.get(), subgroup)
     c10d.monitored_barrier = monitored_barrier
     c10d.recv_object_list = recv_object_list
 
@@ -77,9 +78,7 @@ def _prepare_backend() -> Any:
     import torch
     import torch.testing._internal.distributed.fake_pg
 
-    from commtrace.capture.compat.torch_internals import require
-
-    work_of = require(torch, "_C._distributed_c10d._create_work_from_future")
+    work_of = Required.work_of_future.get()
 
     def all_reduce(tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()

@@ -1,52 +1,68 @@
 """Hooks the parts of torch that every job uses: modules, optimizers, checkpoints, meshes and batches."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from commtrace.capture.compat import torch_internals
+from commtrace.capture.compat.features import Features
+from commtrace.capture.compat.manifest import (
+    BackwardLines,
+    Batches,
+    Meshes,
+    Modules,
+    Recomputation,
+    Steps,
+    SymmetricMemory,
+)
 from commtrace.capture.compat.patches import Patches
-from commtrace.capture.compat.torch_internals import require
 from commtrace.capture.native import extension
 
 
-def follow_torch(patches: Patches) -> None:
-    hook = extension.Hook
-    patches.hook(require(torch.nn.Module, "_call_impl"), hook.MODULE_CALL)
-    patches.hook_when_imported("torch.utils.checkpoint", "CheckpointFunction.backward", hook.RECOMPUTE)
-    patches.hook_when_imported("torch.distributed.device_mesh", "DeviceMesh.__init__", hook.MESH_INIT)
-    _follow_optimizers(patches)
-    _follow_batches(patches)
+def follow_torch(features: Features) -> None:
+    features.patches(Modules).hook(Modules.call, extension.Hook.MODULE_CALL)
+    features.patches(Recomputation).hook(Recomputation.reentrant, extension.Hook.RECOMPUTE)
+    features.patches(Meshes).hook(Meshes.make, extension.Hook.MESH_INIT)
+    _follow_optimizers(features.patches(Steps))
+    _follow_batches(features.patches(Batches))
+    _follow_differentiable_collectives(features.patches(BackwardLines))
     # It defines operators of its own.
-    patches.when_imported("torch.distributed._symmetric_memory", lambda _: extension.intercept_collectives())
-    for module in ("torch.distributed.nn.functional", "torch.distributed._functional_collectives"):
-        patches.when_imported(module, lambda _: _follow_differentiable_collectives(patches))
+    features.patches(SymmetricMemory).when_imported(
+        SymmetricMemory.operators.module, lambda _: extension.intercept_collectives()
+    )
 
 
 def _follow_optimizers(patches: Patches) -> None:
-    base, kind = torch.optim.Optimizer, extension.Hook.OPTIMIZER_STEP
-    for optimizer_class in torch_internals.subclasses_of(base):
-        patches.hook(torch_internals.own_step_of(optimizer_class), kind)
+    hook_step = functools.partial(patches.hook_function, kind=extension.Hook.OPTIMIZER_STEP)
+    for optimizer_class in torch_internals.subclasses_of(torch.optim.Optimizer):
+        hook_step(torch_internals.own_step_of(optimizer_class))
+
     # torch wraps a class's step() when its first optimizer is made.
-    wrap = require(base, "profile_hook_step")
+    def hooking(wrap: Any) -> Any:
+        def profile_hook_step(step: Any) -> Any:
+            hook_step(step)
+            return wrap(step)
 
-    def profile_hook_step(step: Any) -> Any:
-        patches.hook(step, kind)
-        return wrap(step)
+        return profile_hook_step
 
-    patches.replace(base, "profile_hook_step", staticmethod(profile_hook_step))
+    patches.wrap(Steps.wrap_step, hooking)
 
 
 def _follow_batches(patches: Patches) -> None:
-    group = dist.ProcessGroup
-    for name in ("_start_coalescing", "_end_coalescing"):
-        patches.replace(group, name, getattr(extension, f"wrap{name}")(require(group, name), group))
+    patches.wrap(Batches.start, lambda start: extension.wrap_start_coalescing(start, dist.ProcessGroup))
+    patches.wrap(Batches.end, lambda end: extension.wrap_end_coalescing(end, dist.ProcessGroup))
 
 
 def _follow_differentiable_collectives(patches: Patches) -> None:
     """A loss calls these outside any module, which leaves their backward no other line to point to."""
-    for function in torch.autograd.Function.__subclasses__():
-        is_functional = function.__name__.startswith("GeneratedBackwardFor__c10d_functional")
-        if is_functional or function.__module__ == "torch.distributed.nn.functional":
-            patches.follow_node(function.forward)
+
+    def follow(_: Any) -> None:
+        for function in torch.autograd.Function.__subclasses__():
+            is_functional = function.__name__.startswith("GeneratedBackwardFor__c10d_functional")
+            if is_functional or function.__module__ == BackwardLines.differentiable.module:
+                patches.hook_function(function.forward, extension.Hook.NODE_FORWARD)
+
+    for piece in (BackwardLines.differentiable, BackwardLines.functional):
+        patches.when_imported(piece.module, follow)

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from commtrace.capture import journal_file
 from commtrace.capture.causes import follow_causes
 from commtrace.capture.compat import torch_internals
-from commtrace.capture.compat.patches import Patches
+from commtrace.capture.compat.features import Features
 from commtrace.capture.compat.versions import warn_once_if_newer
 from commtrace.capture.describer import Describer
 from commtrace.capture.hooks import follow_torch
@@ -26,7 +26,7 @@ from commtrace.capture.limits import check_stall_after, parse_size, refuse_unles
 from commtrace.capture.native import extension
 from commtrace.capture.native.loader import load_native
 from commtrace.capture.observer import Observer
-from commtrace.capture.unseen import follow_unseen, note_libraries
+from commtrace.capture.unseen import follow_unseen
 from commtrace.errors import CommtraceError
 
 _HEARTBEAT_PERIOD = 0.5
@@ -37,16 +37,16 @@ class _Capture:
 
     def __init__(self) -> None:
         self.recordings: list[Recording] = []
-        self.describer = Describer(self._learn_ranks)
-        self.patches = Patches()
+        self.features = Features()
         try:
-            follow_torch(self.patches)
-            follow_causes(self.patches)
-            follow_unseen(self.patches)
+            follow_torch(self.features)
+            follow_causes(self.features)
+            follow_unseen(self.features)
+            self.describer = Describer(self._learn_ranks)
             for mesh in torch_internals.existing_meshes():
                 self.describer.mesh_created(mesh)
         except BaseException:
-            self.patches.undo()
+            self.features.undo()
             raise
 
     def _learn_ranks(self) -> None:
@@ -118,7 +118,7 @@ class Recording:
             if capture.recordings:
                 _capture = capture
             else:
-                capture.patches.undo()
+                capture.features.undo()
 
     def _stop(self, error: BaseException | None) -> None:
         global _capture
@@ -130,7 +130,7 @@ class Recording:
         _capture.describer.observers.pop(native, None)
         _capture.describer.session.close(native, _describe_failure(error))
         if not _capture.recordings:
-            _capture.patches.undo()
+            _capture.features.undo()
             _capture = None
         if not native.flush():
             print(
@@ -198,7 +198,8 @@ class Recording:
         capture.recordings.append(self)
         if self._observer is not None:
             capture.describer.observers[self._native] = self._observer
-        note_libraries(capture.patches)
+        for note in capture.features.notes:
+            extension.note(note)
         self.learn_rank()
 
     def _temporary_folder(self) -> Path:
@@ -264,7 +265,7 @@ def _leave_to_parent() -> None:
     if _capture is not None:
         for recording in _capture.recordings:
             recording.forget()
-        _capture.patches.undo()
+        _capture.features.undo()
         _capture = None
 
 

@@ -1,10 +1,10 @@
 """Leaves a note in the trace when the job communicates in a way that passes no operator."""
 
-import sys
+import functools
+from typing import Any
 
-import torch
-
-from commtrace.capture.compat.patches import Patches
+from commtrace.capture.compat.features import Features
+from commtrace.capture.compat.manifest import SymmetricMemory
 from commtrace.capture.native import extension
 
 # These launch kernels of their own.
@@ -16,18 +16,19 @@ _HANDLE_NOTE = (
 )
 
 
-def follow_unseen(patches: Patches) -> None:
-    for library in _LIBRARIES:
-        patches.when_imported(library, lambda _: note_libraries(patches))
-    handle = getattr(torch._C._distributed_c10d, "_SymmetricMemory", object)
-    for name in vars(handle).keys() & _HANDLE_METHODS:
-        original = getattr(handle, name)
-        patches.replace(handle, name, extension.wrap_with_note(original, handle, _HANDLE_NOTE))
+def follow_unseen(features: Features) -> None:
+    def note_library(library: str, _: Any) -> None:
+        features.note(
+            f"The job imports {library}. What it sends passes no operator of torch's, and is missing."
+        )
 
-
-def note_libraries(patches: Patches) -> None:
-    for library in _LIBRARIES:
-        if library in sys.modules:
-            extension.note(
-                f"The job imports {library}. What it sends passes no operator of torch's, and is missing."
+    def note_use_of(handle: Any) -> None:
+        for name in vars(handle).keys() & _HANDLE_METHODS:
+            patches.replace(
+                handle, name, extension.wrap_with_note(getattr(handle, name), handle, _HANDLE_NOTE)
             )
+
+    for library in _LIBRARIES:
+        features.when_imported(library, functools.partial(note_library, library))
+    patches = features.patches(SymmetricMemory)
+    patches.when_found(SymmetricMemory.handle, note_use_of)

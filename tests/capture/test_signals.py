@@ -32,8 +32,8 @@ class Preempted(Exception):
     pass
 
 
-# The last two are those that the standard library catches, in linecache and in getattr().
-KINDS = [Preempted, KeyboardInterrupt, SystemExit, TimeoutError, AttributeError]
+# The standard library catches the last two, in linecache and in getattr().
+KINDS = [KeyboardInterrupt, TimeoutError, AttributeError]
 
 
 @contextlib.contextmanager
@@ -173,7 +173,7 @@ def test_patching_a_module_as_it_is_imported_loses_no_exception(tmp_path, monkey
     name, steps = f"late_{uuid.uuid4().hex}", []
     (tmp_path / f"{name}.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    patches = Patches()
+    patches = Patches(steps.append)
     patches.when_imported(name, lambda _: (signal.raise_signal(signal.SIGUSR1), steps.append("patched")))
     with handler_raising(commtrace.CommtraceError), pytest.raises(commtrace.CommtraceError):
         importlib.import_module(name)

@@ -24,10 +24,10 @@ def declared(body, prefix=""):
 def built(owner, prefix=""):
     for name, value in vars(owner).items():
         # pybind11 begins a function's documentation with its signature.
-        signature = re.match(rf"{name}\((.*)\) -> ", getattr(owner, name).__doc__ or "") if value else None
+        signature = callable(value) and re.match(rf"{name}\((.*)\) -> ", getattr(owner, name).__doc__ or "")
         is_own_constructor = name == "__init__" and signature and not hasattr(owner, "__members__")
         if not name.startswith("_") or is_own_constructor:
-            yield prefix + name, signature and len(re.findall(r"\b\w+: ", signature[1]))
+            yield prefix + name, len(re.findall(r"\b\w+: ", signature[1])) if signature else None
             if isinstance(value, type):
                 yield from built(value, f"{name}.")
 

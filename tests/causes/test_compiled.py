@@ -315,13 +315,14 @@ def test_a_symbolic_shape_is_null_and_is_not_specialised(two_ranks):
     )
 
 
-def test_a_fault_in_the_labelling_only_warns(fake_world, monkeypatch, capfd):
+def test_a_fault_in_the_labelling_only_leaves_a_note(fake_world, monkeypatch):
     monkeypatch.setattr(compilations, "_users_lines", lambda text: 1 / 0)
     torch._dynamo.reset()
     with commtrace.trace() as tracer:
         compiled(Direct())(torch.ones(2))
     assert tally(rows_of(tracer.run), "cause") == {"compiled": 3}
-    assert capfd.readouterr().err.count("will lack some causes: ZeroDivisionError") == 1
+    (note,) = tracer.run.notes
+    assert "lack their origin: ZeroDivisionError" in note
 
 
 def test_tracing_leaves_the_compiler_as_it_was_and_holds_no_module(fake_world):

@@ -1,7 +1,6 @@
 """Says which part of torch caused a collective: the `cause` and `cause_detail` columns.
 
-The rules know torch's frames by file and function. Where a release has renamed one, a later and plainer rule
-answers.
+The rules know frames by the manifest's pieces. Where a feature is off, a later and plainer rule answers.
 """
 
 from collections.abc import Sequence
@@ -15,7 +14,8 @@ from commtrace.capture.causes.libraries import judge_library, judge_the_rest
 from commtrace.capture.causes.pipeline import follow_pipelines, judge_pipeline
 from commtrace.capture.causes.spmd import follow_spmd_types, judge_spmd_transition
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
-from commtrace.capture.compat.patches import Patches
+from commtrace.capture.compat.features import Features
+from commtrace.capture.compat.manifest import Modules
 from commtrace.capture.context.frames import Frame
 from commtrace.capture.context.modules import ModulePaths
 from commtrace.capture.context.names import Names
@@ -34,11 +34,11 @@ _RULES = (
 )
 
 
-def follow_causes(patches: Patches) -> None:
-    follow_dtensor(patches)
-    follow_spmd_types(patches)
-    follow_pipelines(patches)
-    follow_compiler(patches)
+def follow_causes(features: Features) -> None:
+    follow_dtensor(features)
+    follow_spmd_types(features)
+    follow_pipelines(features)
+    follow_compiler(features)
 
 
 class Causes:
@@ -48,7 +48,7 @@ class Causes:
 
     def judge(self, frames: Sequence[Frame]) -> Verdict:
         """Called once for each stack, which may be a collective's, a redistribution's or a module's."""
-        if not frames or frames[0].runs("nn/modules/module.py", "_wrapped_call_impl"):
+        if not frames or frames[0].runs(Modules.about_to_call):
             return Verdict()
         stack = Stack(frames)
         verdict = next(filter(None, (rule(stack, self._refinements) for rule in _RULES)), None)

@@ -3,65 +3,61 @@
 from typing import Any
 
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
-
-FSDP = "distributed/fsdp/"
-STATE_DICT_FILES = (FSDP + "_state_dict_utils.py", FSDP + "_optim_utils.py")
-_PARAM_GROUP = FSDP + "_fully_shard/_fsdp_param_group.py"
-_RUNTIME = FSDP + "_runtime_utils.py"
+from commtrace.capture.compat.manifest import Fsdp1, Fsdp2, Modules
 
 # FSDP1's other reasons to communicate. The first that matches wins.
-_OTHER_WORK = (
-    (STATE_DICT_FILES[0], (), "state dict"),
-    (STATE_DICT_FILES[1], (), "optimizer state dict"),
-    (FSDP + "_unshard_param_utils.py", (), "summon full parameters"),
-    (FSDP + "_exec_order_utils.py", (), "execution order check"),
-    (FSDP + "_init_utils.py", (), "start-up"),
-    (FSDP + "sharded_grad_scaler.py", (), "gradient scaler"),
-    (FSDP, ("clip_grad_norm_",), "gradient clipping"),
-)
+_OTHER_WORK = {
+    Fsdp1.state_dict: "state dict",
+    Fsdp1.optimizer_state: "optimizer state dict",
+    Fsdp1.summon: "summon full parameters",
+    Fsdp1.order_check: "execution order check",
+    Fsdp1.start_up: "start-up",
+    Fsdp1.scaler: "gradient scaler",
+    Fsdp1.clipping: "gradient clipping",
+}
 
 
 def judge_fsdp2(stack: Stack, refinements: Refinements) -> Verdict | None:
     # Past the user's frames too: a custom all-gather or an all-reduce hook does FSDP's work.
     frames = stack.in_module
-    frame = frames.find(_PARAM_GROUP, "unshard", "post_backward")
+    frame = frames.find(Fsdp2.unshard, Fsdp2.reduce)
     if frame is None:
         return None
-    if frame.code.co_name == "post_backward":
+    if frame.runs(Fsdp2.reduce):
         detail = "gradient reduction"
     else:
-        detail = "prefetch" if frames.find(_PARAM_GROUP, "_prefetch_unshard") else "unshard"
+        detail = "prefetch" if frames.find(Fsdp2.prefetch) else "unshard"
 
     def refine(group: Any) -> Any:
         # Several modules can share one group. The first stands for them.
-        module = next(iter(getattr(group, "modules", ())), None)
+        module = next(iter(getattr(group, Fsdp2.modules.name, ())), None)
         # A pipeline unshards a module before calling it, so the tracer may not have met it yet.
         met = refinements.modules.path_of(module) is not None
         return refinements.get(
             module=module,
-            path=None if met else getattr(group, "_module_fqn", None),
-            mesh=getattr(getattr(group, "mesh_info", None), "mesh", None),
+            path=None if met or not Modules.is_on else getattr(group, Fsdp2.path.name, None),
+            mesh=getattr(getattr(group, Fsdp2.mesh.name, None), "mesh", None),
         )
 
-    return Verdict("fsdp", detail, refine, [frame.probe("self")])
+    return Verdict("fsdp", detail, refine, [frame.slot_of("self")])
 
 
 def judge_fsdp1(stack: Stack, refinements: Refinements) -> Verdict | None:
     frames = stack.in_module
-    frame = frames.find(_RUNTIME, "_unshard", "_reduce_grad", "_reduce_grad_no_shard")
-    if frame is None and stack.in_library.find(FSDP) is None:
+    frame = frames.find(Fsdp1.unshard, Fsdp1.reduce, Fsdp1.reduce_unsharded)
+    if frame is None and stack.in_library.find(Fsdp1.package) is None:
         return None
-    detail = next((detail for path, names, detail in _OTHER_WORK if frames.find(path, *names)), None)
+    detail = frames.look_up(_OTHER_WORK)
     if frame is None:
         return Verdict("fsdp", detail)
-    if frame.code.co_name != "_unshard":
+    if not frame.runs(Fsdp1.unshard):
         detail = "gradient reduction"
     elif detail is None:
-        detail = "prefetch" if frames.find(_RUNTIME, "_prefetch_handle") else "unshard"
+        detail = "prefetch" if frames.find(Fsdp1.prefetch) else "unshard"
 
     def refine(state: Any, handle: Any) -> Any:
         return refinements.get(
-            module=getattr(handle, "_fully_sharded_module", None), mesh=getattr(state, "_device_mesh", None)
+            module=getattr(handle, Fsdp1.module.name, None), mesh=getattr(state, Fsdp1.mesh.name, None)
         )
 
-    return Verdict("fsdp", detail, refine, [frame.probe("state"), frame.probe("handle")])
+    return Verdict("fsdp", detail, refine, [frame.slot_of("state"), frame.slot_of("handle")])

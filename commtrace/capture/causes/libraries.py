@@ -1,51 +1,71 @@
 """The parts of torch that a file's name is enough to recognise, and direct calls."""
 
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict, is_users_call
-
-_C10D = "distributed/distributed_c10d.py"
-_CHECKPOINT = "distributed/checkpoint/"
-_ZERO = "distributed/optim/zero_redundancy_optimizer.py"
-
-# Path, functions, cause and detail. The first that matches wins.
-_WORK = (
-    (_C10D, ("init_process_group", "_new_group_with_tag", "split_group"), "setup", "process group"),
-    ("distributed/device_mesh.py", (), "setup", "device mesh"),
-    ("utils/data/dataloader.py", ("_share_dist_seed",), "setup", "data loader seed"),
-    ("_dynamo/convert_frame.py", (), "setup", "compiler"),
-    ("_inductor/compile_fx.py", ("_compile_fx_inner",), "setup", "compiler"),
-    (_CHECKPOINT + "state_dict_saver.py", (), "checkpoint", "save"),
-    (_CHECKPOINT + "state_dict_loader.py", (), "checkpoint", "load"),
-    (_CHECKPOINT + "state_dict.py", (), "checkpoint", "state dict"),
-    (_CHECKPOINT, (), "checkpoint", None),
-    (_ZERO, ("consolidate_state_dict",), "zero", "state dict"),
-    (_ZERO, ("_broadcast_params_from_rank",), "zero", "parameters"),
-    (_ZERO, (), "zero", None),
-    ("distributed/algorithms/ddp_comm_hooks/ddp_zero_hook.py", ("_broadcast_bucket",), "zero", "parameters"),
-    ("nn/modules/_functions.py", ("forward",), "sync_batch_norm", "statistics"),
-    ("nn/modules/_functions.py", ("backward",), "sync_batch_norm", "gradients"),
+from commtrace.capture.compat.manifest import (
+    Cause,
+    Checkpoints,
+    DirectCalls,
+    Distribution,
+    SetUp,
+    SyncBatchNorm,
+    Zero,
 )
+from commtrace.capture.compat.pieces import Code, Feature
+from commtrace.capture.context.frames import Frames
+
+# The first that matches wins.
+_VERDICTS = {
+    SetUp.default_group: Verdict("setup", "process group"),
+    SetUp.new_group: Verdict("setup", "process group"),
+    SetUp.split_group: Verdict("setup", "process group"),
+    SetUp.mesh: Verdict("setup", "device mesh"),
+    SetUp.seed: Verdict("setup", "data loader seed"),
+    SetUp.dynamo: Verdict("setup", "compiler"),
+    SetUp.inductor: Verdict("setup", "compiler"),
+    Checkpoints.save: Verdict("checkpoint", "save"),
+    Checkpoints.load: Verdict("checkpoint", "load"),
+    Checkpoints.state_dict: Verdict("checkpoint", "state dict"),
+    Checkpoints.package: Verdict("checkpoint"),
+    Zero.state_dict: Verdict("zero", "state dict"),
+    Zero.parameters: Verdict("zero", "parameters"),
+    Zero.module: Verdict("zero"),
+    Zero.overlapped: Verdict("zero", "parameters"),
+    SyncBatchNorm.forward: Verdict("sync_batch_norm", "statistics"),
+    SyncBatchNorm.backward: Verdict("sync_batch_norm", "gradients"),
+}
 # FSDP1 calls these too, and says more.
-_LAST_RESORTS = (
-    ("distributed/_state_dict_utils.py", "checkpoint", "state dict"),
-    ("distributed/_shard/", "distribute", "sharded tensor"),
-)
+_LAST_RESORTS = {
+    Checkpoints.gathering: Verdict("checkpoint", "state dict"),
+    Distribution.sharded_tensor: Verdict("distribute", "sharded tensor"),
+}
 
 
 def judge_library(stack: Stack, refinements: Refinements) -> Verdict | None:
-    for path, functions, cause, detail in _WORK:
-        if stack.in_library.find(path, *functions):
-            return Verdict(cause, detail)
-    return None
+    return stack.in_library.look_up(_VERDICTS)
 
 
 def judge_the_rest(stack: Stack) -> Verdict:
     frames = stack.in_library
-    for path, cause, detail in _LAST_RESORTS:
-        if frames.find(path):
-            return Verdict(cause, detail)
+    if verdict := frames.look_up(_LAST_RESORTS):
+        return verdict
+    if _may_have_a_lost_cause(frames):
+        return Verdict("unknown")
     # One call of all_gather_object and its like is several collectives of bytes.
-    names = [frame.code.co_name for frame in frames.under(_C10D)]
+    names = [frame.code.co_name for frame in frames.running(DirectCalls.c10d)]
     if names and "object" in names[-1]:
         return Verdict("user", names[-1])
     # Otherwise C++ made the call, and these frames, if any, only watch it.
     return Verdict("user" if names or any(map(is_users_call, stack.all)) else None)
+
+
+def _may_have_a_lost_cause(frames: Frames) -> bool:
+    """A piece that is missing may be anywhere, so only a call straight into c10d is surely the user's."""
+    lost = [piece for cause in Cause.__subclasses__() if not cause.is_on for piece in _code_of(cause)]
+    known = [frame for frame in frames if frame.module]
+    if not lost or not known:
+        return False
+    return not known[-1].runs(*_code_of(DirectCalls)) or any(frame.runs(*lost) for frame in known)
+
+
+def _code_of(feature: type[Feature]) -> list[Code]:
+    return [piece for piece in feature.pieces() if isinstance(piece, Code)]

@@ -10,29 +10,24 @@ from typing import Any
 import torch.distributed as dist
 
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
-from commtrace.capture.compat.patches import Patches
-from commtrace.capture.compat.torch_internals import require
+from commtrace.capture.compat.features import Features
+from commtrace.capture.compat.manifest import Pipelines
 from commtrace.capture.weak import WeakIdMap
 
 # The methods of a stage that make a microbatch's operations, and the pass that those serve.
 _STAGE_METHODS = {
-    "get_fwd_send_ops": "forward",
-    "get_fwd_recv_ops": "forward",
-    "get_bwd_send_ops": "backward",
-    "get_bwd_recv_ops": "backward",
+    Pipelines.forward_sends: "forward",
+    Pipelines.forward_receives: "forward",
+    Pipelines.backward_sends: "backward",
+    Pipelines.backward_receives: "backward",
 }
-_PIPELINING = "distributed/pipelining/"
 
 _labels: WeakIdMap[Any, tuple[int, int, str]] = WeakIdMap()
 
 
-def follow_pipelines(patches: Patches) -> None:
-    def label_microbatches(module: Any) -> None:
-        stage = require(module, "_PipelineStageBase")
-        for name, phase in _STAGE_METHODS.items():
-            patches.replace(stage, name, _labelling(require(stage, name), phase))
-
-    patches.when_imported("torch.distributed.pipelining.stage", label_microbatches)
+def follow_pipelines(features: Features) -> None:
+    for method, phase in _STAGE_METHODS.items():
+        features.patches(Pipelines).wrap(method, functools.partial(_labelling, phase=phase))
 
 
 def _labelling(method: Callable[..., Any], phase: str) -> Callable[..., Any]:
@@ -49,16 +44,16 @@ def _labelling(method: Callable[..., Any], phase: str) -> Callable[..., Any]:
 
 def judge_pipeline(stack: Stack, refinements: Refinements) -> Verdict | None:
     frames = stack.in_library
-    if frames.find(_PIPELINING) is None:
+    if frames.find(Pipelines.package) is None:
         return None
-    if stage_frame := frames.find(_PIPELINING + "stage.py"):
+    if stage_frame := frames.find(Pipelines.stage):
         # By itself, a stage exchanges only the shapes of what it will send.
         def refine_set_up(stage: Any) -> Any:
-            index = getattr(stage, "stage_index", None)
+            index = getattr(stage, Pipelines.index.name, None)
             return None if index is None else refinements.get(detail=f"stage {index}, set-up", stage=index)
 
-        return Verdict("pipeline", "set-up", refine_set_up, [stage_frame.probe("self")])
-    if frames.find(_PIPELINING, "_initialize_stage", "_initialize_stages"):
+        return Verdict("pipeline", "set-up", refine_set_up, [stage_frame.slot_of("self")])
+    if frames.find(Pipelines.set_up_one, Pipelines.set_up_several):
         return Verdict("pipeline", "set-up")
 
     def refine(*candidates: Any) -> Any:
@@ -69,5 +64,5 @@ def judge_pipeline(stack: Stack, refinements: Refinements) -> Verdict | None:
                 return refinements.get(detail=detail, stage=stage, microbatch=microbatch, phase=phase)
         return None
 
-    probes = [frame.probe(name) for frame in frames for name in ("p2p_op", "p") if frame.has(name)]
-    return Verdict("pipeline", None, refine, probes)
+    slots = [frame.slot_of(name) for frame in frames for name in ("p2p_op", "p") if frame.has(name)]
+    return Verdict("pipeline", None, refine, slots)

@@ -1,11 +1,12 @@
 """What a rule is given, and what it answers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from commtrace.capture.context.frames import Frame
+from commtrace.capture.compat.manifest import Modules, Redistributions
+from commtrace.capture.context.frames import Frame, Frames
 from commtrace.capture.context.modules import ModulePaths
 from commtrace.capture.context.names import Names
 from commtrace.capture.native import extension
@@ -22,24 +23,11 @@ class Verdict:
 
     cause: str | None = None
     detail: str | None = None
-    # Called at each call from this stack, with the values of `probes`. Returns a native Refinement, or None.
+    # Called at each call from this stack, with the values of `slots`. Returns a native Refinement, or None.
     refine: Callable[..., Any] | None = None
-    probes: Sequence[Any] = ()
-    # The one probe is a mesh, and `refine` gives nothing but its dimensions, so it is asked once a mesh.
+    slots: Sequence[Any] = ()
+    # The one slot holds a mesh, and `refine` gives nothing but its dimensions, so it is asked once a mesh.
     only_reads_mesh: bool = False
-
-
-class Frames(tuple[Frame, ...]):
-    """Innermost first."""
-
-    def under(self, *paths: str) -> Iterator[Frame]:
-        """Those whose file, below torch's folder, begins with one of the paths."""
-        return (frame for frame in self if frame.torch_file.startswith(paths))
-
-    def find(self, path: str, *functions: str) -> Frame | None:
-        """The innermost under `path` that runs one of the functions, or any if none is named."""
-        found = (frame for frame in self.under(path) if not functions or frame.code.co_name in functions)
-        return next(found, None)
 
 
 class Stack:
@@ -54,7 +42,7 @@ class Stack:
 
 
 def is_module_call(frame: Frame) -> bool:
-    return frame.runs("nn/modules/module.py", "_call_impl")
+    return frame.runs(Modules.calling)
 
 
 def is_users_call(frame: Frame) -> bool:
@@ -114,11 +102,11 @@ class Refinements:
 
 def on_own_mesh(cause: str, detail: str | None, frames: Frames, refinements: Refinements) -> Verdict:
     """Takes `mesh_dim` from the mesh that the frames work on, as several meshes can share one group."""
-    for frame in frames.under("distributed/tensor/"):
+    for frame in frames.running(Redistributions.package):
         for name in ("mesh", "device_mesh", "compute_mesh"):
             if frame.has(name):
-                probes = [frame.probe(name)]
+                slots = [frame.slot_of(name)]
                 return Verdict(
-                    cause, detail, lambda mesh: refinements.get(mesh=mesh), probes, only_reads_mesh=True
+                    cause, detail, lambda mesh: refinements.get(mesh=mesh), slots, only_reads_mesh=True
                 )
     return Verdict(cause, detail)

@@ -8,40 +8,64 @@ from collections.abc import Callable
 from typing import Any
 
 from commtrace.capture.compat.imports import ImportWatcher
-from commtrace.capture.compat.torch_internals import require
+from commtrace.capture.compat.pieces import Attribute
 from commtrace.capture.native import extension
 from commtrace.capture.weak import WeakIdMap
 from commtrace.errors import CommtraceError
 
 
 class Patches:
-    def __init__(self) -> None:
+    """Those of one feature. `failed` is given the reason when one cannot be made."""
+
+    def __init__(self, failed: Callable[[str], None]) -> None:
+        self._failed = failed
         self._undo = contextlib.ExitStack()
+        self._is_undone = False
         # Weakly, because a compiled function holds its graphs.
-        self._node_forwards: WeakIdMap[Any, None] = WeakIdMap()
+        self._hooked: WeakIdMap[Any, None] = WeakIdMap()
 
     def undo(self) -> None:
+        self._is_undone = True
         self._undo.close()
-        for forward in self._node_forwards.living():
-            extension.unhook(forward)
-        self._node_forwards.clear()
+        for function in self._hooked.living():
+            extension.unhook(function)
+        self._hooked.clear()
 
-    def follow_node(self, forward: Any) -> None:
-        """Makes an autograd function's backward point to the line that called its `forward`."""
-        extension.hook(forward, extension.Hook.NODE_FORWARD)
-        self._node_forwards.set(forward, None)
-
-    def when_imported(self, name: str, patch: Callable[[Any], None]) -> None:
-        def patch_or_warn(module: Any) -> None:
+    def when_imported(self, name: str, patch: Callable[[Any], object]) -> None:
+        def patch_or_fail(module: Any) -> None:
             # This may run inside the job's own import, which must not fail.
             try:
-                patch(module)
-            except CommtraceError as error:
-                print(f"commtrace: warning: some causes will be missing: {error}", file=sys.stderr)
+                if not self._is_undone:
+                    patch(module)
+            except Exception as error:
+                self._failed(describe_error(error))
 
         self._undo.callback(
-            ImportWatcher(name, functools.partial(extension.call_uninterrupted, patch_or_warn)).cancel
+            ImportWatcher(name, functools.partial(extension.call_uninterrupted, patch_or_fail)).cancel
         )
+
+    def when_found(self, piece: Attribute, patch: Callable[[Any], object]) -> None:
+        """Calls `patch` with the piece's value, once its module is there."""
+        if piece.is_expected():
+            self.when_imported(piece.module, lambda _: patch(piece.get()))
+
+    def hook(self, piece: Attribute, kind: "extension.Hook") -> None:
+        self.when_found(piece, lambda function: self.hook_function(function, kind))
+
+    def hook_function(self, function: Any, kind: "extension.Hook") -> None:
+        if not _hooks_fire():
+            self._failed(f"Python {sys.version.split()[0]} calls a function past its hook")
+        elif inspect.isfunction(function) and not self._is_undone:
+            extension.hook(function, kind)
+            self._hooked.set(function, None)
+
+    def wrap(self, piece: Attribute, wrapper_of: Callable[[Any], Any]) -> None:
+        def replace(original: Any) -> None:
+            owner, name, wrapper = piece.owner(), piece.name.rpartition(".")[2], wrapper_of(original)
+            is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+            self.replace(owner, name, staticmethod(wrapper) if is_static else wrapper)
+
+        self.when_found(piece, replace)
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
         original = vars(owner)[name]
@@ -54,18 +78,37 @@ class Patches:
         setattr(owner, name, replacement)
         self._undo.callback(restore)
 
-    def hook(self, function: Any, kind: Any) -> None:
-        if inspect.isfunction(function):
-            extension.hook(function, kind)
-            self._undo.callback(extension.unhook, function)
+    def wrap_everywhere(self, piece: Attribute, wrapper_of: Callable[[Any], Any]) -> None:
+        """For a function that callers import by name, so that each has a binding of its own."""
 
-    def hook_when_imported(self, name: str, path: str, kind: Any) -> None:
-        self.when_imported(name, lambda module: self.hook(require(module, path), kind))
+        def rebind(original: Any) -> None:
+            wrapper = wrapper_of(original)
+            _rebind(piece.name, original, wrapper)
+            self._undo.callback(_rebind, piece.name, wrapper, original)
 
-    def rebind(self, name: str, original: Any, replacement: Any) -> None:
-        """Replaces a function that callers import by name, so that each has a binding of its own."""
-        _rebind(name, original, replacement)
-        self._undo.callback(_rebind, name, replacement, original)
+        self.when_found(piece, rebind)
+
+
+def describe_error(error: Exception) -> str:
+    text = str(error) if isinstance(error, CommtraceError) else f"{type(error).__name__}: {error}"
+    return text.partition("\n")[0]
+
+
+@functools.cache
+def _hooks_fire() -> bool:
+    """A hook swaps a function's call pointer, which an interpreter that inlines the call would pass by."""
+
+    class Trial:
+        def method(self, *arguments: Any, **keywords: Any) -> bool:
+            return False
+
+    def call(*arguments: Any, **keywords: Any) -> list[bool]:
+        # As torch calls hooked functions, and often enough for the interpreter to specialise the call.
+        return [Trial().method(*arguments, **keywords) for _ in range(100)]
+
+    call(1)
+    extension.hook(Trial.method, extension.Hook.SELF_TEST)
+    return all(call(1))
 
 
 def _rebind(name: str, old: Any, new: Any) -> None:

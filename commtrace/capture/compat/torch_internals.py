@@ -1,4 +1,4 @@
-"""This layer's uses of torch's private API, apart from the frames that `stacks` and `causes` know by name."""
+"""Reads torch's private state. The manifest lists what each of these relies on."""
 
 import gc
 import sys
@@ -8,96 +8,66 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commtrace.capture.compat.versions import TESTED
-from commtrace.errors import CommtraceError
-
-REDISTRIBUTE_MODULE = "torch.distributed.tensor._redistribute"
-REDISTRIBUTE_FUNCTION = "redistribute_local_tensor"
-DTENSOR_MODULE = "torch.distributed.tensor._api"
+from commtrace.capture.compat.manifest import Groups, Meshes, Modules, Steps
 
 
-def require(owner: Any, path: str) -> Any:
-    """The attribute at a dotted path, or an error that names torch's version."""
-    value = owner
-    for name in path.split("."):
-        value = getattr(value, name, None)
-        if value is None:
-            raise CommtraceError(f"torch {torch.__version__} has no {owner.__name__}.{path}; use {TESTED}")
-    return value
-
-
-def set_eval_frame() -> Any:
-    return require(torch, "_C._dynamo.eval_frame.set_eval_frame")
-
-
-def address_of(group: dist.ProcessGroup) -> int:
-    return int(require(dist.ProcessGroup, "_id")(group))
+def address_of(group: Any) -> int:
+    return int(Groups.address.get()(group))
 
 
 def members_of(address: int) -> list[int]:
     """A group's global ranks in its own order, or nothing if Python does not know the group."""
-    for group, ranks in list(require(dist, "distributed_c10d._world.pg_group_ranks").items()):
+    for group, ranks in list(Groups.ranks.get().items()) if Groups.is_on else ():
         if isinstance(group, dist.ProcessGroup) and address_of(group) == address:
             return sorted(ranks, key=ranks.__getitem__)
     return []
 
 
+def members_of_group(group: dist.ProcessGroup) -> list[int]:
+    return members_of(address_of(group)) if Groups.is_on else []
+
+
 def existing_meshes() -> list[Any]:
     """torch keeps no list of them, but every object refers to its class."""
-    module = sys.modules.get("torch.distributed.device_mesh")
-    if module is None or not dist.is_initialized():
+    module = sys.modules.get(Meshes.make.module)
+    if module is None or not Meshes.is_on or not dist.is_initialized():
         return []
     classes = (module.DeviceMesh, *subclasses_of(module.DeviceMesh))
     return [
         mesh
         for mesh in gc.get_referrers(*classes)
-        if type(mesh) in classes and hasattr(mesh, "_mesh_dim_names")
+        if type(mesh) in classes and hasattr(mesh, Meshes.names.name)
     ]
 
 
 def group_names_of(mesh: Any) -> list[str]:
-    return list(getattr(mesh, "_dim_group_names", ()))
+    return list(getattr(mesh, Meshes.names_of_groups.name, ())) if Meshes.is_on else []
 
 
 def groups_of(mesh: Any) -> Iterator[Any]:
     """None for one that is gone. A mesh can outlive its groups, whose names then pass to new ones."""
-    own = getattr(_root_of(mesh), "_pg_registry", {})
-    current = {name: group for group, name in require(dist, "distributed_c10d._world").pg_names.items()}
+    own = getattr(_root_of(mesh), Meshes.groups.name, {})
+    current = {name: group for group, name in Meshes.group_names.get().items()}
     return (own.get(name, current.get(name)) for name in group_names_of(mesh))
 
 
 def flattened_meshes(mesh: Any) -> list[Any]:
-    return list(getattr(_root_of(mesh), "_flatten_mapping", {}).values())
+    return list(getattr(_root_of(mesh), Meshes.flattened.name, {}).values())
 
 
 def _root_of(mesh: Any) -> Any:
-    root = getattr(mesh, "_root_mesh", None)
+    root = getattr(mesh, Meshes.root.name, None)
     return mesh if root is None else root
 
 
 def own_parameters(module: torch.nn.Module) -> Iterable[Any]:
-    return list(module._parameters.values())
-
-
-def is_compiler_graph(module: torch.nn.Module) -> bool:
-    """Whether torch.compile made this module, and is calling it in place of the user's code."""
-    if not isinstance(module, torch.fx.GraphModule):
-        return False
-    frame: Any = sys._getframe()
-    while frame is not None and not frame.f_code.co_filename.endswith("torch/_dynamo/eval_frame.py"):
-        frame = frame.f_back
-    return frame is not None
+    return list(getattr(module, Modules.parameters.name, {}).values())
 
 
 def dtype_of(tensor: torch.Tensor) -> torch.dtype:
     """Unseen by the modes with which the compiler traces."""
     with torch._C.DisableTorchFunction():
         return tensor.dtype
-
-
-def keep_in_order(operator: Any) -> None:
-    """Stops the compiler from dropping a custom operator that returns nothing."""
-    operator.register_effect(require(torch, "_library.effects.EffectType.ORDERED"))
 
 
 def last_node_number() -> int:
@@ -113,7 +83,7 @@ def running_node_number() -> int | None:
 def own_step_of(optimizer_class: type) -> Any:
     """The step() that torch has wrapped for its hooks, or None while it has not."""
     step = vars(optimizer_class).get("step")
-    return getattr(step, "__wrapped__", None) if getattr(step, "hooked", False) else None
+    return getattr(step, "__wrapped__", None) if getattr(step, Steps.is_wrapped.name, False) else None
 
 
 def subclasses_of(base: type) -> Iterator[type]:

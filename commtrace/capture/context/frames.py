@@ -1,14 +1,18 @@
-"""A frame of a stack that the native tracer has met for the first time."""
+"""The frames of a stack that the native tracer has met for the first time."""
 
 import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import CodeType
-from typing import Any
+from typing import TypeVar
 
+from commtrace.capture.compat.pieces import Code, variables_of
 from commtrace.capture.context.names import SourceLine
-from commtrace.capture.context.user_code import FX_CODE, TORCH_ROOT, is_inductor_file, is_user_file
+from commtrace.capture.context.user_code import FX_CODE, is_inductor_file, is_user_file, module_of
 from commtrace.capture.native import extension
+
+Value = TypeVar("Value")
 
 
 @dataclass
@@ -18,10 +22,9 @@ class Frame:
     line: int
 
     @cached_property
-    def torch_file(self) -> str:
-        """The path below torch's folder, or the empty string."""
-        filename = self.code.co_filename
-        return filename[len(TORCH_ROOT) :] if filename.startswith(TORCH_ROOT) else ""
+    def module(self) -> str:
+        """Its dotted name, within the packages of the manifest. Otherwise the empty string."""
+        return module_of(self.code.co_filename)
 
     @cached_property
     def is_user(self) -> bool:
@@ -31,25 +34,39 @@ class Frame:
     def is_graph(self) -> bool:
         """Whether FX or Inductor generated the code."""
         filename = self.code.co_filename
-        return not self.torch_file and (filename.startswith(FX_CODE) or is_inductor_file(filename))
+        return not self.module and (filename.startswith(FX_CODE) or is_inductor_file(filename))
 
     @property
     def source_line(self) -> SourceLine:
         return SourceLine(self.code.co_filename, self.line, self.code.co_name)
 
-    def runs(self, torch_file: str, *functions: str) -> bool:
-        return self.torch_file == torch_file and self.code.co_name in functions
+    def runs(self, *pieces: Code) -> bool:
+        return any(piece.matches(self.module, self.code.co_name) for piece in pieces)
 
     def has(self, variable: str) -> bool:
-        code = self.code
-        return variable in code.co_varnames or variable in code.co_cellvars or variable in code.co_freevars
+        return variable in variables_of(self.code)
 
-    def probe(self, variable: str) -> Any:
+    def slot_of(self, variable: str) -> "extension.LocalSlot":
         """Lets the native tracer read that local variable at each call. It reads nothing if there is none."""
-        names = [*self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars]
+        names = variables_of(self.code)
         if variable not in names:
             return extension.LocalSlot(-1, 0)
         if sys.version_info >= (3, 11):
             # An argument that is also a cell has one slot.
             return extension.LocalSlot(self.depth, list(dict.fromkeys(names)).index(variable))
         return extension.LocalSlot(self.depth, len(names) - 1 - names[::-1].index(variable))
+
+
+class Frames(tuple[Frame, ...]):
+    """Innermost first. The pieces of a feature that is off match none."""
+
+    def running(self, *pieces: Code) -> Iterator[Frame]:
+        trusted = [piece for piece in pieces if piece.feature.is_on]
+        return (frame for frame in self if frame.module and frame.runs(*trusted))
+
+    def find(self, *pieces: Code) -> Frame | None:
+        return next(self.running(*pieces), None)
+
+    def look_up(self, table: Mapping[Code, Value]) -> Value | None:
+        """The value of the first piece that a frame runs."""
+        return next((value for piece, value in table.items() if self.find(piece)), None)

@@ -2,13 +2,16 @@
 
 import inspect
 import itertools
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import fx, nn
 
 from commtrace.capture.compat import torch_internals
+from commtrace.capture.compat.manifest import CompiledCalls
 from commtrace.capture.context.names import Names
+from commtrace.capture.context.user_code import module_of
 from commtrace.capture.weak import WeakIdMap
 
 
@@ -31,7 +34,7 @@ class ModulePaths:
         Without a caller, the root may be an object whose method is running, as in `model.generate()`.
         """
         around = self._place_of(caller)
-        if torch_internals.is_compiler_graph(module):
+        if _is_compiler_graph(module):
             self._session.name_module(module, 0, 0, 0, ())
         elif caller is None or around is None:
             owners = (owner for owner in method_owners if issubclass(type(owner), nn.Module))
@@ -72,6 +75,12 @@ class ModulePaths:
 def join_path(*parts: str) -> str:
     """Leaves out torch.compile's wrapper, so that compiling a model does not rename its modules."""
     return ".".join(name for part in parts for name in part.split(".") if name not in ("", "_orig_mod"))
+
+
+def _is_compiler_graph(module: nn.Module) -> bool:
+    """Whether torch.compile made this module, and is calling it in place of the user's code."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return isinstance(module, fx.GraphModule) and CompiledCalls.compiled_frame.module in map(module_of, files)
 
 
 def _callees(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

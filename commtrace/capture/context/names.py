@@ -4,6 +4,7 @@ import linecache
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from commtrace.capture.compat.manifest import ImplicitRedistributions
 from commtrace.capture.context.meshes import dimensions_by_group
 from commtrace.capture.native import extension
 
@@ -57,10 +58,11 @@ class Names:
             sizes = [f"{name}={size}" for name, size in zip(layout.mesh_names, sizes, strict=True)]
         elif layout.stride != 1:
             sizes = [f"{size} (stride {layout.stride})" for size in sizes]
+        kind = "explicit" if layout.arg_index is None else "implicit"
         row = [
             self.text(layout.src),
             self.text(layout.dst),
-            self.text("explicit" if layout.arg_index is None else "implicit"),
+            self.text(kind if ImplicitRedistributions.is_on else None),
             self.text(layout.aten_op),
             -1 if layout.arg_index is None else layout.arg_index,
             self.text(layout.dtype),

@@ -1,12 +1,12 @@
 """Finds the process group and the name of a mesh axis of spmd_types."""
 
-import sys
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from commtrace.capture.compat import torch_internals
+from commtrace.capture.compat.manifest import SpmdTypes
 from commtrace.capture.context.meshes import MeshNames
 from commtrace.capture.context.names import LayoutText
 from commtrace.capture.weak import WeakIdMap
@@ -41,7 +41,7 @@ class SpmdAxes:
         group, name = self.find(axis)
         if group is None:
             return None
-        ranks = torch_internals.members_of(torch_internals.address_of(group))
+        ranks = torch_internals.members_of_group(group)
         return LayoutText(
             src=src,
             dst=dst,
@@ -56,9 +56,9 @@ class SpmdAxes:
 
 
 def _current_mesh() -> tuple[dict[Any, Any], dict[str, Any]]:
-    entry = sys.modules["spmd_types._state"]._current_mesh_entry()
+    entry = SpmdTypes.current_mesh.get()()
     return ({}, {}) if entry is None else (entry.pgs, entry.all_names)
 
 
 def _group_of(axis: Any, groups: dict[Any, Any]) -> Any:
-    return groups.get(axis) if isinstance(axis, sys.modules["spmd_types"].MeshAxis) else None
+    return groups.get(axis) if isinstance(axis, SpmdTypes.axis.get()) else None

@@ -4,21 +4,25 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import Any
 
-from commtrace.capture.context.frames import Frame
+from commtrace.capture.compat.manifest import (
+    BackwardLines,
+    BlockingSends,
+    ImplicitRedistributions,
+    Recomputation,
+    Redistributions,
+    Stacks,
+    Steps,
+)
+from commtrace.capture.context.frames import Frame, Frames
 from commtrace.capture.context.user_code import COMMTRACE_ROOT, is_standard_file
 from commtrace.capture.native import extension
-
-_CHECKPOINT = "utils/checkpoint.py"
-_DISPATCH = "distributed/tensor/_dispatch.py"
-_FUNCTIONAL = "distributed/_functional_collectives.py"
-_OPTIMIZER = "optim/optimizer.py"
 
 
 def relevant_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
     """Those inside the running backward pass, if any: its caller did not cause what its nodes do."""
     for frame in frames:
         is_launcher = frame.code.co_filename.startswith(COMMTRACE_ROOT + "cli/run")
-        if is_launcher or frame.runs("autograd/graph.py", "_engine_run_backward"):
+        if is_launcher or frame.runs(Stacks.backward_pass):
             return frames[: frame.depth]
     return frames
 
@@ -27,51 +31,37 @@ def owner_of(code: CodeType) -> Any:
     frame, owner = Frame(0, code, 0), extension.CodeOwner
     if not relevant_frames([frame]):
         return owner.BOUNDARY
-    if frame.is_user:
+    if frame.is_user and Stacks.is_on:
         return owner.USER
     return owner.STANDARD if is_standard_file(code.co_filename) else owner.TORCH
 
 
-def read_stack(frames: Sequence[Frame]) -> Any:
-    """A native StackInfo, without its cause. `frames` are the relevant ones, innermost first."""
+def read_stack(frames: Frames) -> "extension.StackInfo":
+    """Without its cause. `frames` are the relevant ones."""
     info = extension.StackInfo()
-    # Inside the forward of a checkpointed function, and inside its second run.
-    info.in_checkpoint = any(frame.runs(_CHECKPOINT, "checkpoint", "_checkpoint_impl") for frame in frames)
-    info.recomputing = any(frame.runs(_CHECKPOINT, "recompute_fn") for frame in frames)
+    info.in_checkpoint = bool(frames.find(Recomputation.first_run, Recomputation.deferred_first_run))
+    info.recomputing = bool(frames.find(Recomputation.second_run))
     # The operators behind send() and isend() are the same.
-    info.blocking_p2p = any(frame.runs("distributed/distributed_c10d.py", "send", "recv") for frame in frames)
+    info.blocking_p2p = bool(frames.find(BlockingSends.send, BlockingSends.recv))
     # Inside the forward of a differentiable functional collective, whose node is the last one made.
-    info.made_node = any(
-        frame.runs("_library/autograd.py", "forward")
-        or (frame.torch_file == _FUNCTIONAL and frame.code.co_name.endswith("_autograd"))
-        for frame in frames
+    info.made_node = bool(frames.find(BackwardLines.custom_operator)) or any(
+        frame.code.co_name.endswith("_autograd") for frame in frames.running(BackwardLines.functional)
     )
-    _read_optimizer(frames, info)
+    if steps := [frame for frame in frames.running(Steps.stepping) if frame.has("post_hook")]:
+        info.in_optimizer = True
+        # Bound once step() has returned, which is when the post-hooks run.
+        info.optimizer_result = steps[-1].slot_of("out")
     _read_redistribution(frames, info)
     return info
 
 
-def _read_optimizer(frames: Sequence[Frame], info: Any) -> None:
-    wrappers = [
-        frame
-        for frame in frames
-        if frame.runs(_OPTIMIZER, "wrapper") and "post_hook" in frame.code.co_varnames
-    ]
-    if wrappers:
-        info.in_optimizer = True
-        # Bound once step() has returned, which is when the post-hooks run.
-        info.optimizer_result = wrappers[-1].probe("out")
-
-
-def _read_redistribution(frames: Sequence[Frame], info: Any) -> None:
+def _read_redistribution(frames: Frames, info: "extension.StackInfo") -> None:
     """Where the caller of a redistribution keeps its DTensor, and for an implicit one the operator."""
-    if not frames:
-        return
-    caller = frames[0]
-    if caller.runs(_DISPATCH, "redistribute_local_args"):
-        info.operator_schema = caller.probe("suggested_input_schema")
-        info.argument_index = caller.probe("i")
+    innermost = Frames(frames[:1])
+    if caller := innermost.find(ImplicitRedistributions.argument):
+        info.operator_schema = caller.slot_of("suggested_input_schema")
+        info.argument_index = caller.slot_of("i")
         if len(frames) > 1:
-            info.arguments = frames[1].probe("args")
-    elif caller.torch_file.startswith("distributed/tensor/"):
-        info.tensor = caller.probe("input" if "input" in caller.code.co_varnames else "grad_output")
+            info.arguments = frames[1].slot_of("args")
+    elif caller := innermost.find(Redistributions.package):
+        info.tensor = caller.slot_of("input" if caller.has("input") else "grad_output")

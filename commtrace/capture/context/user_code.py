@@ -12,6 +12,7 @@ import torch
 import typing_extensions
 
 import commtrace
+from commtrace.capture.compat import manifest
 
 TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
 COMMTRACE_ROOT = os.path.dirname(commtrace.__file__) + os.sep
@@ -45,6 +46,16 @@ def folder_of(package: str) -> str | None:
     if spec is None or spec.origin is None or not spec.submodule_search_locations:
         return None
     return os.path.dirname(spec.origin) + os.sep
+
+
+@functools.lru_cache(maxsize=4096)
+def module_of(filename: str) -> str:
+    for package in manifest.PACKAGES:
+        folder = folder_of(package)
+        if folder and filename.startswith(folder):
+            path = filename[len(folder) :].removesuffix(".py").replace(os.sep, ".")
+            return f"{package}.{path}".removesuffix(".__init__")
+    return ""
 
 
 @functools.cache

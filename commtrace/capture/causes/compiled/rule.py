@@ -13,9 +13,10 @@ from torch import fx
 from commtrace.capture.causes.compiled.compilations import Compilation, Place, compilations
 from commtrace.capture.causes.compiled.inductor import LABELS
 from commtrace.capture.causes.compiled.labels import Label, is_collective, label_of
-from commtrace.capture.causes.verdict import Frames, Stack, Verdict, is_module_call, is_users_call
+from commtrace.capture.causes.verdict import Stack, Verdict, is_module_call, is_users_call
 from commtrace.capture.compat import torch_internals
-from commtrace.capture.context.frames import Frame
+from commtrace.capture.compat.manifest import CompiledCalls
+from commtrace.capture.context.frames import Frame, Frames
 from commtrace.capture.context.modules import ModulePaths, join_path
 from commtrace.capture.context.names import LayoutText, Names, SourceLine
 from commtrace.capture.context.spmd_axes import SpmdAxes
@@ -25,7 +26,7 @@ from commtrace.capture.native import extension
 # Nothing says when an autograd node is freed. This many cover the layers and microbatches of a large step.
 _MOST_CALLS = 1 << 14
 _UNLABELLED = "not labelled"
-_RUNTIME = ("_functorch/_aot_autograd/", "_inductor/output_code.py")
+_RUNTIME = (CompiledCalls.autograd, CompiledCalls.inductor)
 
 
 class _Call(NamedTuple):
@@ -45,13 +46,15 @@ class CompiledCode:
 
     def judge(self, stack: Stack, inner: Verdict | None) -> Verdict | None:
         """`inner` is what the frames inside the graph say, as when the backend has left DTensors in it."""
+        if not CompiledCalls.is_on:
+            return inner
         frames = Frames(takewhile(lambda frame: not is_users_call(frame), stack.all))
         graph = next((frame for frame in frames if frame.is_graph), None)
         if graph is None or graph.depth > len(stack.in_module):
             return inner or self._judge_runtime(stack)
-        if not any(frames.under("_dynamo/", *_RUNTIME)) and not is_inductor_file(graph.code.co_filename):
+        if not frames.find(CompiledCalls.dynamo, *_RUNTIME) and not is_inductor_file(graph.code.co_filename):
             return inner
-        compilation, probes, find_call = self._caller_of(stack)
+        compilation, slots, find_call = self._caller_of(stack)
         if inner and (inner.refine or compilation is None):
             return inner
         cause, detail = (inner.cause, inner.detail) if inner else ("compiled", None)
@@ -63,20 +66,20 @@ class CompiledCode:
                 explain = explain or self._explainer(*_label_in_graph(module, graph), compilation, find_call)
                 return explain(*values)
 
-            return Verdict(cause, detail, refine, [graph.probe("self"), *probes])
+            return Verdict(cause, detail, refine, [graph.slot_of("self"), *slots])
         by_line = _globals_of(graph).get(LABELS)
         if by_line is None or graph.line not in by_line:
             return inner or Verdict(cause, _UNLABELLED if by_line is None else "fused")
         label = by_line[graph.line]
         first = min(line for line, other in by_line.items() if other.redistribution == label.redistribution)
         refine = self._explainer(label, id(by_line), graph.line == first, compilation, find_call)
-        return Verdict(cause, detail, refine, probes)
+        return Verdict(cause, detail, refine, slots)
 
     def _judge_runtime(self, stack: Stack) -> Verdict | None:
         """Either a graph that has no Python frame, or the making of a compiled function's autograd node."""
-        if not any(stack.in_library.under(*_RUNTIME)):
+        if not stack.in_library.find(*_RUNTIME):
             return None
-        compilation, probes, find_call = self._caller_of(stack)
+        compilation, slots, find_call = self._caller_of(stack)
         if compilation is None:
             return Verdict("compiled", _UNLABELLED)
 
@@ -85,7 +88,7 @@ class CompiledCode:
             if len(self._calls) > _MOST_CALLS:
                 self._calls.popitem(last=False)
 
-        return Verdict("compiled", _UNLABELLED, note_call, probes)
+        return Verdict("compiled", _UNLABELLED, note_call, slots)
 
     def _caller_of(self, stack: Stack) -> tuple[Compilation | None, list[Any], Callable[..., _Call]]:
         """The compiled frame's compilation, and a way to tell its calls apart. Backward has no such frame."""
@@ -110,7 +113,7 @@ class CompiledCode:
             found = (anchor.find(value) for anchor, value in zip(anchors, values, strict=True))
             return _Call(tuple(map(path_of, found)), caller)
 
-        return compilation, [frame.probe(anchor.variable or "") for anchor in anchors], find_call
+        return compilation, [frame.slot_of(anchor.variable or "") for anchor in anchors], find_call
 
     def _explainer(
         self,

@@ -1,6 +1,5 @@
 """Notes the transitions of spmd_types that Dynamo inlines, since those never run as functions."""
 
-import sys
 import weakref
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from commtrace.capture.compat.manifest import CompiledSpmdTypes
 from commtrace.capture.context.placements import format_spmd_type
 
 # The key in a node's `meta`, from when Dynamo makes the node until its graph is complete.
@@ -69,7 +69,7 @@ def _read(arguments: dict[str, Any], side_effects: Any) -> Transition | None:
     sharded_dim = src.dim % len(sizes) if hasattr(src, "dim") else None
     is_uneven = sharded_dim is not None and any(split is not None for split in splits)
     return Transition(
-        axis if isinstance(axis, str) else weakref.ref(sys.modules["spmd_types._mesh"]._pg_for_axis(axis)),
+        axis if isinstance(axis, str) else weakref.ref(CompiledSpmdTypes.group_of_axis.get()(axis)),
         format_spmd_type(src, len(sizes)),
         format_spmd_type(dst, len(sizes)),
         dtype,
