@@ -66,6 +66,39 @@ else:
     assert_whole(tmp_path, run(tmp_path, script), calls=1)
 
 
+def test_a_job_that_replaces_pythonpath_is_still_followed(tmp_path):
+    script = """
+class Result: pass
+if __name__ == "__main__" and sys.argv[1:]:
+    assert sys.path[1] == "/given"
+    work(1)
+elif __name__ == "__main__":
+    copy = subprocess.Popen([sys.executable, __file__, "again"], env={**os.environ, "PYTHONPATH": "/given"})
+    os.environ["PYTHONPATH"] = "/set"
+    mp.spawn(work)
+    assert (copy.wait(), os.environ["PYTHONPATH"]) == (0, "/set")
+    # What a spawned worker sends back names its classes like this.
+    assert sys.modules["__mp_main__"].Result is Result
+"""
+    assert_whole(tmp_path, run(tmp_path, script))
+
+
+def test_the_options_apply_to_children(tmp_path):
+    script = """
+def add(rank):
+    import torch.distributed.tensor as dtensor
+    join(rank, size=1)
+    dtensor.ones(2, device_mesh=dtensor.init_device_mesh("cpu", (1,))) + 1
+    for _ in range(1000):
+        dist.barrier()
+if __name__ == "__main__":
+    mp.spawn(add)
+"""
+    result = run(tmp_path, script, "--log-dispatch", "--max-size=64KiB")
+    assert result.stderr.count("dispatch enter: op=aten.add") == 1
+    assert read(tmp_path / "out").ranks["dropped_collectives"].item() > 0
+
+
 @pytest.mark.parametrize("mapped", ["1", "0"])
 def test_ranks_that_end_by_os_exit_lose_nothing(tmp_path, mapped):
     script = """

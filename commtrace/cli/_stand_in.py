@@ -26,6 +26,8 @@ _BYSTANDER_PATIENCE = 0.1
 def run_to_its_end(words: Sequence[str]) -> int:
     """The command's status, which is negative for a signal."""
     awaited = {*_PASSED_ON, signal.SIGCHLD}
+    # If we inherited it as ignored, the kernel would throw the command's status away.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     bystander = _Bystander(mask)
     try:
@@ -34,7 +36,7 @@ def run_to_its_end(words: Sequence[str]) -> int:
             received = signal.sigtimedwait(awaited, 1)
             if received is None or received.si_signo == signal.SIGCHLD:
                 continue
-            if not bystander.was_hit() or os.getpgid(job.pid) != os.getpgrp():
+            if not bystander.was_hit(received.si_signo) or os.getpgid(job.pid) != os.getpgrp():
                 job.send_signal(received.si_signo)
         return job.returncode
     finally:
@@ -83,16 +85,16 @@ class _Bystander:
         self._mask = mask
         self._process = self._start()
 
-    def was_hit(self) -> bool:
+    def was_hit(self, number: int) -> bool:
         if self._process is None:
             return False
         try:
-            self._process.wait(_BYSTANDER_PATIENCE)
+            status = self._process.wait(_BYSTANDER_PATIENCE)
         except subprocess.TimeoutExpired:
             return False
         self.dismiss()
         self._process = self._start()
-        return True
+        return status == -number
 
     def dismiss(self) -> None:
         if self._process is not None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from commtrace.capture.following.command import Command
 from commtrace.capture.limits import check_stall_after, parse_size, refuse_unless_full
-from commtrace.cli._following import inherited
+from commtrace.cli._environment import inherited
 from commtrace.errors import CommtraceError
 
 # Set by torchrun, Slurm, Open MPI and MPICH.

@@ -6,7 +6,7 @@ import shutil
 
 from commtrace.capture.native.build import ensure_built
 from commtrace.cli import _tracing
-from commtrace.cli._following import pass_on
+from commtrace.cli._environment import pass_on
 from commtrace.cli._stand_in import end_like, run_to_its_end
 from commtrace.errors import CommtraceError
 

@@ -15,8 +15,9 @@ from commtrace.capture.fake_world import check_fake_world, enter_fake_world
 from commtrace.capture.following.command import Command
 from commtrace.capture.native.build import ensure_built
 from commtrace.cli import _tracing
+from commtrace.cli._environment import pass_on
 from commtrace.cli._failures import describe
-from commtrace.cli._following import follow, pass_on
+from commtrace.cli._following import follow
 from commtrace.cli._launch import LOCAL_RANK_FLAGS, add_process_count, options_for_ranks, torchrun_command
 from commtrace.errors import CommtraceError
 

@@ -7,7 +7,7 @@ from commtrace.tables.text import name_absent_ranks
 
 HOW_TO_FOLLOW = (
     "A process is followed only if it inherits PYTHONPATH and PYTHON_COMMTRACE, and its Python is 3.10 or "
-    "newer and runs without -E, -I or -S. Where a script, a container or ssh resets the environment, put "
+    "newer and runs without -E, -I or -S. Where a shell script, a container or ssh resets them, put "
     "`commtrace exec` after that point."
 )
 
