@@ -100,6 +100,8 @@ def test_lightnings_metrics_are_reduced_together_if_they_are_many_and_frequent(b
     assert (finding["kind"], finding["calls"], finding["calls_saved"]) == ("metrics_one_by_one", 120, 108)
     assert "`self.log`" in finding["fix"] and finding["certain"]
     assert in_each_step(*metric) == in_each_step(*metric * 10, every=3) == []
+    microbatch = {"op": "broadcast", "root": 0, "cause": "lightning"}, *metric
+    assert in_each_step(*microbatch * 4) == []
 
 
 def test_a_frameworks_call_is_the_users_if_their_line_asks_for_it():

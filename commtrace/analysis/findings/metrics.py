@@ -40,9 +40,15 @@ def find(trace: RankTrace) -> Iterator[Finding]:
 
 
 def _logged(trace: RankTrace) -> Iterator[Finding]:
-    calls = trace.calls.filter(_IS_VALUE | _IS_ITS_BARRIER, trace.in_most_steps().over("stack")).with_columns(
-        metrics=_IS_VALUE.sum().over("step"),
-        is_first=pl.struct("step", "op", "group").is_first_distinct(),
+    calls = (
+        trace.calls.filter(_IS_VALUE | _IS_ITS_BARRIER, trace.in_most_steps().over("stack"))
+        # Each microbatch of a step logs its own metrics, and other calls come between them.
+        .with_columns(
+            run=((pl.col("id").diff() > 1) | (pl.col("step").diff() != 0)).fill_null(True).cum_sum()
+        )
+        .with_columns(
+            metrics=_IS_VALUE.sum().over("run"), is_first=pl.struct("run", "op", "group").is_first_distinct()
+        )
     )
     calls = calls.filter(pl.col("metrics") >= _FEWEST_METRICS).filter(trace.in_most_steps(), IS_FREE)
     if calls.is_empty() or is_mispaired(trace, calls):
@@ -52,7 +58,7 @@ def _logged(trace: RankTrace) -> Iterator[Finding]:
     yield trace.finding(
         _KIND,
         calls,
-        f"Lightning synchronises {call['metrics']:,} metrics a step one by one, each with {each}.",
+        f"Lightning synchronises {call['metrics']:,} metrics one by one in every step, each with {each}.",
         "Stack the values, reduce them once with `self.trainer.strategy.reduce`, and pass the results to "
         "`self.log` without `sync_dist=True`. If a mean over the epoch will do, keep `sync_dist` and pass "
         "`on_step=False, on_epoch=True`, which synchronises once an epoch.",

@@ -63,7 +63,7 @@ def find(trace: RankTrace) -> Iterator[Finding]:
         is_ddp = calls["cause"][0] == "ddp"
         passes = _of_ddp(trace, passes) if is_ddp else _of_fsdp(trace, passes)
         passes = passes.filter(_IS_EXTRA.any().over("step", "model"))
-        if not passes.is_empty() and passes.select(trace.in_most_steps()).item():
+        if not passes.is_empty() and (trace.steps_ended == 1 or passes.select(trace.in_most_steps()).item()):
             calls = passes.select("is_extra", id="ids").explode("id").join(calls, on="id").sort("id")
             if is_ddp:
                 calls = pl.concat([calls, _ddp_companions(trace, passes)], how="diagonal")
@@ -154,7 +154,8 @@ def _finding(trace: RankTrace, calls: pl.DataFrame, passes: pl.DataFrame) -> Fin
 def _are_microbatches(trace: RankTrace, passes: pl.DataFrame) -> bool:
     """Whether one loop runs one model's passes, and an optimizer's step is what ends them."""
     marks_steps = trace.tables.ranks.filter(rank=trace.rank)["_marks_steps"].any()
-    one_line = passes.select((pl.n_unique("stack").over("step") == 1).any()).item()
+    # Step 0 may hold passes that only warm up.
+    one_line = passes.filter(pl.n_unique("stack").over("step") == 1, pl.col("step") > 0).height > 0
     return one_line and not marks_steps and _count_models(trace, passes) == 1
 
 

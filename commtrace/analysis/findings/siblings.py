@@ -76,11 +76,11 @@ def _finding(trace: RankTrace, calls: pl.DataFrame) -> Finding:
     family = calls.filter(pl.col("family") == pl.first("family")).reverse()
     call = family.row(0, named=True)
     names = some_of([name.rpartition(".")[2] for name in family["module"]])
-    where = call["layer"] or "the model"
-    message = (
-        f"In {where}, {names} each {call['op']} the gradient of their input, where "
-        f"{call['inputs'] if call['inputs'] > 1 else 'one'} would do."
-    )
+    alike = calls["parent"].n_unique() - 1
+    where = f"module {call['parent']}" if call["parent"] else "the root module"
+    where += f" (+{alike:,} alike)" if alike else ""
+    needed = f"{call['inputs']} {call['op']} calls" if call["inputs"] > 1 else f"one {call['op']}"
+    message = f"In {where}, {names} each reduce the gradient of their input, where {needed} would do."
     fix = f"{_fix(family)} {_FUSE}"
     variant = call["layer"], call["op"]
     return trace.finding(
@@ -98,7 +98,7 @@ def _finding(trace: RankTrace, calls: pl.DataFrame) -> Finding:
 def _fix(family: pl.DataFrame) -> str:
     call = family.row(0, named=True)
     if family.select(
-        (pl.col("cause").eq_missing("megatron") | has_text("stack", "/megatron/core/")).any()
+        (pl.col("cause").eq_missing("megatron") | has_text("autograd_node", "^LinearWithGrad")).any()
     ).item():
         if call["op"] == "reduce_scatter":
             mapping = "gather_from_sequence_parallel_region"
