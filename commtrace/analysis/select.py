@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from commtrace.analysis.totals.sums import CALL_START
+from commtrace.analysis.calls import CALL_START
 from commtrace.errors import CommtraceError
 from commtrace.tables.schema import Tables
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from commtrace.analysis.calls import batches, group_size, on_backend
-from commtrace.analysis.totals.sums import CALL_BYTES, CALL_START, rows_of_rank
+from commtrace.analysis.calls import CALL_START, batches, group_size, on_backend
+from commtrace.analysis.totals.sums import CALL_BYTES, rows_of_rank
 from commtrace.tables.schema import Tables
 
 

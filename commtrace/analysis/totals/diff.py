@@ -8,9 +8,9 @@ from typing import Any
 
 import polars as pl
 
-from commtrace.analysis.calls import IS_BOUNDED, batches, on_backend
+from commtrace.analysis.calls import CALL_START, IS_BOUNDED, batches, on_backend
 from commtrace.analysis.select import Numbers
-from commtrace.analysis.totals.sums import CALL_BYTES, CALL_START
+from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.errors import CommtraceError
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import name_ranks

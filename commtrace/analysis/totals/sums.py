@@ -9,13 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.calls import ALWAYS, IS_BOUNDED, NEVER, batches, integers
+from commtrace.analysis.calls import ALWAYS, CALL_START, IS_BOUNDED, NEVER, batches, integers
 from commtrace.tables.schema import Tables
 
 # The larger of what a rank supplies and what it gets, which is the size that nccl-tests reports.
 CALL_BYTES = pl.max_horizontal("in_bytes", "out_bytes")
-# A call that never reached the device has only the time at which it was issued.
-CALL_START = pl.coalesce("start_ns", "issue_ns")
 
 _CALL_TIME = pl.col("done_ns") - CALL_START
 _IS_BOUND = ~pl.col("done_exact") & pl.col("done_ns").is_not_null()

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.calls import IS_BOUNDED, NEVER, is_op, match_count
-from commtrace.analysis.totals.sums import CALL_START
+from commtrace.analysis.calls import CALL_START, IS_BOUNDED, NEVER, is_op, match_count
 from commtrace.tables.schema import Tables
 
 _SORTED_ROWS = 32_768

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from commtrace.analysis.calls import IS_BOUNDED
-from commtrace.analysis.totals.sums import CALL_BYTES, CALL_START, rows_of_rank
+from commtrace.analysis.calls import CALL_START, IS_BOUNDED
+from commtrace.analysis.totals.sums import CALL_BYTES, rows_of_rank
 from commtrace.export.timeline.chains import Chains, call_end
 from commtrace.export.timeline.lanes import ARROWS, Slices
 from commtrace.export.windows import window_at

@@ -10,7 +10,7 @@ from functools import partial
 
 import polars as pl
 
-from commtrace.analysis.totals.sums import CALL_START
+from commtrace.analysis.calls import CALL_START
 from commtrace.export.timeline.chains import Chains
 from commtrace.export.timeline.lanes import Arguments, Slices, in_lanes
 from commtrace.export.timeline.model import Counter, Lanes, Rank, Timeline, Track
