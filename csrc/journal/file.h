@@ -25,7 +25,8 @@ struct File {
   // Says, only the first time, that the tracing has stopped.
   void warn(std::string_view reason);
 
-  static constexpr std::string_view kTruncated = "the file was truncated, or could not be written";
+  static constexpr std::string_view kTruncated =
+      "the file was truncated or overwritten, or could not be written";
 
   const int descriptor;
   const std::string path;

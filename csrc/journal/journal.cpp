@@ -105,8 +105,8 @@ void Journal::checkMapping() {
 }
 
 size_t Journal::room(Stream stream) const {
-  const auto& chunk = current_[static_cast<size_t>(stream)];
-  return chunk ? chunkSize_ - sizeof(ChunkHeader) - headerOf(*chunk).used : 0;
+  const OpenChunk& chunk = current_[static_cast<size_t>(stream)];
+  return chunk.region ? chunkSize_ - sizeof(ChunkHeader) - chunk.used : 0;
 }
 
 bool Journal::makeRoom(Stream stream) {
@@ -116,7 +116,7 @@ bool Journal::makeRoom(Stream stream) {
   } catch (const std::exception& error) {
     if (file_->mapped) {
       // A write that ran out of space may have left part of a chunk behind.
-      std::ignore = ftruncate(file_->descriptor, sizeof(format::Header) + header().chunks * chunkSize_);
+      std::ignore = ftruncate(file_->descriptor, sizeof(format::Header) + chunks_ * chunkSize_);
     }
     stop(error.what());
     return false;
@@ -127,15 +127,15 @@ char* Journal::reserve(Stream stream, size_t size) {
   if (!file_->writable || (room(stream) < size && !makeRoom(stream))) [[unlikely]] {
     return nullptr;
   }
-  return current_[static_cast<size_t>(stream)]->data() + chunkSize_ - room(stream);
+  return current_[static_cast<size_t>(stream)].region->data() + chunkSize_ - room(stream);
 }
 
 void Journal::publish(Stream stream, const char* place, size_t size) {
-  Region& chunk = *current_[static_cast<size_t>(stream)];
-  uint32_t& used = headerOf(chunk).used;
-  format::publish(used, static_cast<uint32_t>(used + size));
+  auto& [chunk, used] = current_[static_cast<size_t>(stream)];
+  used += size;
+  format::publish(headerOf(*chunk).used, used);
   // A chunk's header is written with each change to it.
-  chunk.commit(place, size);
+  chunk->commit(place, size);
 }
 
 void Journal::beginChunk(Stream stream) {
@@ -145,27 +145,27 @@ void Journal::beginChunk(Stream stream) {
   }
   const size_t index = static_cast<size_t>(stream);
   const size_t size = recordSize(stream);
-  auto& chunk = current_[index];
+  auto& [chunk, used] = current_[index];
   if (chunk && stream != Stream::Definitions) {
-    const auto records = static_cast<uint32_t>(size ? headerOf(*chunk).used / size : 0);
+    const auto records = static_cast<uint32_t>(size ? used / size : 0);
     reusable_.push_back({chunk->offset(), stream, records, chunk});
   }
   const uint64_t offset = placeForChunk();
   // Not make_shared, whose memory the weak pointer above would keep.
   chunk.reset(new Region(file_, offset, chunkSize_));
+  used = 0;
+  chunks_ = std::max(chunks_, (offset - sizeof(format::Header)) / chunkSize_ + 1);
 
   ChunkHeader& fields = headerOf(*chunk);
   fields.serial = ++serial_;
   fields.firstId = size ? header().written[index - 1] : 0;
   format::publish(fields.stream, stream);
   chunk->commit(&fields, sizeof(fields));
-  updateHeader([&](format::Header& file) {
-    file.chunks = std::max(file.chunks, (offset - sizeof(format::Header)) / chunkSize_ + 1);
-  });
+  updateHeader([&](format::Header& file) { file.chunks = chunks_; });
 }
 
 uint64_t Journal::placeForChunk() {
-  const uint64_t end = sizeof(format::Header) + header().chunks * chunkSize_;
+  const uint64_t end = sizeof(format::Header) + chunks_ * chunkSize_;
   if (end + chunkSize_ <= options_.maxSize) {
     return end;
   }

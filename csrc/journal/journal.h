@@ -66,7 +66,7 @@ class Journal {
     const auto id = static_cast<int64_t>(written++);
     headerRegion_->commit(&written, sizeof(written));
     ++file_->progress;
-    return {current_[stream], reinterpret_cast<Record*>(place), id};
+    return {current_[stream].region, reinterpret_cast<Record*>(place), id};
   }
 
   template <class Record>
@@ -85,7 +85,9 @@ class Journal {
   void updateHeader(Change&& change) {
     if (file_->writable) {
       change(header());
-      headerRegion_->commit(&header(), offsetof(format::Header, process));
+      // Not the magic, whose loss shows a truncation: a write that is under way would put it back.
+      headerRegion_->commit(&header().version,
+                            offsetof(format::Header, process) - offsetof(format::Header, version));
     }
   }
 
@@ -102,6 +104,10 @@ class Journal {
   const std::shared_ptr<File>& file() const { return file_; }
 
  private:
+  struct OpenChunk {
+    std::shared_ptr<Region> region;
+    uint32_t used = 0;
+  };
   struct FullChunk {
     uint64_t offset;
     format::Stream stream;
@@ -126,7 +132,9 @@ class Journal {
   std::shared_ptr<WriteBehind> writer_;
   uint32_t chunkSize_;
   uint64_t serial_ = 0;
-  std::array<std::shared_ptr<Region>, format::kStreams + 1> current_;
+  // No address or offset is worked out from the file's own counts, which another process can overwrite.
+  uint64_t chunks_ = 0;
+  std::array<OpenChunk, format::kStreams + 1> current_;
   std::deque<FullChunk> reusable_;
 };
 

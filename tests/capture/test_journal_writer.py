@@ -98,6 +98,19 @@ def test_a_truncated_journal_stops_the_tracing_with_one_warning(
     assert "truncated" in warning and "the job goes on" in warning
 
 
+def test_an_overwritten_journal_stops_the_tracing_with_one_warning(fake_world, tmp_path, capfd, mapped):
+    def overwrite_and_go_on():
+        with commtrace.trace(tmp_path):
+            communicate(1000)
+            (journal,) = tmp_path.iterdir()
+            journal.write_bytes(b"~" * journal.stat().st_size)
+            communicate(5000)
+
+    assert in_forked_child(overwrite_and_go_on) == 0
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert "overwritten" in warning and "the job goes on" in warning
+
+
 @pytest.mark.parametrize("handler", ["none", "before", "after", "removed"])
 def test_the_jobs_own_bus_error_still_kills_it_and_reaches_its_handler(fake_world, tmp_path, capfd, handler):
     def fault():
