@@ -89,9 +89,7 @@ void closeTrace(Session& session, const std::shared_ptr<Recording>& recording, f
   }
   const py::gil_scoped_release released;
   if (last) {
-    for (const auto& device : session.part<Devices>().all()) {
-      device->stop();
-    }
+    session.part<Devices>().stop();
   }
 }
 

@@ -29,8 +29,12 @@ bool wantsDeviceTimes() {
   return setting == nullptr || std::string_view(setting) != "0";
 }
 
-Device::Device(c10::Device device, std::atomic<uint16_t>& streamsMet)
-    : device_(device), streamsMet_(streamsMet), usable_(wantsDeviceTimes()), thread_([this] { run(); }) {}
+Device::Device(c10::Device device, std::atomic<uint16_t>& streamsMet, bool stopped)
+    : device_(device),
+      streamsMet_(streamsMet),
+      usable_(!stopped && wantsDeviceTimes()),
+      stopping_(stopped),
+      thread_(stopped ? std::thread() : std::thread([this] { run(); })) {}
 
 std::shared_ptr<Mark> Device::mark(const c10::Stream& stream) noexcept {
   try {
@@ -185,7 +189,7 @@ std::shared_ptr<Device> Devices::of(c10::Device device) {
   device = withIndex(device);
   const Lock lock;
   auto& known = devices_[device];
-  return known ? known : known = std::make_shared<Device>(device, streamsMet_);
+  return known ? known : known = std::make_shared<Device>(device, streamsMet_, stopped_);
 }
 
 std::vector<std::shared_ptr<Device>> Devices::all() {
@@ -195,6 +199,16 @@ std::vector<std::shared_ptr<Device>> Devices::all() {
     devices.push_back(pair.second);
   }
   return devices;
+}
+
+void Devices::stop() {
+  {
+    const Lock lock;
+    stopped_ = true;
+  }
+  for (const auto& device : all()) {
+    device->stop();
+  }
 }
 
 }  // namespace commtrace

@@ -44,7 +44,7 @@ bool wantsDeviceTimes();
 
 class Device {
  public:
-  Device(c10::Device device, std::atomic<uint16_t>& streamsMet);
+  Device(c10::Device device, std::atomic<uint16_t>& streamsMet, bool stopped);
   ~Device() { stop(); }
 
   c10::Device id() const { return device_; }
@@ -94,7 +94,7 @@ class Device {
   size_t marksQueued_ = 0, watching_ = 0;
   uint64_t polls_ = 0;
   int64_t lastReached_ = 0;
-  bool stopping_ = false;
+  bool stopping_;
 
   std::thread thread_;
 };
@@ -107,8 +107,11 @@ class Devices {
   // These take the tracer's lock themselves.
   std::shared_ptr<Device> of(c10::Device device);
   std::vector<std::shared_ptr<Device>> all();
+  // Also those that are met later, by a call that another thread began before the last trace ended.
+  void stop();
 
  private:
+  bool stopped_ = false;
   std::atomic<uint16_t> streamsMet_{0};
   std::unordered_map<c10::Device, std::shared_ptr<Device>> devices_;
 };

@@ -1,7 +1,10 @@
 """Calls on a backend other than NCCL, whose launches cannot be seen. The mock GPU has no such backend."""
 
 import os
+import sys
+import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,11 +20,16 @@ SUCCESS, TIMEOUT = 0, 1
 
 
 @pytest.fixture(scope="module")
-def simulate(extension_path):
+def pool():
     # A device cannot be unregistered, so it gets a process of its own.
     pool = Pool(1)
-    yield lambda scenario: pool.run(run_scenario, extension_path, scenario)[0]
+    yield pool
     pool.close()
+
+
+@pytest.fixture
+def simulate(pool, extension_path):
+    return lambda scenario: pool.run(run_scenario, extension_path, scenario)[0]
 
 
 class Rig:
@@ -148,3 +156,32 @@ def test_a_call_whose_end_nothing_will_report_does_not_look_hung(simulate):
     (unwaited, waited), _ = simulate(without_a_watchdog)
     assert (unwaited["status"], unwaited["done_ns"]) == ("done", None)
     assert waited["done_ns"] is not None
+
+
+def end_the_trace_during_another_threads_first_call(extension_path):
+    """Returns the names of the process's threads afterwards."""
+    rig = Rig(import_extension(extension_path))
+    inside, ended = threading.Event(), threading.Event()
+
+    def pause_in_the_tracer(frame, *_):
+        if frame.f_code.co_filename.startswith(str(Path(commtrace.__file__).parent)):
+            inside.set()
+            ended.wait()
+
+    def call():
+        sys.setprofile(pause_in_the_tracer)
+        rig.all_reduce(is_async=False)
+
+    thread = threading.Thread(target=call)
+    with commtrace.trace():
+        thread.start()
+        assert inside.wait(60)
+    ended.set()
+    thread.join()
+    rig.device.drain()
+    return [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+
+
+def test_a_call_that_outlasts_the_trace_leaves_no_polling_thread(pool, extension_path):
+    (threads,) = pool.run(end_the_trace_during_another_threads_first_call, extension_path)
+    assert "commtrace-gpu" not in threads
