@@ -214,6 +214,11 @@ mp.start_processes(twice, nprocs=2, start_method="fork")
     assert [calls["rank"].to_list() for calls in runs] == [[0, 0, 0, 1, 1, 1], [0, 1]]
 
 
+def test_a_pools_workers_are_not_taken_for_dead_when_it_ends_them(tmp_path):
+    script = "with mp.get_context('fork').Pool(2) as pool: pool.map(work, [0, 1], 1)"
+    assert_whole(tmp_path, run(tmp_path, script))
+
+
 def test_a_rank_that_waits_in_vain_for_its_peers_is_known_by_its_rank(tmp_path):
     script = """
 from datetime import timedelta

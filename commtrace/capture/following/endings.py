@@ -51,6 +51,13 @@ def after_failed_worker(callback: Callable[[BaseException], None]) -> None:
     BaseProcess.run = run  # type: ignore[method-assign, assignment]
 
 
+def is_pool_worker() -> bool:
+    """A pool of multiprocessing kills its workers when all has gone well, which is no death to report."""
+    from multiprocessing.process import current_process
+
+    return "PoolWorker-" in current_process().name
+
+
 def hide_frame(error: BaseException) -> None:
     """Takes the wrapper that caught `error` out of its traceback. Python 3.10 puts it back."""
     if error.__traceback__ is not None:

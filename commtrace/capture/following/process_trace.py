@@ -70,13 +70,13 @@ class ProcessTrace:
         recording.start()
         self._recording = recording
         if not self.is_root:
-            endings.before_abrupt_exit(self._leave)
+            endings.before_abrupt_exit(self._exiting)
         # What it sets up outlasts a fork.
         on_start, self._on_start = self._on_start, None
         if on_start is not None:
             on_start()
 
-    def _leave(self, status: int) -> None:
+    def _exiting(self, status: int) -> None:
         if status == 0:
             self.stop()
         elif self._recording is not None:
@@ -88,7 +88,7 @@ class ProcessTrace:
         self._reset()
 
     def _patch(self, c10d: ModuleType) -> None:
-        join = c10d.init_process_group
+        join, leave = c10d.init_process_group, c10d.destroy_process_group
         endings.after_failed_worker(self.stop)
 
         @functools.wraps(join)
@@ -105,22 +105,43 @@ class ProcessTrace:
             self._joined((c10d.get_rank(), c10d.get_world_size()))
             return result
 
-        # The other two have it already only if torch was imported as Python started.
-        for name in (c10d.__name__, "torch.distributed", "torch.distributed.device_mesh"):
-            if getattr(sys.modules.get(name), "init_process_group", None) is join:
-                vars(sys.modules[name])["init_process_group"] = init_process_group
+        @functools.wraps(leave)
+        def destroy_process_group(*arguments: Any, **keywords: Any) -> Any:
+            try:
+                result = leave(*arguments, **keywords)
+            except BaseException as error:
+                endings.hide_frame(error)
+                raise
+            if endings.is_pool_worker() and not c10d.is_initialized():
+                self._stop_until_next_join()
+            return result
+
+        _replace(c10d, join, init_process_group)
+        _replace(c10d, leave, destroy_process_group)
+
+    def _stop_until_next_join(self) -> None:
+        with self._lock:
+            self.stop()
+            self._has_tried = False
+            self._joined_as = None
 
     def _joined(self, identity: tuple[int, int]) -> None:
         with self._lock:
             if self._recording is None:
                 return
-            # A journal is one rank's, and a pool's worker may be another rank in its next task.
+            # A journal is one rank's, and a process may join again as another.
             if self._joined_as not in (None, identity):
-                self.stop()
-                self._has_tried = False
+                self._stop_until_next_join()
                 self.start()
             self._joined_as = identity
             self._recording.learn_rank()
+
+
+def _replace(c10d: ModuleType, function: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+    # The other two have the function already only if torch was imported as Python started.
+    for name in (c10d.__name__, "torch.distributed", "torch.distributed.device_mesh"):
+        if getattr(sys.modules.get(name), wrapper.__name__, None) is function:
+            setattr(sys.modules[name], wrapper.__name__, wrapper)
 
 
 def _requested_rank(join: Callable[..., Any], arguments: Any, keywords: Any) -> tuple[object, object]:
