@@ -220,7 +220,12 @@ def test_each_framework_is_advised_in_its_own_words(report):
         return " ".join(row["fix"] for row in rows)
 
     own, wrapping = pl.col("cause") == "user", pl.col("cause_detail") == "start-up"
-    for fix in (fixes(own, cause="transformers"), fixes(wrapping, _code="trainer.train()")):
+    through_accelerate = fixes(own, cause="accelerate", cause_detail="token count")
+    for fix in (
+        fixes(own, cause="transformers"),
+        through_accelerate,
+        fixes(wrapping, _code="trainer.train()"),
+    ):
         assert "`ddp_find_unused_parameters=False`" in fix and "`sync_each_batch`" in fix
     for fix in (fixes(own, cause="lightning"), fixes(own, stack="/lib/lightning/pytorch/loops/loop.py:1")):
         assert "DDPStrategy(broadcast_buffers=False)" in fix and "accumulate_grad_batches" in fix

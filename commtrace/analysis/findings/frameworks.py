@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from commtrace.analysis.findings.rank_trace import RankTrace, has_text
+from commtrace.analysis.findings.rank_trace import RankTrace, has_text, is_work_of
 
 # For each: the cause of its calls, its files, and the user's line that has it wrap the model. One that is
 # built on another comes first. A model from transformers says nothing about who trains it.
@@ -17,8 +17,9 @@ _SIGNS = {
 def driver_of(trace: RankTrace) -> str | None:
     """A key of `_SIGNS`, or None for a loop of the user's own."""
     calls = trace.calls.select("cause", "cause_detail", "phase", "stack", "_code").unique()
-    # Outside the model, only its Trainer communicates.
+    # Outside the model, only its Trainer communicates, directly or through accelerate.
     is_trainer = pl.col("cause").eq_missing("transformers") & pl.col("phase").eq_missing("other")
+    is_trainer |= is_work_of("accelerate", "token count", "evaluation", "logging")
     if calls.select(is_trainer.any()).item():
         return "transformers"
     wraps_model = pl.col("cause_detail").eq_missing("start-up")

@@ -25,16 +25,19 @@ def is_work_of(cause: str, *details: str) -> pl.Expr:
 
 IS_FREE = pl.col("is_free")
 IS_FRAMEWORK = has_cause("accelerate", "deepspeed", "lightning", "megatron", "transformers")
-IS_OBJECT = has_text("cause_detail", "object")
+IS_OBJECT, IS_DIRECT = pl.col("is_object"), pl.col("is_direct")
 # A framework's call is the user's to change if their line asks for it by name.
 _IS_ASKED_FOR = ~has_text("source", "-packages/") & has_text(
     "_code", r"(gather|reduce|broadcast|scatter|all_to_all|barrier|wait_for_everyone)\w*\("
 )
-# Calls on tensors that the user's own code asked for.
-IS_DIRECT = (has_cause("user") | (IS_FRAMEWORK & _IS_ASKED_FOR)) & ~IS_OBJECT
 IS_OWN_REDISTRIBUTION = has_cause("redistribution") & pl.col("cause_detail").is_null()
 # Calls that are part of the model's computation, unlike those that move its parameters and their gradients.
-IS_MODELS_OWN = IS_DIRECT | IS_OWN_REDISTRIBUTION | (has_cause("megatron", "transformers") & ~IS_OBJECT)
+IS_MODELS_OWN = (
+    IS_DIRECT
+    | IS_OWN_REDISTRIBUTION
+    | is_work_of("deepspeed", "tensor-parallel mapping", "sequence parallel", "expert routing")
+    | (has_cause("megatron", "transformers") & ~has_text("cause_detail", "^parameter|^gradient|object"))
+)
 IN_GRADIENT_HOOK = has_text("autograd_node", "AccumulateGrad$")
 # The host launches a CUDA graph whole, so its calls have no waits, and no pauses between them.
 IS_REPLAYED = pl.col("replay_id").is_not_null()
@@ -78,6 +81,7 @@ class RankTrace:
     """One rank of `tables`. Besides their own columns and their redistribution's, its `calls` have:
 
     - `bytes`, `size` (the group's) and `cost_ns`;
+    - `is_object`: part of an object collective, and `is_direct`: any other that the user's code asked for;
     - `is_chosen`: in the chosen steps and times, and `is_free`: that, and in no finding yet;
     - `is_setup`: made only in step 0 of a job that has later steps;
     - `is_one_off`: made only then, or after the last step.
@@ -102,11 +106,15 @@ class RankTrace:
         calls = calls.join(causes, on="redistribution_id", how="left", maintain_order="left").with_columns(
             bytes=CALL_BYTES,
             size=group_size(tables.groups),
+            is_object=has_text("cause_detail", "object"),
             is_chosen=pl.col("id").is_in(chosen.implode()),
             is_setup=has_later & step.eq_missing(0).all().over(site),
             is_one_off=has_later & ~step.is_in(later.implode()).any().over(site),
         )
-        calls = calls.with_columns(cost_ns=_typical_time(tables.groups), is_free="is_chosen")
+        is_direct = (has_cause("user") | (IS_FRAMEWORK & _IS_ASKED_FOR)) & ~IS_OBJECT
+        calls = calls.with_columns(
+            cost_ns=_typical_time(tables.groups), is_free="is_chosen", is_direct=is_direct
+        )
         return cls(tables, rank, calls, redistributions, max(ended, default=-1) + 1)
 
     def without(self, ids: pl.Series) -> "RankTrace":
