@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
+#include <torch/version.h>
 
 #include <unordered_set>
 
@@ -144,19 +145,26 @@ class TypedInterceptor {
   static inline const Operator* op_ = nullptr;
 };
 
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16
+template <class Result, class... Parameters>
+using Typed = TypedInterceptor<Result, Parameters..., c10d::OptionalCollectiveConfig>;
+#else
+template <class Result, class... Parameters>
+using Typed = TypedInterceptor<Result, Parameters...>;
+#endif
+
 bool installTyped(torch::Library& library, const c10::OperatorHandle& handle, const Operator& op) {
   using Tensors = at::TensorList;
   if (op.name == "c10d::allgather_into_tensor_coalesced_") {
-    return TypedInterceptor<WorkPointer, Tensors, Tensors, GroupArgument, bool>::install(library, handle, op);
+    return Typed<WorkPointer, Tensors, Tensors, GroupArgument, bool>::install(library, handle, op);
   }
   if (op.name == "c10d::reduce_scatter_tensor_coalesced_") {
-    return TypedInterceptor<WorkPointer, Tensors, Tensors, GroupArgument, ReductionArgument, bool,
-                            int64_t>::install(library, handle, op);
+    return Typed<WorkPointer, Tensors, Tensors, GroupArgument, ReductionArgument, bool, int64_t>::install(
+        library, handle, op);
   }
   if (op.name == "c10d::allreduce_") {
-    return TypedInterceptor<std::tuple<std::vector<at::Tensor>, WorkPointer>, Tensors, GroupArgument,
-                            ReductionArgument, const std::optional<at::Tensor>&, bool,
-                            int64_t>::install(library, handle, op);
+    return Typed<std::tuple<std::vector<at::Tensor>, WorkPointer>, Tensors, GroupArgument, ReductionArgument,
+                 const std::optional<at::Tensor>&, bool, int64_t>::install(library, handle, op);
   }
   return false;
 }
