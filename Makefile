@@ -9,7 +9,7 @@ RUN = $(VENV)/bin/python
 PIP = $(RUN) -m pip install --quiet --disable-pip-version-check
 TORCH_HOME = import importlib.util, pathlib; print(pathlib.Path(importlib.util.find_spec("torch").origin).parents[1])
 
-.PHONY: demo test test-nccl test-gpu test-matrix lint bench
+.PHONY: demo test test-nccl test-gpu test-matrix test-sanitizers sanitize lint bench
 
 demo: $(VENV)/has-commtrace
 	$(RUN) -m commtrace demo
@@ -32,6 +32,18 @@ test-matrix:
 	  $(MAKE) test TORCH=$${pair%-*} PYTHON=python$${pair#*-} VENV=.venv-$$pair || failed="$$failed $$pair"; \
 	done; \
 	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
+
+# The tests in which threads meet in the C++ part, and those that reach the rest of it.
+THREADED = $(patsubst %,tests/capture/test_%.py,completion device journal_writer modules_and_steps) \
+  $(patsubst %,tests/gpu/test_%.py,aborts graphs stream_waits)
+UNTHREADED = $(patsubst %,tests/capture/test_%.py,custom operators profiler redistributions symmetric_memory)
+
+test-sanitizers:
+	$(MAKE) sanitize TORCH=2.16.0 VENV=.venv-2.16.0
+
+sanitize: $(VENV)/has-test
+	$(RUN) -m tests.sanitizers thread $(THREADED)
+	$(RUN) -m tests.sanitizers address $(THREADED) $(UNTHREADED)
 
 lint: $(VENV)/has-lint
 	$(RUN) -m ruff check .

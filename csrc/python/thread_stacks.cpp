@@ -1,6 +1,7 @@
 #include "python/thread_stacks.h"
 
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -29,7 +30,9 @@ class CarefulReader {
   bool copy(void* to, const void* from, size_t size) const {
     for (size_t done = 0; done < size;) {
       const size_t part = std::min<size_t>(size - done, PIPE_BUF);
-      const ssize_t moved = open_ ? write(pipe_[1], static_cast<const char*>(from) + done, part) : -1;
+      // A sanitizer's write() would check the address, which may well be stale.
+      const ssize_t moved =
+          open_ ? syscall(SYS_write, pipe_[1], static_cast<const char*>(from) + done, part) : -1;
       if (moved <= 0 || read(pipe_[0], static_cast<char*>(to) + done, moved) != moved) {
         return false;
       }

@@ -26,6 +26,8 @@ def extension_path(request):
         with pytest.MonkeyPatch.context() as patch:
             # torch calls ninja by name.
             patch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+            # A sanitizer's runtime is not for the compiler.
+            patch.delenv("LD_PRELOAD", raising=False)
             (folder / "lock").unlink(missing_ok=True)
             cpp_extension.load(
                 "callers",

@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests.sanitizers.runtimes import OWN_MEMORY, skip_if_sanitized
+
 
 def next_line(offset=1):
     """The `source` of the line that follows the caller's."""
@@ -59,6 +61,7 @@ def communicate(calls):
 
 def in_forked_child(action):
     """Returns its exit status."""
+    skip_if_sanitized("ThreadSanitizer cannot follow the threads of a forked child", ["thread"])
     pid = os.fork()
     if pid == 0:
         status = 1
@@ -71,4 +74,5 @@ def in_forked_child(action):
 
 
 def resident_bytes():
+    skip_if_sanitized(OWN_MEMORY)
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()

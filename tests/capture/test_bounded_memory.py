@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import commtrace
 from tests.capture.helpers import rows
+from tests.sanitizers.runtimes import OWN_MEMORY, skip_if_sanitized
 
 MB = 1 << 20
 
@@ -19,6 +20,7 @@ class HeapInfo(ctypes.Structure):
 
 def heap_bytes():
     """Allocated and not freed. Resident memory would also count what earlier tests left in the heap."""
+    skip_if_sanitized(OWN_MEMORY)
     gc.collect()
     query = ctypes.CDLL(None).mallinfo2
     query.restype = HeapInfo

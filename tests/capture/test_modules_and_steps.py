@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import commtrace
 from tests.capture.helpers import line_with, next_line, rows
+from tests.sanitizers.runtimes import skip_if_sanitized
 
 pytestmark = pytest.mark.usefixtures("fake_world")
 
@@ -266,6 +267,8 @@ def call_with_frame_of(slots, function):
 
 
 def test_modules_that_greenlets_leave_out_of_order_give_no_later_call_a_wrong_line():
+    skip_if_sanitized("greenlet switches stacks without telling the sanitizer")
+
     def overlap():
         main = greenlet.getcurrent()
         other = greenlet.greenlet(lambda: Switch()(main))

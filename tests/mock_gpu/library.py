@@ -20,7 +20,8 @@ def environment(folder):
     """For the processes of one job, which meet and keep their logs in `folder`."""
     Path(folder).mkdir(parents=True, exist_ok=True)
     return {
-        "LD_PRELOAD": str(built()),
+        # A sanitizer's runtime must stay first.
+        "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {built()}".strip(),
         "MOCK_GPU_DIR": str(Path(folder).resolve()),
         # The mock runs neither cuBLASLt nor Triton.
         "DISABLE_ADDMM_CUDA_LT": "1",
@@ -49,7 +50,9 @@ def _compile(library, includes):
     command = [*shlex.split(os.environ.get("CXX", "g++")), *_FLAGS, *(f"-isystem{path}" for path in includes)]
     # One translation unit, because parsing the standard headers is most of the work.
     unit = "".join(f'#include "{path}"\n' for path in _sources("*.cpp"))
-    subprocess.run([*command, "-x", "c++", "-", "-o", unfinished], input=unit, text=True, check=True)
+    command += ["-x", "c++", "-", "-o", unfinished]
+    # A sanitizer's runtime is not for the compiler.
+    subprocess.run(command, input=unit, text=True, check=True, env={**os.environ, "LD_PRELOAD": ""})
     unfinished.replace(library)
 
 
