@@ -7,6 +7,7 @@
 #include "causes/layouts.h"
 #include "causes/modules.h"
 #include "causes/node_origins.h"
+#include "causes/optimizer_parts.h"
 #include "causes/stacks.h"
 #include "causes/tensor_ids.h"
 
@@ -32,6 +33,7 @@ struct CauseTables {
   WeakMap<std::shared_ptr<Refinement>> meshRefinements;
   Modules modules;
   NodeOrigins nodeOrigins;
+  OptimizerParts optimizerParts;
   Layouts layouts;
   TensorIds tensorIds;
   std::deque<std::pair<int64_t, std::shared_ptr<Redistribution>>> compiledRedistributions;

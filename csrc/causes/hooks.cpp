@@ -112,6 +112,7 @@ struct OptimizerStep : ScopeHolder {
     // One that wraps another, or calls super().step(), is still one step.
     if (std::ranges::count(threadScopes(), Scope::Kind::Optimizer, &Scope::kind) == 0) {
       weak = py::reinterpret_steal<py::object>(weakReferenceOrNull(optimizer));
+      stepping = optimizer;
     }
     const RunningNode node;
     const Lock lock;
@@ -132,7 +133,11 @@ struct OptimizerStep : ScopeHolder {
     if (!weak) {
       return;
     }
+    const bool continues = session_.part<CauseTables>().optimizerParts.continuesStep(stepping);
     const Lock lock;
+    if (continues) {
+      return extendStep(lock, session_, weak.ptr());
+    }
     endStep(lock, session_, weak.ptr());
     // One that runs inside backward must not cut the graph that is still being walked.
     if (torch::autograd::get_current_graph_task_id() < 0) {
@@ -141,6 +146,7 @@ struct OptimizerStep : ScopeHolder {
   }
 
   py::object weak;
+  PyObject* stepping = nullptr;
 };
 
 struct Recompute : ScopeHolder {

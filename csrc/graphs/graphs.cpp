@@ -55,4 +55,13 @@ void endStep(const Lock& lock, Session& session, const PyObject* optimizer) {
   }
 }
 
+void extendStep(const Lock& lock, Session& session, const PyObject* optimizer) {
+  if (session.part<Graphs>().current(lock)) {
+    return;
+  }
+  for (const auto& recording : session.recordings) {
+    recording->optimizerContinued(lock, optimizer);
+  }
+}
+
 }  // namespace commtrace

@@ -43,5 +43,7 @@ class Graphs {
 // Ends a step in each trace, or in a capture at each replay. `optimizer` is the weak reference of the one
 // that has stepped, or null for commtrace.step().
 COMMTRACE_APART void endStep(const Lock& lock, Session& session, const PyObject* optimizer);
+// The step that `optimizer` ended last ends only now. A captured step keeps its first end.
+void extendStep(const Lock& lock, Session& session, const PyObject* optimizer);
 
 }  // namespace commtrace

@@ -18,6 +18,14 @@ void Recording::optimizerFinished(const Lock&, const PyObject* optimizer) {
   }
 }
 
+void Recording::optimizerContinued(const Lock& lock, const PyObject* optimizer) {
+  if (!explicitSteps_ && optimizer == countedOptimizer_ && step_ > 0) {
+    --step_;
+    stepStart_ = lastStepStart_;
+  }
+  optimizerFinished(lock, optimizer);
+}
+
 void Recording::releasePython() { Py_CLEAR(countedOptimizer_); }
 
 void Recording::explicitStep(const Lock&) {
@@ -49,7 +57,7 @@ void Recording::endStep() {
   const int64_t end = now();
   journal.append(
       format::Step{stepStart_, end, step_++, explicitSteps_ ? uint32_t{format::kExplicitStep} : 0});
-  stepStart_ = end;
+  lastStepStart_ = std::exchange(stepStart_, end);
 }
 
 }  // namespace commtrace

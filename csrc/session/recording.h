@@ -40,6 +40,7 @@ class Recording {
   void releasePython();
 
   void optimizerFinished(const Lock&, const PyObject* optimizer);
+  void optimizerContinued(const Lock&, const PyObject* optimizer);
   void explicitStep(const Lock&);
 
   // Notes the backend's own count, unless this trace has met the group before.
@@ -58,7 +59,7 @@ class Recording {
   void endStep();
 
   uint32_t step_ = 0;
-  int64_t stepStart_;
+  int64_t stepStart_, lastStepStart_ = 0;
   const int64_t start_;
   bool explicitSteps_ = false;
   bool justCounted_ = false;

@@ -208,6 +208,37 @@ def test_hooks_and_closures_belong_to_the_step():
     assert rows(tracer, "step", "phase") == [(step, phase) for step in range(2) for phase in phases]
 
 
+@pytest.mark.parametrize("calls_a_module", [False, True])
+def test_an_optimizer_that_steps_in_parts_counts_once(calls_a_module):
+    parameters = [nn.Parameter(torch.ones(1)) for _ in range(3)]
+    optimizer = torch.optim.SGD(parameters)
+    with commtrace.trace() as tracer:
+        for _ in range(3):
+            if calls_a_module:
+                nn.Linear(1, 1)(parameters[0]).backward()
+            for parameter in parameters:
+                dist.all_reduce(parameter.detach())
+                optimizer.param_groups[0]["params"] = [parameter]
+                optimizer.step()
+        dist.barrier()
+    assert [step for (step,) in rows(tracer, "step")] == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3]
+    steps = tracer.run._tables.steps
+    assert steps.select("step", "complete").rows() == [(0, True), (1, True), (2, True), (3, False)]
+    assert steps["start_ns"][1:].equals(steps["end_ns"][:-1], check_names=False)
+
+
+def test_parts_that_each_have_their_own_backward_pass_are_steps():
+    parameters = [nn.Parameter(torch.ones(1)) for _ in range(3)]
+    optimizer = torch.optim.SGD(parameters)
+    with commtrace.trace() as tracer:
+        for parameter in parameters:
+            parameter.exp().backward()
+            dist.all_reduce(parameter.grad)
+            optimizer.param_groups[0]["params"] = [parameter]
+            optimizer.step()
+    assert rows(tracer, "step") == [(0,), (1,), (2,)]
+
+
 def test_a_new_optimizer_counts_once_the_first_is_gone():
     with commtrace.trace() as tracer:
         for _ in range(3):

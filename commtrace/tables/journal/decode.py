@@ -20,6 +20,7 @@ from commtrace.tables.journal.layout import Attachment, Stream
 from commtrace.tables.journal.notes import Losses, describe
 from commtrace.tables.journal.records import Collectives, Redistributions
 from commtrace.tables.journal.replays import Replays
+from commtrace.tables.journal.steps import Steps
 from commtrace.tables.journal.table import RankJournal
 from commtrace.tables.text import clean
 
@@ -48,18 +49,19 @@ def decode(
         rank, (clock, to_unix) = max(header.rank, 0), clocks[header]
         ids = definitions.add(rank, contents.definitions)
         replays = Replays.of(contents, read_graphs(contents.definitions, ids))
-        source = RankJournal(rank, to_unix, contents, ids, replays)
+        own_steps = Steps(contents)
+        source = RankJournal(rank, to_unix, contents, ids, replays, own_steps)
         kept = {
             Stream.COLLECTIVES: collectives.add(source).rows,
             Stream.REDISTRIBUTIONS: redistributions.add(source).rows,
-            Stream.STEPS: _sound_steps(contents.records[Stream.STEPS].rows),
+            Stream.STEPS: own_steps.records,
             Stream.REPLAYS: launches.add(source).rows,
             Stream.STREAM_WAITS: stream_waits.add(source).rows,
         }
         loss = Losses.of(rank, contents, replays, {stream: len(rows) for stream, rows in kept.items()})
         losses.append(loss)
         ranks.append(_rank_row(source, clock, loss))
-        steps.append(_steps(source, kept, last_is_known=not loss.lost[Stream.STEPS]))
+        steps.append(own_steps.matrix(rank, to_unix, kept, last_is_known=not loss.lost[Stream.STEPS]))
         frames.extend(_stall_frames(source))
     if not ranks:
         raise errors[0]
@@ -126,34 +128,6 @@ def _rank_row(source: RankJournal, clock: int, losses: Losses) -> dict[str, Any]
         "path": clean(str(header.path)),
         "_marks_steps": header.explicit_steps,
     }
-
-
-def _sound_steps(rows: np.ndarray) -> np.ndarray:
-    start, end = rows["start_ns"], rows["end_ns"]
-    return rows[
-        (start > 0) & (start <= end) & (end < layout.MAX_MONOTONIC_NS) & (rows["step"] < (1 << 31) - 1)
-    ]
-
-
-def _steps(source: RankJournal, kept: dict[Stream, np.ndarray], *, last_is_known: bool) -> np.ndarray:
-    """A matrix with the columns of the steps table."""
-    header, rows = source.contents.header, kept[Stream.STEPS]
-    if header.explicit_steps:
-        rows = rows[rows["flags"] & layout.EXPLICIT_STEP != 0]
-    steps = np.ones((len(rows) + 1, len(schema.STEPS)), np.int64)
-    steps[:-1, 1:4] = np.column_stack([rows["step"].astype(np.int64), rows["start_ns"], rows["end_ns"]])
-    number, start = (steps[-2, 1] + 1, steps[-2, 3]) if len(rows) else (0, header.start_ns)
-    end = max(start, header.end_ns)
-    if header.state == "open":  # its last records can be later than its last heartbeat
-        times = [
-            kept[s][name] for s in (Stream.COLLECTIVES, Stream.REPLAYS) for name in ("issue_ns", "done_ns")
-        ]
-        times += [kept[Stream.REDISTRIBUTIONS][name] for name in ("start_ns", "end_ns")]
-        end = max(column.max(initial=end) for column in times)
-    steps[-1, 1:] = number, start, end, False
-    steps[:, 0] = source.rank
-    steps[:, 2:4] += source.to_unix_ns
-    return steps if last_is_known else steps[:-1]
 
 
 def _stall_frames(source: RankJournal) -> Iterator[tuple]:

@@ -14,6 +14,7 @@ from commtrace.tables.journal.columns import Buffers, Column, looked_up, nullabl
 from commtrace.tables.journal.definitions import Definitions, Ids
 from commtrace.tables.journal.expansion import Block
 from commtrace.tables.journal.replays import Replays
+from commtrace.tables.journal.steps import Steps
 
 NO_TIME = np.iinfo(np.int64).min
 _STATUSES = pl.DataFrame({"status": layout.STATUSES}, {"status": schema.COLLECTIVES["status"]})
@@ -30,6 +31,7 @@ class RankJournal:
     contents: Contents
     ids: Ids
     replays: Replays
+    steps: Steps
 
 
 class Appended(NamedTuple):
@@ -67,6 +69,7 @@ class Table:
             rows = np.searchsorted(ids, block.ids)
             for name, values in block.fields.items():
                 new[name][rows] = values
+        source.steps.correct(new["step"], new[self.times[0]], new["flags"])
         for name in self.times:
             unknown = new[name] == 0
             new[name] += source.to_unix_ns
@@ -75,8 +78,6 @@ class Table:
         new["id"][:] = ids
         if "context" in new:
             new["context"][:] = source.ids.contexts(new["context"])
-        if source.contents.header.explicit_steps:
-            new["step"][new["flags"] & layout.EXPLICIT_STEP == 0] = 0
         return Appended(first, new)
 
     def _plain_columns(self, *names: str) -> dict[str, Column]:
