@@ -78,6 +78,12 @@ $(VENV)/has-torchtitan: $(VENV)/has-torch requirements-torchtitan.txt
 	$(PIP) --requirement requirements-torchtitan.txt
 	touch $@
 
+# Megatron's own requirements are for a GPU.
+$(VENV)/has-frameworks: $(VENV)/has-test
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(PIP) --no-build-isolation deepspeed==0.20.3
+	$(PIP) --no-deps megatron-core==0.16.1
+	touch $@
+
 $(VENV)/has-commtrace: $(VENV)/has-torch pyproject.toml
 	$(PIP) --editable .
 	touch $@

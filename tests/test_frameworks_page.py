@@ -1,6 +1,5 @@
 """The commands of docs/frameworks.md trace every rank, with the real launchers where they can run here."""
 
-import importlib.util
 import os
 import re
 import shlex
@@ -10,6 +9,7 @@ import sys
 import pytest
 
 import commtrace
+from tests.support.frameworks import needs
 from tests.support.manual import PAGES
 from tests.support.ranks import TIMEOUT, environment, free_port
 
@@ -61,11 +61,6 @@ export WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=$PORT
 RANK=1 "$@" &
 RANK=0 "$@" && wait $!
 """
-
-
-def needs(package):
-    # Not importorskip: importing these changes torch for the tests that follow.
-    return pytest.mark.skipif(importlib.util.find_spec(package) is None, reason=f"needs {package}")
 
 
 def check(folder, beginning, job, options="", **env):

@@ -42,7 +42,7 @@ class ParamCommsDebugInfo(extension.ParamCommsDebugInfo):
         if group is None and dist.is_initialized():
             group = dist.group.WORLD
         if isinstance(group, dist.ProcessGroup):
-            members = torch_internals.members_of_group(group)
+            members = torch_internals.members_of(group)
             labels = (str(group.group_name), group.group_desc, group.size(), members)
             rank = group.rank() if rank is None else rank
         else:

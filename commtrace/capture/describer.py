@@ -10,6 +10,7 @@ from torch import nn
 
 from commtrace.capture.causes import Causes
 from commtrace.capture.causes.compiled import labels
+from commtrace.capture.causes.frameworks import DIMENSIONS_BY_DESCRIPTION
 from commtrace.capture.causes.verdict import Verdict
 from commtrace.capture.compat import torch_internals
 from commtrace.capture.compat.manifest import (
@@ -57,7 +58,7 @@ class Describer:
         self._modules = ModulePaths(self.session, self._names)
         self._meshes = MeshNames(self._name_group, self.session.expect_meshes)
         self._axes = SpmdAxes(self._meshes)
-        self._causes = Causes(self._names, self._modules, self._axes)
+        self._causes = Causes(self._names, self._modules, self._meshes, self._axes)
         self._refiner_numbers = itertools.count()
         self._refiners: dict[int, Callable[..., Any]] = {}
         # The native caches are keyed on the addresses of these.
@@ -124,7 +125,12 @@ class Describer:
 
     def members(self, group_address: int) -> list[int]:
         self._group_found()
-        return torch_internals.members_of(group_address)
+        group = torch_internals.group_at(group_address)
+        if group is None:
+            return []
+        if dimension := DIMENSIONS_BY_DESCRIPTION.get(group.group_desc):
+            self._name_group(group, self._meshes.name_of(group) or dimension)
+        return torch_internals.members_of(group)
 
     def mesh_created(self, mesh: Any) -> None:
         self._meshes.add(mesh)

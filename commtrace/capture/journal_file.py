@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from commtrace._version import __version__
-from commtrace.capture.context.user_code import library_roots, package_roots
+from commtrace.capture.context.user_code import library_roots, package_roots, plumbing_roots
 
 _PROCESS_FIELD_SIZE = 3072
 
@@ -62,8 +62,12 @@ def describe_process(folder: Path, torch_version: str, labels: Mapping[str, obje
         **labels,
     }
     _opened[series] += 1
-    whole = json.dumps({**process, "library_roots": library_roots(), "package_roots": package_roots()})
-    return whole if len(whole) < _PROCESS_FIELD_SIZE else json.dumps(process)
+    roots = {"library_roots": library_roots(), "package_roots": package_roots()}
+    plumbing = plumbing_roots()
+    folder = os.path.commonpath(plumbing) if plumbing else ""
+    more_roots = {"plumbing_prefix": folder, "plumbing_roots": [path[len(folder) :] for path in plumbing]}
+    choices = map(json.dumps, (process | roots | more_roots, process | roots))
+    return next((text for text in choices if len(text) < _PROCESS_FIELD_SIZE), json.dumps(process))
 
 
 def _rank_label(rank: int | None) -> str:

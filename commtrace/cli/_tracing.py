@@ -31,6 +31,13 @@ def add_trace_options(parser: argparse.ArgumentParser) -> None:
         help="save a rank's Python stacks after so long without progress (default: 60; 0 for never)",
     )
     parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="PACKAGE",
+        help="blame the caller of this package or module, never a line inside it; may be repeated",
+    )
+    parser.add_argument(
         "--log-dispatch",
         action="store_true",
         help="print a line on entering and leaving each DTensor operator",
@@ -41,6 +48,11 @@ def command_of(arguments: argparse.Namespace) -> Command:
     """Checks the options, and makes the folder. Under a command with the same folder, it is part of that."""
     parse_size(arguments.max_size)
     check_stall_after(arguments.stall_after)
+    for package in arguments.skip:
+        if not all(part.isidentifier() for part in package.split(".")):
+            raise CommtraceError(
+                f"--skip takes a name as `import` does, such as my_project.comm, not {package!r}"
+            )
     _check_writable(Path(arguments.output))
     folder, outer = str(Path(arguments.output).absolute()), inherited()
     return Command(
@@ -49,6 +61,7 @@ def command_of(arguments: argparse.Namespace) -> Command:
         max_size=arguments.max_size,
         stall_after=arguments.stall_after,
         log_dispatch=arguments.log_dispatch,
+        skip=arguments.skip,
     )
 
 

@@ -20,9 +20,11 @@ struct Mesh {
   explicit Mesh(const std::unordered_map<Id, Id>& dimensionsByGroup)
       : dimensions(dimensionsByGroup.begin(), dimensionsByGroup.end()) {}
 
-  // The name of the dimension that a group spans, or null. Both are ids of strings.
+  // The name of the dimension that a group spans, or null. Both are ids of strings, and the null group
+  // stands for any.
   Id dimensionOf(Id groupName) const {
-    const auto found = std::ranges::find(dimensions, groupName, &std::pair<Id, Id>::first);
+    const auto found = std::ranges::find_if(
+        dimensions, [&](const auto& entry) { return entry.first == groupName || entry.first == 0; });
     return found == dimensions.end() ? 0 : found->second;
   }
 

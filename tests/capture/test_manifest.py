@@ -17,9 +17,14 @@ from commtrace.capture.compat import manifest, patches
 from commtrace.capture.compat.pieces import Attribute, Code
 from commtrace.capture.native import extension
 from tests.capture.removal import remove, rename_variable
+from tests.support.frameworks import alone, needs
 from tests.support.ranks import command
 
-PIECES = [piece for feature in manifest.FEATURES for piece in feature.pieces()]
+FRAMEWORKS = [
+    feature for feature in manifest.FEATURES if feature.plumbing and feature is not manifest.SpmdTypes
+]
+FEATURES = [feature for feature in manifest.FEATURES if feature not in FRAMEWORKS]
+PIECES = [piece for feature in FEATURES for piece in feature.pieces()]
 COLUMNS = ("op", "in_bytes", "step", "phase", "module", "source", "mesh_dim", "cause", "cause_detail", "kind")
 
 
@@ -44,7 +49,31 @@ def test_this_torch_has_every_piece(fake_world):
     [(piece, variable) for piece in PIECES for variable in (None, *getattr(piece, "variables", ()))],
     ids=str,
 )
-def test_each_piece_is_missed(fake_world, monkeypatch, piece, variable):
+def test_each_piece_is_missed(fake_world, piece, variable):
+    check_that_it_is_missed(piece, variable)
+
+
+def check_each_piece_of(feature):
+    for piece in feature.pieces():
+        importlib.import_module(piece.module)
+    test_this_torch_has_every_piece(None)
+    for piece in feature.pieces():
+        check_that_it_is_missed(piece)
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        pytest.param(each, marks=needs(each.plumbing[0].partition(".")[0]), id=each.__name__)
+        for each in FRAMEWORKS
+    ],
+)
+def test_each_piece_of_a_framework_is_missed(feature):
+    alone(check_each_piece_of, 1, feature)
+
+
+def check_that_it_is_missed(piece, variable=None):
+    monkeypatch = pytest.MonkeyPatch()
     remove(monkeypatch, piece, variable)
     with commtrace.trace() as tracer:
         # torch itself would not run with a name only half changed.
@@ -101,7 +130,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("feature", manifest.FEATURES, ids=lambda feature: feature.__name__)
+@pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.__name__)
 def test_a_feature_that_is_off_loses_only_its_own_columns(fake_world, monkeypatch, capfd, feature):
     whole = cells_of(mixed_job)
     missing = Attribute("torch._C", "missing")

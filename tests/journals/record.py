@@ -64,7 +64,9 @@ dist.destroy_process_group()
 
 if __name__ == "__main__":
     # No name or path of this computer is to be recorded, which is why this script comes on stdin.
-    mock.patch.multiple(journal_file, library_roots=lambda: ["/python/"], package_roots=list).start()
+    mock.patch.multiple(
+        journal_file, library_roots=lambda: ["/python/"], package_roots=list, plumbing_roots=list
+    ).start()
     mock.patch("socket.gethostname", lambda: "node0").start()
     job = CUDA_JOB if "cuda" in sys.argv[1] else JOB
     linecache.cache["train.py"] = (len(job), None, job.splitlines(keepends=True), "train.py")

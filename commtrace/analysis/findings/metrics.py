@@ -20,7 +20,9 @@ from commtrace.analysis.findings.rank_trace import (
 _FEWEST_METRICS = 3
 
 _KIND = "metrics_one_by_one"
-_IS_TORCHMETRICS = has_text("source", r"/torchmetrics/utilities/distributed\.py:")
+_IS_TORCHMETRICS = is_work_of("torchmetrics", "metric sync") | has_text(
+    "source", r"/torchmetrics/utilities/distributed\.py:"
+)
 # The function's name serves where Lightning's calls have the cause `user`.
 _IS_LOGGED = ~_IS_TORCHMETRICS & (
     is_work_of("lightning", "metric sync") | pl.col("_function").eq_missing("_sync_ddp")

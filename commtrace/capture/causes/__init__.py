@@ -1,4 +1,4 @@
-"""Says which part of torch caused a collective: the `cause` and `cause_detail` columns.
+"""Says which part of torch or of a framework caused a collective: the `cause` and `cause_detail` columns.
 
 The rules know frames by the manifest's pieces. Where a feature is off, a later and plainer rule answers.
 """
@@ -9,6 +9,7 @@ from commtrace.capture.causes.compiled.patches import follow_compiler
 from commtrace.capture.causes.compiled.rule import CompiledCode
 from commtrace.capture.causes.ddp import judge_ddp
 from commtrace.capture.causes.dtensor import follow_dtensor, judge_dtensor, judge_redistribution
+from commtrace.capture.causes.frameworks import follow_frameworks
 from commtrace.capture.causes.fsdp import judge_fsdp1, judge_fsdp2
 from commtrace.capture.causes.libraries import judge_library, judge_the_rest
 from commtrace.capture.causes.pipeline import follow_pipelines, judge_pipeline
@@ -17,6 +18,7 @@ from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
 from commtrace.capture.compat.features import Features
 from commtrace.capture.compat.manifest import Modules
 from commtrace.capture.context.frames import Frame
+from commtrace.capture.context.meshes import MeshNames
 from commtrace.capture.context.modules import ModulePaths
 from commtrace.capture.context.names import Names
 from commtrace.capture.context.spmd_axes import SpmdAxes
@@ -39,10 +41,12 @@ def follow_causes(features: Features) -> None:
     follow_spmd_types(features)
     follow_pipelines(features)
     follow_compiler(features)
+    follow_frameworks(features)
 
 
 class Causes:
-    def __init__(self, names: Names, modules: ModulePaths, axes: SpmdAxes) -> None:
+    def __init__(self, names: Names, modules: ModulePaths, meshes: MeshNames, axes: SpmdAxes) -> None:
+        self._meshes = meshes
         self._refinements = Refinements(names, modules)
         self._compiled = CompiledCode(names, modules, axes)
 
@@ -52,4 +56,4 @@ class Causes:
             return Verdict()
         stack = Stack(frames)
         verdict = next(filter(None, (rule(stack, self._refinements) for rule in _RULES)), None)
-        return self._compiled.judge(stack, verdict) or judge_the_rest(stack)
+        return self._compiled.judge(stack, verdict) or judge_the_rest(stack, self._refinements, self._meshes)

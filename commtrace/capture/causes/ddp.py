@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from commtrace.capture.causes.frameworks import framework_of
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
 from commtrace.capture.compat.manifest import Ddp
 from commtrace.capture.context.frames import Frames
@@ -52,7 +53,11 @@ def _judge_hook(stack: Stack, refinements: Refinements) -> Verdict | None:
     is_hook = stack.in_library.find(Ddp.hooks) is not None or any(
         _callbacks.get(frame.code) for frame in frames
     )
-    holders = [frame for frame in frames if frame.has("bucket")] if _called_by_engine(stack.all) else []
+    holders = (
+        [frame for frame in frames if frame.has("bucket") and not framework_of(frame)]
+        if _called_by_engine(stack.all)
+        else []
+    )
     if not holders and not is_hook:
         return None
     codes = [frame.code for frame in holders]

@@ -4,6 +4,7 @@ from typing import Any
 
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict
 from commtrace.capture.compat.manifest import Fsdp1, Fsdp2, Modules
+from commtrace.capture.context.modules import join_path
 
 # FSDP1's other reasons to communicate. The first that matches wins.
 _OTHER_WORK = {
@@ -32,10 +33,11 @@ def judge_fsdp2(stack: Stack, refinements: Refinements) -> Verdict | None:
         # Several modules can share one group. The first stands for them.
         module = next(iter(getattr(group, Fsdp2.modules.name, ())), None)
         # A pipeline unshards a module before calling it, so the tracer may not have met it yet.
-        met = refinements.modules.path_of(module) is not None
+        is_new = Modules.is_on and refinements.modules.path_of(module) is None
+        path = getattr(group, Fsdp2.path.name, None) if is_new else None
         return refinements.get(
             module=module,
-            path=None if met or not Modules.is_on else getattr(group, Fsdp2.path.name, None),
+            path=path and join_path(path),
             mesh=getattr(getattr(group, Fsdp2.mesh.name, None), "mesh", None),
         )
 

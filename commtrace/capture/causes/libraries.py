@@ -1,5 +1,6 @@
 """The parts of torch that a file's name is enough to recognise, and direct calls."""
 
+from commtrace.capture.causes import frameworks
 from commtrace.capture.causes.verdict import Refinements, Stack, Verdict, is_users_call
 from commtrace.capture.compat.manifest import (
     Cause,
@@ -12,6 +13,7 @@ from commtrace.capture.compat.manifest import (
 )
 from commtrace.capture.compat.pieces import Code, Feature
 from commtrace.capture.context.frames import Frames
+from commtrace.capture.context.meshes import MeshNames
 
 # The first that matches wins.
 _VERDICTS = {
@@ -44,18 +46,25 @@ def judge_library(stack: Stack, refinements: Refinements) -> Verdict | None:
     return stack.in_library.look_up(_VERDICTS)
 
 
-def judge_the_rest(stack: Stack) -> Verdict:
+def judge_the_rest(stack: Stack, refinements: Refinements, meshes: MeshNames) -> Verdict:
     frames = stack.in_library
     if verdict := frames.look_up(_LAST_RESORTS):
         return verdict
     if _may_have_a_lost_cause(frames):
         return Verdict("unknown")
+    cause, detail, dimension = frameworks.explain(stack.in_frameworks)
+    names = [frame.code.co_name for frame in frames.running(DirectCalls.c10d, DirectCalls.functional)]
     # One call of all_gather_object and its like is several collectives of bytes.
-    names = [frame.code.co_name for frame in frames.running(DirectCalls.c10d)]
     if names and "object" in names[-1]:
-        return Verdict("user", names[-1])
-    # Otherwise C++ made the call, and these frames, if any, only watch it.
-    return Verdict("user" if names or any(map(is_users_call, stack.all)) else None)
+        detail = names[-1]
+    # Without either, C++ made the call, and these frames, if any, only watch it.
+    if cause is None and (names or any(map(is_users_call, stack.all))):
+        cause = "user"
+    if dimension is not None:
+        return Verdict(cause, detail, refinements.on_dimensions({None: dimension}))
+    if any("all_to_all" in name for name in names) and (by_group := meshes.names_for_all_to_all()):
+        return Verdict(cause, detail, refinements.on_dimensions(by_group))
+    return Verdict(cause, detail)
 
 
 def _may_have_a_lost_cause(frames: Frames) -> bool:

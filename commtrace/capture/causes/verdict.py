@@ -1,10 +1,11 @@
 """What a rule is given, and what it answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from commtrace.capture.causes.frameworks import framework_of
 from commtrace.capture.compat.manifest import Modules, Redistributions
 from commtrace.capture.context.frames import Frame, Frames
 from commtrace.capture.context.modules import ModulePaths
@@ -38,7 +39,9 @@ class Stack:
             takewhile(lambda frame: not (is_module_call(frame) or frame.is_graph), frames)
         )
         # Nor is a library the cause of what a function of the user's does when it calls that back.
-        self.in_library = Frames(takewhile(lambda frame: not is_users_call(frame), self.in_module))
+        self.in_frameworks = Frames(takewhile(lambda frame: not is_users_call(frame), self.in_module))
+        # And the same goes for a framework's function that torch calls back, such as a closure.
+        self.in_library = Frames(takewhile(lambda frame: not framework_of(frame), self.in_frameworks))
 
 
 def is_module_call(frame: Frame) -> bool:
@@ -92,6 +95,11 @@ class Refinements:
                 mesh=dimensions,
             )
         return made
+
+    def on_dimensions(self, by_group: Mapping[str | None, str | None]) -> Callable[[], Any]:
+        """A refiner that gives `mesh_dim` by the name of the call's group. None stands for every group."""
+        refinement = extension.Refinement(mesh=self.names.dimensions(by_group))
+        return lambda: refinement
 
     def _dimensions_of(self, mesh: Any) -> Any:
         known = self._meshes.get(mesh)

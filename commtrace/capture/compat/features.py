@@ -50,10 +50,10 @@ class Features:
         for piece in pieces:
             by_child[".".join(piece.module.split(".")[: depth + 1])].append(piece)
         for child, own in by_child.items():
-            if package and not _exists(child, package):
+            if package not in manifest.NAMESPACES and not _exists(child, package):
                 for piece in own:
                     self.turn_off(piece.feature, describe_absence(child, f"module {child}"))
-            elif _is_half_imported(child):
+            elif child in manifest.NAMESPACES or _is_half_imported(child):
                 self._check_below(child, [piece for piece in own if piece.module != child])
             else:
                 self.when_imported(child, functools.partial(self._check, child, own))

@@ -35,7 +35,9 @@ class ImportWatcher:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
-                self._follow(spec.loader)
+                # A namespace package has none, and no code to wait for.
+                if spec.loader is not None:
+                    self._follow(spec.loader)
                 return spec
         return None
 

@@ -341,6 +341,13 @@ class CompiledLabels(Feature):
 
 class SpmdTypes(Cause):
     loss = "The transitions of spmd_types are missing, and their calls have no cause"
+    plumbing = (
+        "spmd_types",
+        "torch_remat",
+        "torchtitan.distributed.spmd_types",
+        "torchtitan.models.base.module",
+        "torchtitan.models.common.linear",
+    )
     address = Attribute(_C10D, "ProcessGroup._id")
     # The decorator calls what it wraps with *args, which a hook needs.
     redistribute = Attribute("spmd_types._collectives", "redistribute.__wrapped__")
@@ -371,6 +378,128 @@ class CompiledSpmdTypes(Feature):
     group_of_axis = Attribute("spmd_types._mesh", "_pg_for_axis")
 
 
+class DeepSpeed(Feature):
+    loss = "DeepSpeed's calls have no detail, and its optimizer's calls may count in the next step"
+    plumbing = ("deepspeed",)
+    _ENGINE, _ZERO = "deepspeed.runtime.engine", "deepspeed.runtime.zero"
+    step = Attribute(_ENGINE, "DeepSpeedEngine._take_model_step")
+    initialize = Code("deepspeed", "initialize")
+    partition = Code(_ZERO + ".partition_parameters", "_zero_init_param")
+    save = Code(_ENGINE, "save_checkpoint")
+    load = Code(_ENGINE, "load_checkpoint")
+    experts = Code("deepspeed.moe.sharded_moe")
+    sequence = Code("deepspeed.sequence")
+    tensor_parallel = Code("deepspeed.module_inject")
+    pipeline = Code("deepspeed.runtime.pipe.p2p")
+    order_check = Code(_ZERO + ".utils", "assert_ints_same_as_other_ranks")
+    norm_2 = Code(_ZERO + ".stage_1_and_2", "get_grad_norm_direct")
+    norm_3 = Code(_ZERO + ".stage3", "get_grad_norm_direct")
+    norm = Code("deepspeed.runtime.utils", "get_global_norm_of_tensors")
+    clip = Code("deepspeed.runtime.utils", "clip_grad_norm_")
+    overflow_2 = Code(_ZERO + ".stage_1_and_2", "has_overflow")
+    overflow_3 = Code(_ZERO + ".stage3", "has_overflow")
+    overflow = Code("deepspeed.runtime.utils", "has_overflow")
+    gather_2 = Code("deepspeed.runtime.utils", "all_gather_dp_groups")
+    gather_3 = Code(_ZERO + ".partition_parameters")
+    reduce_2 = Code(_ZERO + ".stage_1_and_2", "reduce_ipg_grads")
+    reduce_3 = Code(_ZERO + ".stage3", "reduce_ready_partitions_and_remove_grads")
+    reduce = Code(_ENGINE, "allreduce_gradients")
+
+
+class Megatron(Feature):
+    loss = "Megatron's calls have no detail, and its optimizer's calls may count in the next step"
+    _CORE = "megatron.core"
+    plumbing = (
+        _CORE + ".dist_checkpointing",
+        _CORE + ".distributed",
+        _CORE + ".optimizer",
+        _CORE + ".parallel_state",
+        _CORE + ".pipeline_parallel",
+        _CORE + ".tensor_parallel",
+        _CORE + ".timers",
+        _CORE + ".transformer.moe.token_dispatcher",
+        _CORE + ".utils",
+    )
+    chained_step = Attribute(_CORE + ".optimizer.optimizer", "ChainedOptimizer.step")
+    mixed_step = Attribute(_CORE + ".optimizer.optimizer", "MixedPrecisionOptimizer.step")
+    plain_step = Attribute(_CORE + ".optimizer.optimizer", "FP32Optimizer.step")
+    groups = Code(_CORE + ".parallel_state")
+    broadcast = Code(_CORE + ".distributed.distributed_data_parallel", "broadcast_params")
+    checkpoint = Code(_CORE + ".dist_checkpointing")
+    experts = Code(_CORE + ".transformer.moe.token_dispatcher")
+    loss_function = Code(_CORE + ".tensor_parallel.cross_entropy")
+    data = Code(_CORE + ".tensor_parallel.data")
+    mappings = Code(_CORE + ".tensor_parallel")
+    gather = Code(_CORE + ".distributed.param_and_grad_buffer", "start_param_sync")
+    reduce = Code(_CORE + ".distributed.param_and_grad_buffer", "start_grad_sync")
+    finalize = Code(_CORE + ".distributed.finalize_model_grads")
+    norm = Code(_CORE + ".optimizer.clip_grads")
+    overflow = Code(_CORE + ".optimizer.optimizer", "_unscale_main_grads_and_check_for_nan")
+    pipeline = Code(_CORE + ".pipeline_parallel.p2p_communication")
+    timers = Code(_CORE + ".timers")
+
+
+class Transformers(Feature):
+    loss = "The calls of transformers have no detail"
+    _TRAINER = "transformers.trainer"
+    plumbing = (
+        _TRAINER,
+        "transformers.core_model_loading",
+        "transformers.distributed",
+        "transformers.integrations.deepspeed",
+        "transformers.integrations.fsdp",
+        "transformers.integrations.tensor_parallel",
+        "transformers.modeling_utils",
+        "transformers.trainer_pt_utils",
+        "transformers.trainer_seq2seq",
+        "transformers.trainer_utils",
+        "transformers.training_args",
+        "transformers.utils",
+    )
+    token_count = Code(_TRAINER, "_get_num_items_in_batch")
+    checkpoint = Code(_TRAINER, "_save_checkpoint")
+    evaluation = Code(_TRAINER, "evaluation_loop")
+    logging = Code(_TRAINER, "_maybe_log_save_evaluate")
+    operation_count = Code(_TRAINER, "store_flos")
+    experts = Code("transformers.distributed.expert_parallel")
+    pipeline = Code("transformers.distributed.pipeline_parallel")
+    tensor_parallel = Code("transformers.distributed.tensor_parallel")
+    mappings = Code("transformers.distributed.parallel_utils")
+
+
+class Lightning(Feature):
+    loss = "Lightning's calls have no detail"
+    plumbing = ("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning")
+    _TRAINER = "lightning.pytorch"
+    metrics = Code(_TRAINER + ".trainer.connectors.logger_connector.result")
+    checkpoint = Code(_TRAINER + ".callbacks.model_checkpoint")
+    early_stopping = Code(_TRAINER + ".callbacks.early_stopping")
+    signal_check = Code(_TRAINER + ".loops.training_epoch_loop", "_broadcast_sigterm_tensor")
+    data_check = Code(_TRAINER + ".utilities.data", "has_len_all_ranks")
+    reduce = Code("lightning.fabric.utilities.distributed", "_sync_ddp")
+    gather = Code("lightning.fabric.utilities.distributed", "_all_gather_ddp_if_available")
+
+
+class Torchmetrics(Feature):
+    loss = "The calls of torchmetrics have no detail"
+    plumbing = ("torchmetrics",)
+    gather = Code("torchmetrics.utilities.distributed", "gather_all_tensors")
+
+
+class Accelerate(Feature):
+    loss = "The calls of accelerate have no detail"
+    plumbing = ("accelerate",)
+    _OPERATIONS = "accelerate.utils.operations"
+    random_state = Code("accelerate.utils.random", "synchronize_rng_state")
+    data = Code("accelerate.data_loader")
+    metrics = Code("accelerate.accelerator", "gather_for_metrics")
+    padding = Code(_OPERATIONS, "pad_across_processes")
+    gather = Code(_OPERATIONS, "gather")
+    reduce = Code(_OPERATIONS, "reduce")
+    broadcast = Code(_OPERATIONS, "broadcast")
+    barrier = Code("accelerate.state", "wait_for_everyone")
+
+
 class Required:
     """What a command or function cannot do without. `get()` then raises an error that names the piece."""
 
@@ -380,4 +509,9 @@ class Required:
 
 
 FEATURES = [kind for kind in (*Feature.__subclasses__(), *Cause.__subclasses__()) if kind is not Cause]
-PACKAGES = {piece.module.partition(".")[0] for feature in FEATURES for piece in feature.all_pieces()}
+PLUMBING = [module for feature in FEATURES for module in feature.plumbing]
+PACKAGES = {"torch", *(module.partition(".")[0] for module in PLUMBING)}
+# What is below these is installed separately, so it is no loss if it is absent.
+NAMESPACES = ("", "megatron")
+# Packages that are also published under a second name, whose pieces are not checked there.
+ALIASES = {"pytorch_lightning": "lightning.pytorch", "lightning_fabric": "lightning.fabric"}

@@ -15,6 +15,9 @@ class Feature:
 
     loss: ClassVar[str]  # begins the note that says it is off
     is_on: ClassVar[bool] = True
+    # Packages and modules that only pass on what a model asks for, as torch's own parallel styles do. Blaming
+    # them would put every layer's communication on one line, which the user cannot change.
+    plumbing: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def all_pieces(cls) -> list["Piece"]:
@@ -92,7 +95,7 @@ class Code(Piece):
         self.variables = variables
 
     def matches(self, module: str, function: str) -> bool:
-        return self.name in ("", function) and f"{module}.".startswith(f"{self.module}.")
+        return self.name in ("", function) and is_within(module, self.module)
 
     def missing_from(self, module: "LoadedModule") -> str | None:
         if not self.name:
@@ -153,6 +156,10 @@ def with_nested(code: CodeType) -> Iterator[CodeType]:
 
 def variables_of(code: CodeType) -> tuple[str, ...]:
     return (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+
+
+def is_within(module: str, *packages: str) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
 
 
 def describe_absence(module: str, what: str) -> str:

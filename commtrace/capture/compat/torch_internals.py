@@ -15,16 +15,19 @@ def address_of(group: Any) -> int:
     return int(Groups.address.get()(group))
 
 
-def members_of(address: int) -> list[int]:
-    """A group's global ranks in its own order, or nothing if Python does not know the group."""
-    for group, ranks in list(Groups.ranks.get().items()) if Groups.is_on else ():
-        if isinstance(group, dist.ProcessGroup) and address_of(group) == address:
-            return sorted(ranks, key=ranks.__getitem__)
-    return []
+def group_at(address: int) -> dist.ProcessGroup | None:
+    groups = (group for group in _ranks_by_group() if isinstance(group, dist.ProcessGroup))
+    return next((group for group in groups if address_of(group) == address), None)
 
 
-def members_of_group(group: dist.ProcessGroup) -> list[int]:
-    return members_of(address_of(group)) if Groups.is_on else []
+def members_of(group: dist.ProcessGroup) -> list[int]:
+    """Its global ranks in its own order, or nothing if Python does not know the group."""
+    ranks = _ranks_by_group().get(group, {})
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def _ranks_by_group() -> dict[Any, dict[int, int]]:
+    return dict(Groups.ranks.get()) if Groups.is_on else {}
 
 
 def existing_meshes() -> list[Any]:

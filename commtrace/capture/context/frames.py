@@ -23,7 +23,6 @@ class Frame:
 
     @cached_property
     def module(self) -> str:
-        """Its dotted name, within the packages of the manifest. Otherwise the empty string."""
         return module_of(self.code.co_filename)
 
     @cached_property

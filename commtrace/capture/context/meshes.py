@@ -9,6 +9,8 @@ from typing import Any
 from commtrace.capture.compat import torch_internals
 from commtrace.capture.weak import WeakIdMap
 
+_EXPERT_DIMENSIONS = ("ep", "expert", "experts", "expert_parallel")
+
 
 def dimensions_by_group(mesh: Any) -> dict[str, str]:
     """Dimension names by group name, for a mesh and for those flattened from its root."""
@@ -34,6 +36,19 @@ class MeshNames:
     def name_of(self, group: Any) -> str | None:
         self.add_pending()
         return self._names.get(group)
+
+    def names_for_all_to_all(self) -> dict[str | None, str | None]:
+        """By group name. Empty unless meshes disagree about a group, and one has its experts there."""
+        self.add_pending()
+        groups = self._meshes_by_name.living()
+        unnamed = [group for group in groups if self._names.get(group) is None]
+        experts = {
+            group.group_name: name
+            for group in unnamed
+            for name in self._meshes_by_name.get(group) or ()
+            if name in _EXPERT_DIMENSIONS
+        }
+        return experts and {group.group_name: self._names.get(group) for group in groups} | experts
 
     def add(self, mesh: Any) -> None:
         if not mesh.mesh_dim_names:

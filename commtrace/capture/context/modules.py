@@ -14,6 +14,15 @@ from commtrace.capture.context.names import Names
 from commtrace.capture.context.user_code import module_of
 from commtrace.capture.weak import WeakIdMap
 
+# Where torch.compile, checkpoint_wrapper, FSDP1 and Lightning Fabric keep the module that they wrap.
+_WRAPPED = (
+    "_orig_mod",
+    "_checkpoint_wrapped_module",
+    "_fsdp_wrapped_module",
+    "_forward_module",
+    "_original_module",
+)
+
 
 class _Place(NamedTuple):
     path: str
@@ -73,8 +82,8 @@ class ModulePaths:
 
 
 def join_path(*parts: str) -> str:
-    """Leaves out torch.compile's wrapper, so that compiling a model does not rename its modules."""
-    return ".".join(name for part in parts for name in part.split(".") if name not in ("", "_orig_mod"))
+    """Leaves out the levels that wrappers add, so that wrapping a module does not rename it."""
+    return ".".join(name for part in parts for name in part.split(".") if name not in ("", *_WRAPPED))
 
 
 def _is_compiler_graph(module: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """Gives ids to the text that records point to."""
 
 import linecache
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from commtrace.capture.compat.manifest import ImplicitRedistributions
@@ -49,7 +49,7 @@ class Names:
         return extension.define_stack(self._session, [self.line(line) for line in lines])
 
     def mesh(self, mesh: Any) -> Any:
-        return self._dimensions(dimensions_by_group(mesh))
+        return self.dimensions(dimensions_by_group(mesh))
 
     def layout(self, layout: LayoutText, mesh: Any = None) -> Any:
         """Pass the `mesh` itself where it is at hand, since DTensor also uses its flattened dimensions."""
@@ -70,12 +70,10 @@ class Names:
             *layout.mesh_shape,
         ]
         if mesh is None:
-            dimensions = self._dimensions(
-                dict(zip(layout.group_names, layout.mesh_names or (), strict=False))
-            )
+            dimensions = self.dimensions(dict(zip(layout.group_names, layout.mesh_names or (), strict=False)))
         else:
             dimensions = self.mesh(mesh)
         return extension.Layout(self._session.layout(row), dimensions, layout.src, layout.dst)
 
-    def _dimensions(self, by_group: dict[str, str]) -> Any:
+    def dimensions(self, by_group: Mapping[Any, str | None]) -> Any:
         return extension.Mesh({self.text(group): self.text(name) for group, name in by_group.items()})

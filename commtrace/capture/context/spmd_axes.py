@@ -41,7 +41,7 @@ class SpmdAxes:
         group, name = self.find(axis)
         if group is None:
             return None
-        ranks = torch_internals.members_of_group(group)
+        ranks = torch_internals.members_of(group)
         return LayoutText(
             src=src,
             dst=dst,

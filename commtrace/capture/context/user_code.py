@@ -6,6 +6,7 @@ import re
 import site
 import sys
 import sysconfig
+from collections.abc import Iterable
 from importlib.machinery import ModuleSpec, PathFinder
 
 import torch
@@ -23,44 +24,53 @@ _GENERATED = ("<frozen", FX_CODE)
 # Inductor names a file after its hash, in a folder named after that hash's start. Its cache can be anywhere.
 _INDUCTOR_FILE = re.compile(r"/(\w\w)/c\1[a-z2-7]{49}\.py$")
 
-# Code outside torch that only passes on what a model asks for, as torch's own parallel styles do. Blaming it
-# would put every layer's communication on one line. Each is a package and a path in it.
-_PLUMBING = (
-    ("spmd_types", ""),
-    ("torch_remat", ""),
-    ("torchtitan", "distributed/spmd_types.py"),
-    ("torchtitan", "models/base/module.py"),
-    ("torchtitan", "models/common/linear/"),
-)
+_skipped = list(manifest.PLUMBING)
+
+
+def skip(packages: Iterable[str]) -> None:
+    """Takes more packages or modules for plumbing. Lines that the tracer has met stay as they are."""
+    _skipped.extend(packages)
+    is_user_file.cache_clear()
 
 
 def library_roots() -> list[str]:
     # torch's deprecated names go through a wrapper in typing_extensions.
-    roots = [TORCH_ROOT, COMMTRACE_ROOT, os.path.dirname(os.__file__) + os.sep, typing_extensions.__file__]
-    return roots + [folder + path for package, path in _PLUMBING if (folder := folder_of(package))]
+    return [TORCH_ROOT, COMMTRACE_ROOT, os.path.dirname(os.__file__) + os.sep, typing_extensions.__file__]
 
 
-def folder_of(package: str) -> str | None:
-    """It does not import the package. The job may yet do so from a folder that is not on the path now."""
-    spec = getattr(sys.modules.get(package), "__spec__", None) or _find_on_path(package)
-    if spec is None or spec.origin is None or not spec.submodule_search_locations:
-        return None
-    return os.path.dirname(spec.origin) + os.sep
+def plumbing_roots() -> list[str]:
+    return [path for module in _skipped for path in _paths_of(module)]
 
 
 @functools.lru_cache(maxsize=4096)
 def module_of(filename: str) -> str:
+    """The dotted name of a file in one of the manifest's packages. Otherwise the empty string."""
     for package in manifest.PACKAGES:
-        folder = folder_of(package)
-        if folder and filename.startswith(folder):
-            path = filename[len(folder) :].removesuffix(".py").replace(os.sep, ".")
-            return f"{package}.{path}".removesuffix(".__init__")
+        for folder in _paths_of(package):
+            if filename.startswith(folder):
+                path = filename[len(folder) :].removesuffix(".py").replace(os.sep, ".")
+                return f"{manifest.ALIASES.get(package, package)}.{path}".removesuffix(".__init__")
     return ""
+
+
+def _paths_of(module: str) -> list[str]:
+    """Its file, or its folders. It imports nothing. The job may yet do so from beyond today's path."""
+    package, *inside = module.split(".")
+    spec = getattr(sys.modules.get(package), "__spec__", None) or _find_on_path(package)
+    if spec is None or spec.submodule_search_locations is None:
+        return [spec.origin] if spec and spec.origin and spec.has_location and not inside else []
+    return [path for folder in spec.submodule_search_locations if (path := _existing(folder, *inside))]
 
 
 @functools.cache
 def _find_on_path(package: str) -> ModuleSpec | None:
     return PathFinder.find_spec(package)
+
+
+@functools.cache
+def _existing(*parts: str) -> str | None:
+    path = os.path.abspath(os.path.join(*parts))
+    return next(filter(os.path.exists, (path + os.sep, path + ".py")), None)
 
 
 @functools.cache
@@ -85,7 +95,7 @@ def is_user_file(filename: str) -> bool:
         return max((len(root) for root in roots if filename.startswith(root)), default=-1)
 
     is_generated = filename.startswith(_GENERATED) or is_inductor_file(filename)
-    return not is_generated and longest(library_roots()) <= longest(package_roots())
+    return not is_generated and longest(library_roots() + plumbing_roots()) <= longest(package_roots())
 
 
 def is_standard_file(filename: str) -> bool:

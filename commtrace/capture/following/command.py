@@ -1,6 +1,7 @@
 """What a `run` or an `exec` asks of every process under it."""
 
 import json
+from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
@@ -11,6 +12,7 @@ class Command(NamedTuple):
     max_size: str | None = None
     stall_after: float | None = None
     log_dispatch: bool = False
+    skip: Sequence[str] = ()
 
     def encode(self) -> str:
         """Text without quotes or spaces, since some launchers paste variables into a shell's command."""

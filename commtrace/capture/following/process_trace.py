@@ -62,9 +62,11 @@ class ProcessTrace:
             self._recording.stop(error)
 
     def _open(self) -> None:
+        from commtrace.capture.context import user_code
         from commtrace.capture.recording import Recording
 
         command = self.command
+        user_code.skip(command.skip)
         labels = {"command": command.id, "is_root": self.is_root}
         recording = Recording(command.folder, command.max_size, command.stall_after, None, labels)
         recording.start()

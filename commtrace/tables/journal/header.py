@@ -129,7 +129,7 @@ def parse_header(path: Path, data: bytes) -> Header:
         attempt=_number(process.get("attempt")) or 0,
         ordinal=_number(process.get("ordinal")) or 0,
         process_start_ns=min(start, process_start - to_unix),
-        library_roots=_strings(process.get("library_roots")),
+        library_roots=_strings(process.get("library_roots")) + _plumbing_roots(process),
         package_roots=_strings(process.get("package_roots")),
     )
 
@@ -164,6 +164,11 @@ def _number(value: Any) -> int | None:
 
 def _string(value: Any) -> str | None:
     return clean(value) if isinstance(value, str) else None
+
+
+def _plumbing_roots(process: dict[str, Any]) -> tuple[str, ...]:
+    prefix = "".join(_strings([process.get("plumbing_prefix")]))
+    return tuple(prefix + root for root in _strings(process.get("plumbing_roots")))
 
 
 def _strings(value: Any) -> tuple[str, ...]:
