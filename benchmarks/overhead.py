@@ -148,7 +148,7 @@ def _step_process(rounds: int) -> None:
 
 
 def step(rounds: int) -> None:
-    across_processes("_step_process", rounds, [{"STEP": name} for name in STEPS])
+    across_processes("_step_process", rounds, [{"STEP": name, "GLOO_SOCKET_IFNAME": "lo"} for name in STEPS])
 
 
 def _gloo_rank(rounds: int) -> None:

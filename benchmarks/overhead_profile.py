@@ -18,7 +18,8 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from _calls import standard_calls, training_step
+from _calls import standard_calls
+from _steps import tensor_parallel
 
 import commtrace
 
@@ -76,5 +77,5 @@ if __name__ == "__main__":
         sys.exit("This needs `perf`, which Debian has in linux-perf.")
     with standard_calls() as calls:
         profile("mm with an implicit gather", calls["mm with an implicit gather"], 400)
-    with training_step() as step:
+    with tensor_parallel() as step:
         profile("tp_sp.py step", step, 6)
