@@ -80,7 +80,7 @@ void closeTrace(Session& session, const std::shared_ptr<Recording>& recording, f
     last = session.close(lock, recording, state, message);
     if (last) {
       causes.modules.releasePython(lock);
-      causes.meshRefinements.clear();
+      causes.refinementsByObject.clear();
     }
   }
   if (last) {

@@ -86,8 +86,8 @@ class Describer:
         if verdict.refine is not None:
             info.refiner = next(self._refiner_numbers)
             self._refiners[info.refiner] = verdict.refine
-        if verdict.only_reads_mesh:
-            (info.mesh,) = verdict.slots
+        if verdict.is_constant:
+            (info.refined,) = verdict.slots
         return info, verdict.slots
 
     def refine(self, refiner: int, values: Sequence[Any]) -> Any:

@@ -39,7 +39,7 @@ void bindCauses(py::module_& module) {
       .def_readwrite("operator_schema", &StackInfo::operatorSchema)
       .def_readwrite("argument_index", &StackInfo::argumentIndex)
       .def_readwrite("arguments", &StackInfo::arguments)
-      .def_readwrite("mesh", &StackInfo::mesh)
+      .def_readwrite("refined", &StackInfo::refined)
       .def_readwrite("refiner", &StackInfo::refiner);
   Shared<Mesh>(module, "Mesh").def(py::init<std::unordered_map<Id, Id>>());
   Shared<Layout>(module, "Layout").def(py::init<Id, std::shared_ptr<Mesh>, std::string, std::string>());

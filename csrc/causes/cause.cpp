@@ -52,13 +52,13 @@ Cause causeOutsideBackward(const Session& session, const StackInfo& info, const 
 
 COMMTRACE_APART void applyRefinement(const Lock& lock, Session& session, const Refinement& refinement,
                                      Cause& cause) {
+  cause.origin.module = orElse(refinement.module, cause.origin.module);
   if (const ModuleInfo* module = session.part<CauseTables>().modules.peek(lock, refinement.moduleObject)) {
     cause.origin.module = module->path;
     if (cause.phase == session.part<CauseTables>().phases.backward) {
       cause.origin.stack = orElse(module->lastCallSite, cause.origin.stack);
     }
   }
-  cause.origin.module = orElse(refinement.module, cause.origin.module);
   cause.origin.stack = orElse(refinement.stack, cause.origin.stack);
   cause.phase = orElse(refinement.phase, cause.phase);
   cause.cause = orElse(refinement.cause, cause.cause);
@@ -67,9 +67,9 @@ COMMTRACE_APART void applyRefinement(const Lock& lock, Session& session, const R
 }
 
 COMMTRACE_APART std::shared_ptr<Refinement> askRefiner(Session& session, const CallStack& stack) {
-  PyObject* mesh = stack.local(stack.info().mesh);
+  PyObject* refined = stack.local(stack.info().refined);
   if (const Lock lock;
-      const auto* known = mesh ? session.part<CauseTables>().meshRefinements.find(mesh) : nullptr) {
+      const auto* known = refined ? session.part<CauseTables>().refinementsByObject.find(refined) : nullptr) {
     return *known;
   }
   const auto question = [&](py::handle describer) {
@@ -81,8 +81,8 @@ COMMTRACE_APART std::shared_ptr<Refinement> askRefiner(Session& session, const C
     }
     auto refinement =
         describer.attr("refine")(stack.info().refiner, values).cast<std::shared_ptr<Refinement>>();
-    if (PyObject* weak = mesh && refinement ? weakReferenceOrNull(mesh) : nullptr) {
-      Lock(), session.part<CauseTables>().meshRefinements.insert(mesh, weak, refinement);
+    if (PyObject* weak = refined && refinement ? weakReferenceOrNull(refined) : nullptr) {
+      Lock(), session.part<CauseTables>().refinementsByObject.insert(refined, weak, refinement);
     }
     return refinement;
   };

@@ -47,7 +47,7 @@ struct Refinement {
   Id phase = 0;
   Id stack = 0;
   Id module = 0;
-  const void* moduleObject = nullptr;  // gives both the module and, in backward, its call site
+  const void* moduleObject = nullptr;  // once met, gives the module and, in backward, its call site
   std::shared_ptr<Mesh> mesh;
   // A redistribution that the compiler has inlined. Its collectives share a key, and the first `begins` it.
   std::shared_ptr<Layout> layout;

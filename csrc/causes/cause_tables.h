@@ -30,7 +30,7 @@ struct CauseTables {
   Phases phases;
   Stacks stacks;
   WordsMap<3, Id> contexts;
-  WeakMap<std::shared_ptr<Refinement>> meshRefinements;
+  WeakMap<std::shared_ptr<Refinement>> refinementsByObject;
   Modules modules;
   NodeOrigins nodeOrigins;
   OptimizerParts optimizerParts;

@@ -36,7 +36,7 @@ struct StackInfo {
   LocalSlot operatorSchema;
   LocalSlot argumentIndex;
   LocalSlot arguments;
-  LocalSlot mesh;
+  LocalSlot refined;  // an object whose refinement never changes
   int refiner = -1;
 };
 static_assert(sizeof(StackInfo) <= 48);

@@ -44,6 +44,7 @@ def judge_ddp(stack: Stack, refinements: Refinements) -> Verdict | None:
         detail,
         lambda wrapper: refinements.get(mesh=getattr(wrapper, Ddp.mesh.name, None)),
         [frame.slot_of("self")],
+        is_constant=True,
     )
 
 

@@ -33,15 +33,14 @@ def judge_fsdp2(stack: Stack, refinements: Refinements) -> Verdict | None:
         # Several modules can share one group. The first stands for them.
         module = next(iter(getattr(group, Fsdp2.modules.name, ())), None)
         # A pipeline unshards a module before calling it, so the tracer may not have met it yet.
-        is_new = Modules.is_on and refinements.modules.path_of(module) is None
-        path = getattr(group, Fsdp2.path.name, None) if is_new else None
+        path = getattr(group, Fsdp2.path.name, None) if Modules.is_on else None
         return refinements.get(
             module=module,
             path=path and join_path(path),
             mesh=getattr(getattr(group, Fsdp2.mesh.name, None), "mesh", None),
         )
 
-    return Verdict("fsdp", detail, refine, [frame.slot_of("self")])
+    return Verdict("fsdp", detail, refine, [frame.slot_of("self")], is_constant=True)
 
 
 def judge_fsdp1(stack: Stack, refinements: Refinements) -> Verdict | None:

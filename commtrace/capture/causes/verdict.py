@@ -27,8 +27,8 @@ class Verdict:
     # Called at each call from this stack, with the values of `slots`. Returns a native Refinement, or None.
     refine: Callable[..., Any] | None = None
     slots: Sequence[Any] = ()
-    # The one slot holds a mesh, and `refine` gives nothing but its dimensions, so it is asked once a mesh.
-    only_reads_mesh: bool = False
+    # There is one slot, and its object always gets the same answer, from any stack, so it is asked once.
+    is_constant: bool = False
 
 
 class Stack:
@@ -115,6 +115,6 @@ def on_own_mesh(cause: str, detail: str | None, frames: Frames, refinements: Ref
             if frame.has(name):
                 slots = [frame.slot_of(name)]
                 return Verdict(
-                    cause, detail, lambda mesh: refinements.get(mesh=mesh), slots, only_reads_mesh=True
+                    cause, detail, lambda mesh: refinements.get(mesh=mesh), slots, is_constant=True
                 )
     return Verdict(cause, detail)

@@ -54,7 +54,7 @@ class StackInfo:
     operator_schema: LocalSlot
     argument_index: LocalSlot
     arguments: LocalSlot
-    mesh: LocalSlot
+    refined: LocalSlot
     refiner: int
     def __init__(self) -> None: ...
 
