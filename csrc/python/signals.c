@@ -22,15 +22,15 @@ static int runHandlers(void* unused) {
 }
 
 int commtraceHoldSignals(void) {
-  if (_PyRuntime.main_thread != (unsigned long)pthread_self()) {
+  if (__atomic_load_n(&_PyRuntime.main_thread, __ATOMIC_RELAXED) != (unsigned long)pthread_self()) {
     return 0;
   }
-  _PyRuntime.main_thread = 0;
+  __atomic_store_n(&_PyRuntime.main_thread, 0, __ATOMIC_RELAXED);
   return 1;
 }
 
 void commtraceReleaseSignals(void) {
-  _PyRuntime.main_thread = (unsigned long)pthread_self();
+  __atomic_store_n(&_PyRuntime.main_thread, (unsigned long)pthread_self(), __ATOMIC_RELAXED);
   // A signal that comes to this thread must find either the store done or the test still ahead.
   __atomic_signal_fence(__ATOMIC_SEQ_CST);
   // The interpreter has passed over the signal, and would not look again by itself.

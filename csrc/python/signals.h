@@ -9,8 +9,8 @@
 extern "C" {
 #endif
 
-// Both need the GIL. The first returns 0 if there is nothing to release: on any thread but the main one, and
-// inside another hold.
+// Neither needs the GIL. The first returns 0 if there is nothing to release: on any thread but the main one,
+// and inside another hold.
 int commtraceHoldSignals(void);
 void commtraceReleaseSignals(void);
 

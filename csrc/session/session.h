@@ -41,6 +41,8 @@ class Session : public std::enable_shared_from_this<Session> {
   // Runs the tracer's own work. A fault in it ends the tracing, and never the job.
   template <class Work>
   void guard(Work&& work) {
+    // Even a C++ method of a group may run Python, which a subclass can override.
+    const SignalsHeld held;
     try {
       work();
     } catch (const py::error_already_set&) {

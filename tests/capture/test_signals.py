@@ -144,6 +144,8 @@ def test_removing_a_temporary_folder_loses_no_exception(monkeypatch):
     monkeypatch.setattr(
         "shutil.rmtree", lambda path, **_: (signal.raise_signal(signal.SIGUSR1), remove(path))
     )
+    # Python would ignore the exception in the finalizers of other tests' garbage.
+    gc.collect()
     with handler_raising(Preempted), pytest.raises(Preempted):
         del tracer
         gc.collect()
