@@ -49,8 +49,13 @@ def follow_compiler(features: Features) -> None:
     follow(CompiledLabels.write_call, _write)
     follow(CompiledLabels.generate, _generate)
     follow(CompiledLabels.load, _load)
-    features.patches(CompiledSpmdTypes).when_imported(
-        SpmdTypes.collectives.module, lambda _: follow(CompiledSpmdTypes.inline, _inline)
+    # Dynamo may import spmd_types while it is itself half imported, so it is waited for first.
+    when_imported = features.patches(CompiledSpmdTypes).when_imported
+    when_imported(
+        CompiledSpmdTypes.inline.module,
+        lambda _: when_imported(
+            SpmdTypes.collectives.module, lambda _: follow(CompiledSpmdTypes.inline, _inline)
+        ),
     )
 
 
