@@ -68,7 +68,8 @@ def test_a_panic_is_caught_without_a_child_process(monkeypatch, capsys):
 def test_the_traceback_is_there_on_request():
     result = command("-c", FAULTY.format("1 / 0"), COMMTRACE_TRACEBACK="1")
     assert result.returncode == 2
-    assert "in execute\nZeroDivisionError" in result.stderr
+    assert ", in execute\n" in result.stderr
+    assert "\nZeroDivisionError" in result.stderr
 
 
 @pytest.mark.parametrize("status", [0, 1])

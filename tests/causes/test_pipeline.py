@@ -36,6 +36,8 @@ def run_schedule(name, stages):
 )
 def test_each_send_and_receive_has_its_stage_and_microbatch(two_ranks, schedule, stages):
     for rank, rows in enumerate(two_ranks.run(run_schedule, schedule, stages)):
+        # How a schedule sets itself up depends on the release.
+        rows = [row for row in rows if not (row["cause_detail"] or "").endswith("set-up")]
         assert set(tally(rows, "op", "cause")) == {
             ("send", "pipeline"),
             ("recv", "pipeline"),
@@ -49,5 +51,5 @@ def test_each_send_and_receive_has_its_stage_and_microbatch(two_ranks, schedule,
                 for microbatch in range(MICROBATCHES):
                     detail = f"stage {stage}, microbatch {microbatch}, {phase}"
                     expected[op, phase, detail, stage, microbatch] = 1
-        moves = [row for row in rows if row["op"] != "barrier" and not row["cause_detail"].endswith("set-up")]
+        moves = [row for row in rows if row["op"] != "barrier"]
         assert tally(moves, "op", "phase", "cause_detail", "stage", "microbatch") == expected

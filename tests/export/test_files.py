@@ -132,7 +132,10 @@ def test_a_journal_is_never_overwritten_under_any_name(run, job, tmp_path, link)
 def test_the_file_that_a_run_came_from_is_never_overwritten(tmp_path):
     (tmp_path / "trace.json").write_text("{}")
     source = tables([call(0, 1, 2)])
-    source.ranks.replace_column(-1, pl.Series("path", [str(tmp_path / "trace.json")], pl.Categorical))
+    source.ranks.replace_column(
+        source.ranks.get_column_index("path"),
+        pl.Series("path", [str(tmp_path / "trace.json")], pl.Categorical),
+    )
     with pytest.raises(commtrace.CommtraceError, match="the run was read from it"):
         formats.export(source, tmp_path / "trace.json")
 

@@ -94,7 +94,7 @@ def test_a_collective_keeps_every_field(tmp_path):
             "cause": "fsdp",
             "cause_detail": "unshard",
             "redistribution_id": 0,
-            "replay_id": None,
+            **dict.fromkeys(("replay_id", "bucket", "stage", "microbatch")),
             **{name: time - T0 + UNIX_T0 for name, time in times.items()},
             **numbers,
         }
