@@ -8,6 +8,7 @@ import polars as pl
 
 from commtrace.analysis.calls import batches
 from commtrace.analysis.graph.exposure import TIMES, exposure_by_step
+from commtrace.analysis.join.outside_steps import set_apart
 from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.report import terminal
 from commtrace.report.document import render
@@ -45,12 +46,13 @@ def findings_table(report: Report) -> pl.DataFrame:
 def steps_table(tables: schema.Tables) -> pl.DataFrame:
     """A row for each finished step on each rank, with or without calls."""
     key = ["rank", "step"]
+    apart = set_apart(tables)
     totals = pl.concat(
         batch.group_by(key).agg(calls=pl.len().cast(pl.Int64), bytes=CALL_BYTES.sum())
-        for batch in batches(tables.collectives)
+        for batch in batches(apart.collectives)
     )
     return (
-        tables.steps.filter("complete")
+        apart.steps.filter("complete", pl.col("step") >= 0)
         .select(*key, "start_ns", "end_ns", duration_ns=pl.col("end_ns") - pl.col("start_ns"))
         .join(totals, on=key, how="left")
         .join(exposure_by_step(tables).drop("duration_ns"), on=key, how="left")

@@ -164,6 +164,8 @@ RANKS = pl.Schema(
         "dropped_redistributions": pl.Int64,
         "lost_collectives": pl.Int64,  # to a truncated or damaged file
         "lost_redistributions": pl.Int64,
+        "_set_up_end_ns": pl.Int64,  # this and the next are filled in by the join
+        "_closing_step": pl.Int32,  # the `step` of calls that follow the last one, in a job that ended well
         "torch_version": _TEXT,
         "path": _TEXT,
         "_marks_steps": pl.Boolean,  # its steps end at `commtrace.step()`, and not at an optimizer's

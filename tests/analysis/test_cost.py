@@ -93,6 +93,7 @@ def test_blocking_calls_are_exposed_and_work_behind_a_call_overlaps_it():
     job.collective(transfer=3 * MS)
     job.step()
     job.overlapped(2, spacing=4 * MS, transfer=10 * MS)
+    job.step()
     assert exposure_of(job) == [(3 * MS, 3 * MS, 0, 0), (14 * MS, 6 * MS, 8 * MS, 0)]
 
 

@@ -58,8 +58,8 @@ def test_the_timeline_has_every_call_and_arrow(real_job, suffix, tmp_path):
         "[S(0)] -> [R]"
     ] * 2
     assert sorted(piece["name"] for piece in slices if piece["category"] == "step") == [
+        *["after the last step"] * 2,
         *["step 0"] * 2,
-        *["step 1 (unfinished)"] * 2,
     ]
     assert sorted((source["name"], target["name"]) for source, target in arrows) == [
         ("all_gather", "all_gather"),

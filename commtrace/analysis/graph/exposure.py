@@ -5,6 +5,7 @@ import polars as pl
 
 from commtrace.analysis.calls import Ints, integers, on_backend
 from commtrace.analysis.graph.activity import activities, new_time
+from commtrace.analysis.join.outside_steps import set_apart
 from commtrace.tables.schema import Tables
 
 TIMES = ("communication_ns", "exposed_ns", "overlapped_ns", "unobserved_ns")
@@ -15,8 +16,10 @@ def exposure_by_step(tables: Tables) -> pl.DataFrame:
     """A row for each rank and step that communicated, with `duration_ns` and the columns of `TIMES`.
 
     `communication_ns` is the time with any call in flight, and the sum of the other three. Where
-    `time_exact` is false, it and `overlapped_ns` are upper bounds.
+    `time_exact` is false, it and `overlapped_ns` are upper bounds. Set-up and what follows the last step
+    have rows of their own, with the negative numbers of `outside_steps`.
     """
+    tables = set_apart(tables)
     extra = {"exact": pl.col("done_exact").fill_null(False), "real": ~on_backend(tables.groups, "fake")}
     parts = [pl.DataFrame(schema=_SCHEMA)]
     for activity in activities(tables.collectives, **extra):
@@ -42,7 +45,7 @@ def exposure_by_step(tables: Tables) -> pl.DataFrame:
         ]
         parts.append(pl.DataFrame([*columns, exact], schema=_SCHEMA, orient="col"))
     durations = tables.steps.select("rank", "step", duration_ns=pl.col("end_ns") - pl.col("start_ns"))
-    rows = pl.concat(parts, rechunk=True).with_columns(step=pl.when(pl.col("step") >= 0).then("step"))
+    rows = pl.concat(parts, rechunk=True).with_columns(step=pl.when(pl.col("step") != -1).then("step"))
     return rows.join(durations, ["rank", "step"], "left", maintain_order="left")
 
 

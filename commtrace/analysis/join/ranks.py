@@ -5,6 +5,7 @@ from dataclasses import replace
 from commtrace.analysis.join.clocks import on_one_clock
 from commtrace.analysis.join.cost import costs
 from commtrace.analysis.join.matching import match
+from commtrace.analysis.join.outside_steps import with_bounds_of_steps
 from commtrace.tables.schema import Tables
 
 
@@ -20,5 +21,5 @@ def join_ranks(tables: Tables) -> Tables:
         tables = replace(tables, collectives=tables.collectives.sort("rank", maintain_order=True))
     ids, notes = match(tables)
     tables = replace(tables, collectives=tables.collectives.with_columns(ids), notes=(*tables.notes, *notes))
-    tables = on_one_clock(tables)
+    tables = with_bounds_of_steps(on_one_clock(tables))
     return replace(tables, collectives=tables.collectives.with_columns(costs(tables)))

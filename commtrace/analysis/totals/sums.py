@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from commtrace.analysis.calls import ALWAYS, CALL_START, IS_BOUNDED, NEVER, batches, integers
-from commtrace.tables.schema import Tables
+from commtrace.tables.schema import FRAME_SEPARATOR, Tables
 
 # The larger of what a rank supplies and what it gets, which is the size that nccl-tests reports.
 CALL_BYTES = pl.max_horizontal("in_bytes", "out_bytes")
@@ -23,7 +23,7 @@ _REPLAY_SPAN = {
 }
 _MODULES = pl.col("module").drop_nulls().unique().alias("modules")
 
-_CALL_KEYS = ("op", "group", "mesh_dim", "cause", "cause_detail", "phase", "module", "source")
+_CALL_KEYS = ("op", "group", "mesh_dim", "cause", "cause_detail", "phase", "module", "source", "stack")
 _REDISTRIBUTION_KEYS = ("src", "dst", "kind", "aten_op", "arg_index", "mesh", "dtype", "phase", "source")
 
 
@@ -42,10 +42,12 @@ def subtotals(tables: Tables) -> pl.DataFrame:
     return pl.concat(
         _by_rank_and(
             _CALL_KEYS,
-            block.select("rank", *_CALL_KEYS, "_code", **_REPLAY_SPAN, is_bound=_IS_BOUND, **measures),
+            block.select(
+                "rank", *_CALL_KEYS, "_code", "_function", **_REPLAY_SPAN, is_bound=_IS_BOUND, **measures
+            ),
             tables.replays,
             [
-                pl.col("_code").first(),
+                pl.col("_code", "_function").first(),
                 pl.col("is_bound").any(),
                 *map(_sum, measures),
                 pl.len().alias("calls"),
@@ -71,9 +73,22 @@ def call_sites(subtotals: pl.DataFrame) -> pl.DataFrame:
     alike = subtotals.with_columns(
         _without_numbers(subtotals["module"]).alias("_layer"), _without_numbers(subtotals["cause_detail"])
     )
-    keys = ("op", "mesh_dim", "cause", "cause_detail", "phase", "source", "_layer")
+    alike = alike.join(_callers(subtotals), "stack", "left")
+    keys = ("op", "mesh_dim", "cause", "cause_detail", "phase", "source", "caller", "_layer")
     details = [pl.col("_code").first().alias("code"), _MODULES]
     return _for_one_rank(alike, keys, details).drop("_layer")
+
+
+def _callers(subtotals: pl.DataFrame) -> pl.DataFrame:
+    """For each `stack` through a helper that others share, the `caller` at which they part."""
+    # A module's line is told apart by the module.
+    stacks = (
+        subtotals.filter(pl.col("_function") != "forward").select("source", "stack").unique().drop_nulls()
+    )
+    frames = stacks.with_columns(caller=pl.col("stack").cast(pl.String).str.split(FRAME_SEPARATOR))
+    frames = frames.with_columns(depth=pl.int_ranges(pl.col("caller").list.len())).explode("caller", "depth")
+    differing = frames.filter(pl.col("caller").n_unique().over("source", "depth") > 1)
+    return differing.filter(pl.col("depth") == pl.col("depth").min().over("source")).select("stack", "caller")
 
 
 def module_totals(subtotals: pl.DataFrame) -> pl.DataFrame:

@@ -6,11 +6,13 @@ made window by window, as the writer asks for them.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import polars as pl
 
 from commtrace.analysis.calls import CALL_START
+from commtrace.analysis.join.outside_steps import NAMES, set_apart
 from commtrace.export.timeline.chains import Chains
 from commtrace.export.timeline.lanes import Arguments, Slices, in_lanes
 from commtrace.export.timeline.model import Counter, Lanes, Rank, Timeline, Track
@@ -51,7 +53,7 @@ def _rank(tables: Tables, rank: int, chains: Chains, extra_tracks: list[Track]) 
     in_flight = sorted((place for place in pieces if not place.on_thread), key=lambda place: place.name)
     arguments = Arguments(slices.sources)
     tracks = [
-        _steps(tables.steps.filter(rank=rank), slices),
+        _steps(tables, rank, slices),
         *(
             Lanes(place.name, in_lanes(pieces[place], arguments, place.on_thread or place.replayed))
             for place in threads + in_flight
@@ -95,21 +97,29 @@ def _survey(slices: RankSlices) -> tuple[dict[TrackKey, list[Piece[Slices]]], li
     return pieces, changes
 
 
-def _steps(steps: pl.DataFrame, slices: RankSlices) -> Lanes:
-    unfinished = steps.filter(pl.col("complete").ne_missing(True))["step"].drop_nulls()
-    busy = [
-        step
-        for step in unfinished
-        if any((rows["step"] == step).any() for rows in (slices.calls, slices.causes))
-    ]
+def _steps(tables: Tables, rank: int, slices: RankSlices) -> Lanes:
+    own = tables.steps.filter(rank=rank)
+    steps = set_apart(replace(tables, collectives=tables.collectives.clear(), steps=own)).steps
+    unfinished = own.filter(pl.col("complete").ne_missing(True))["step"].drop_nulls()
+    # Only the last is unfinished, unless a period cuts the first too.
+    busy = any((rows["step"] == step).any() for step in unfinished for rows in (slices.calls, slices.causes))
     ending = pl.when("complete").then(pl.lit("")).otherwise(pl.lit(" (unfinished)"))
     pieces = _pieces(
         steps,
-        name=pl.format("step {}{}", "step", ending).fill_null("unnamed"),
+        name=pl.col("step")
+        .replace_strict(NAMES, default=pl.format("step {}{}", "step", ending))
+        .fill_null("unnamed"),
         category=pl.lit("step"),
-        start_ns=pl.when(pl.col("complete") | pl.col("step").is_in(busy)).then(_START),
+        start_ns=pl.when(pl.col("complete") | pl.lit(busy)).then(_START),
     )
-    return Lanes("steps", in_lanes(pieces, Arguments([steps]), nested=False))
+    return Lanes(
+        "steps",
+        in_lanes(
+            pieces,
+            Arguments([steps.with_columns(step=pl.when(pl.col("step") >= 0).then("step"))]),
+            nested=False,
+        ),
+    )
 
 
 def _extra(track: Track) -> Lanes:

@@ -25,7 +25,7 @@ _BYTES_AXIS = {"tickformat": "~s", "ticksuffix": "B"}
 def time_by_step(reported: ReportedRun) -> go.Figure | None:
     if not reported.timed:
         return None
-    steps = exposure_by_step(reported.tables).drop_nulls("step")
+    steps = exposure_by_step(reported.tables).filter(pl.col("step") >= 0)
     if steps.is_empty():
         return None
     first, last = steps.select(first=pl.col("step").min(), last=pl.col("step").max()).row(0)
@@ -56,7 +56,7 @@ def time_by_step(reported: ReportedRun) -> go.Figure | None:
         y = bars["duration_ns"].to_list()
         chart.add_scatter(x=x, y=y, name="whole step", line_color="#222222", hovertemplate=hover)
     if len(x) > 1:
-        # The first step holds the job's start-up, which would flatten all the rest.
+        # The first step holds the job's warm-up, which would flatten all the rest.
         top = bars.select(
             pl.max_horizontal(pl.col("communication_ns").max(), pl.col("duration_ns").slice(1).max())
         )

@@ -102,6 +102,7 @@ def _tables(report: Report) -> dict[str, _Table]:
             mesh=lambda row: row["mesh_dim"],
             cause=lambda row: listed(row["cause"], row["cause_detail"]),
             **place,
+            caller=lambda row: row["caller"] and terminal.short_source(row["caller"]),
             code=lambda row: row["code"],
         ),
     }

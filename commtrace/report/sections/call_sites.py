@@ -35,6 +35,8 @@ def render(report: Report) -> Iterator[RenderableType]:
 
 def _label(row: Row) -> Text:
     where = terminal.short_source(row["source"]) if row["source"] else "(no line of the user's)"
+    if row["caller"]:
+        where += f" from {terminal.short_source(row['caller'])}"
     op = (row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "")
     cause = " ".join(filter(None, [row["cause"], row["cause_detail"]]))
     place = listed(row["phase"], terminal.modules(row["modules"]))

@@ -6,6 +6,7 @@ import polars as pl
 from rich.console import RenderableType
 
 from commtrace.analysis.graph.exposure import TIMES, exposure_by_step
+from commtrace.analysis.join.outside_steps import AFTER_LAST_STEP, NAMES, SET_UP
 from commtrace.report import terminal
 from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, rest_of
 
@@ -16,6 +17,7 @@ _HEADINGS = {
     "overlapped_ns": "overlapped",
     "unobserved_ns": "unobserved",
 }
+_OUTSIDE = {"set_up": SET_UP, "after_last_step": AFTER_LAST_STEP}
 
 
 def summarise(reported: ReportedRun) -> Report:
@@ -25,21 +27,31 @@ def summarise(reported: ReportedRun) -> Report:
         .group_by("step")
         .agg(pl.len().alias("ranks"), means, pl.all("time_exact"))
     )
-    return {"by_step": steps.sort("step", nulls_last=True).to_dicts()}
+    rows = {row["step"]: row for row in steps.sort("step", nulls_last=True).to_dicts()}
+    outside = {
+        key: rows.pop(number) | {"step": None} if number in rows else None for key, number in _OUTSIDE.items()
+    }
+    return {"by_step": list(rows.values()), **outside}
 
 
 def render(report: Report) -> Iterator[RenderableType]:
     rows = report["by_step"]
-    if not rows:
+    before, after = (
+        [report[key] | {"step": NAMES[number]}] if report.get(key) else [] for key, number in _OUTSIDE.items()
+    )
+    everything = [*before, *rows, *after]
+    if not everything:
         return
     remark = "for one rank; exposed: the rank was held"
-    keys = [key for key in _HEADINGS if key != "unobserved_ns" or any(row[key] for row in rows)]
+    keys = [key for key in _HEADINGS if key != "unobserved_ns" or any(row[key] for row in everything)]
     if len(rows) > SHOWN_ROWS:
         remark += "; the most exposed steps"
     shown = sorted(sorted(range(len(rows)), key=lambda index: -rows[index]["exposed_ns"])[:SHOWN_ROWS])
     yield terminal.heading("Communication by step", remark)
     yield terminal.table(
-        "step", [_HEADINGS[key] for key in keys], (_cells(rows[index], keys) for index in shown)
+        "step",
+        [_HEADINGS[key] for key in keys],
+        (_cells(row, keys) for row in (*before, *(rows[index] for index in shown), *after)),
     )
     yield from rest_of(rows)
     if "unobserved_ns" in keys:
