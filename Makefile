@@ -9,7 +9,7 @@ RUN = $(VENV)/bin/python
 PIP = $(RUN) -m pip install --quiet --disable-pip-version-check
 TORCH_HOME = import importlib.util, pathlib; print(pathlib.Path(importlib.util.find_spec("torch").origin).parents[1])
 
-.PHONY: demo test test-nccl test-gpu test-matrix test-sanitizers sanitize lint bench
+.PHONY: demo test test-quick test-nccl test-gpu test-matrix test-sanitizers sanitize lint bench
 
 demo: $(VENV)/has-commtrace
 	$(RUN) -m commtrace demo
@@ -17,6 +17,18 @@ demo: $(VENV)/has-commtrace
 test: $(VENV)/has-test
 	$(RUN) -m commtrace build
 	$(RUN) -m pytest
+
+# A little of each layer, without compiled models, frameworks or whole jobs.
+QUICK = tests/tables tests/test_imports.py tests/test_native_layers.py tests/test_stored_journals.py \
+  $(patsubst %,tests/capture/test_%.py,completion modules_and_steps operators profiler redistributions stub) \
+  $(patsubst %,tests/analysis/test_%.py,cost diagnosis join stragglers) \
+  $(patsubst %,tests/findings/test_%.py,call_rules diff redistribution_rules) \
+  $(patsubst %,tests/export/test_%.py,files report timeline) \
+  $(patsubst %,tests/causes/test_%.py,ddp pipeline) tests/debug/test_mode.py
+
+test-quick: $(VENV)/has-test
+	$(RUN) -m commtrace build
+	$(RUN) -m pytest $(QUICK)
 
 # Both of torch's NCCL backends, on real GPUs if there are any and otherwise on tests/mock_gpu.
 test-nccl:

@@ -50,6 +50,7 @@ def test_deepspeed(tmp_path, stage, norms, gathers):
         "engine.backward(loss)": 5,
     }
     assert None not in tally(rows, "cause_detail")
+    assert commtrace.load(tmp_path).findings.is_empty()
 
 
 @needs("megatron")
