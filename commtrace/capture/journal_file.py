@@ -64,8 +64,8 @@ def describe_process(folder: Path, torch_version: str, labels: Mapping[str, obje
     _opened[series] += 1
     roots = {"library_roots": library_roots(), "package_roots": package_roots()}
     plumbing = plumbing_roots()
-    folder = os.path.commonpath(plumbing) if plumbing else ""
-    more_roots = {"plumbing_prefix": folder, "plumbing_roots": [path[len(folder) :] for path in plumbing]}
+    prefix = os.path.commonpath(plumbing) if plumbing else ""
+    more_roots = {"plumbing_prefix": prefix, "plumbing_roots": [path[len(prefix) :] for path in plumbing]}
     choices = map(json.dumps, (process | roots | more_roots, process | roots))
     return next((text for text in choices if len(text) < _PROCESS_FIELD_SIZE), json.dumps(process))
 

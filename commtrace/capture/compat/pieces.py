@@ -132,8 +132,8 @@ def namespaces_of(module: ModuleType) -> list[Any]:
     """The module and its own classes. torch gives some of those another module's name."""
 
     def is_own(owner: type) -> bool:
-        files = (value.__code__.co_filename for value in vars(owner).values() if type(value) is FunctionType)
-        return owner.__module__ == module.__name__ or module.__file__ in files
+        files = {value.__code__.co_filename for value in vars(owner).values() if type(value) is FunctionType}
+        return owner.__module__ == module.__name__ or vars(module).get("__file__") in files
 
     # By type, since isinstance() would wake a lazy module.
     classes = [value for value in list(vars(module).values()) if issubclass(type(value), type)]

@@ -37,7 +37,7 @@ class MeshNames:
         self.add_pending()
         return self._names.get(group)
 
-    def names_for_all_to_all(self) -> dict[str | None, str | None]:
+    def names_for_all_to_all(self) -> dict[Any, str | None]:
         """By group name. Empty unless meshes disagree about a group, and one has its experts there."""
         self.add_pending()
         groups = self._meshes_by_name.living()
@@ -48,7 +48,9 @@ class MeshNames:
             for name in self._meshes_by_name.get(group) or ()
             if name in _EXPERT_DIMENSIONS
         }
-        return experts and {group.group_name: self._names.get(group) for group in groups} | experts
+        return (
+            {**{group.group_name: self._names.get(group) for group in groups}, **experts} if experts else {}
+        )
 
     def add(self, mesh: Any) -> None:
         if not mesh.mesh_dim_names:
