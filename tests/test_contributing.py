@@ -1,16 +1,30 @@
 """The examples of CONTRIBUTING.md work when they are plugged in as it says."""
 
 import json
+import shutil
 from types import ModuleType
 
 import numpy as np
 import pytest
 
-from commtrace import CommtraceError
+from commtrace import CommtraceError, load
 from commtrace.analysis import findings
 from tests.findings.support import as_json, cli
 from tests.support.journal_writer import T0, JournalWriter
 from tests.support.manual import blocks
+from tests.support.ranks import ROOT, command
+
+FERRY = """\
+import torch.distributed as dist
+
+def sync_weights(weights):
+    dist.broadcast(weights, 0)
+"""
+FERRY_JOB = """\
+import torch, ferry.sync
+torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
+ferry.sync.sync_weights(torch.ones(4))
+"""
 
 
 def example(function):
@@ -18,6 +32,29 @@ def example(function):
     module = ModuleType("example")
     exec(code, vars(module))
     return module
+
+
+def test_the_frameworks_calls_get_its_cause_and_the_users_line(tmp_path):
+    for folder in ("commtrace", "csrc"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    entry, module = (block for block in blocks("CONTRIBUTING", "python") if "Ferry" in block)
+    manifest = tmp_path / "commtrace/capture/compat/manifest.py"
+    manifest.write_text(manifest.read_text().replace("class Required:", f"{entry}\nclass Required:"))
+    frameworks = tmp_path / "commtrace/capture/causes/frameworks"
+    (frameworks / "ferry.py").write_text(module)
+    listing = frameworks / "__init__.py"
+    text = listing.read_text().replace("    deepspeed,", "    deepspeed, ferry,")
+    listing.write_text(text.replace("(deepspeed,", "(deepspeed, ferry,"))
+    (tmp_path / "ferry").mkdir()
+    (tmp_path / "ferry/__init__.py").touch()
+    (tmp_path / "ferry/sync.py").write_text(FERRY)
+    (tmp_path / "job.py").write_text(FERRY_JOB)
+
+    done = command("-m", "commtrace", "run", "-o", "run", "job.py", cwd=tmp_path, PYTHONPATH=str(tmp_path))
+    assert done.returncode == 0, done.stderr
+    (call,) = load(tmp_path / "run").collectives.to_dicts()
+    assert (call["cause"], call["cause_detail"]) == ("ferry", "parameter sync")
+    assert call["source"].endswith("job.py:3")
 
 
 def test_the_finding_reaches_the_report(tmp_path, monkeypatch, capsys):
