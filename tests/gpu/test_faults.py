@@ -43,7 +43,6 @@ def test_hang_is_named_with_its_rank_and_line(tmp_path, settings, job, kind, ran
         assert_named(until(lambda: problems_in(tmp_path)), job, kind, ranks)
 
 
-@pytest.mark.xfail(reason="a rank that is killed just after the abort is said to have died first")
 def test_rank_that_the_watchdog_kills_is_not_the_one_blamed(tmp_path, settings):
     # The watchdog aborts the kernel, as under torchrun, and does not wait for its flight recorder's dump.
     settings |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}

@@ -22,6 +22,8 @@ SECOND = 10**9
 _PATIENCE_NS = 5 * SECOND
 _DEFAULT_STALL_NS = 60 * SECOND
 _MOST_CALLS_A_RANK = 16
+# The last is the tracer's own, for a call that NCCL's watchdog ended.
+_GIVING_UP = ("timed out", "timeout", "failed to pass", "aborted before it had finished")
 
 
 @dataclass
@@ -37,9 +39,9 @@ class Wait:
 
     @property
     def broken(self) -> bool:
-        """It failed, and not by a timeout."""
+        """It failed, and not because its own rank gave up on it."""
         error = (self.call["error"] or "").lower()
-        return self.failed and not any(words in error for words in ("timed out", "timeout", "failed to pass"))
+        return self.failed and not any(words in error for words in _GIVING_UP)
 
 
 @dataclass
