@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <thread>
+#include <utility>
 
 #include "base/clock.h"
 #include "base/lock.h"
@@ -52,9 +53,11 @@ std::string_view bytesOfValue(const Value& value) {
   return {reinterpret_cast<const char*>(&value), sizeof(value)};
 }
 
-bool beginsWithMagic(const File& file) {
+bool isIntact(const File& file, uint64_t leastSize) {
   char magic[sizeof(format::kMagic)] = {};
-  return pread(file.descriptor, magic, sizeof(magic), 0) == sizeof(magic) &&
+  struct stat status{};
+  return fstat(file.descriptor, &status) == 0 && std::cmp_greater_equal(status.st_size, leastSize) &&
+         pread(file.descriptor, magic, sizeof(magic), 0) == sizeof(magic) &&
          std::ranges::equal(magic, format::kMagic);
 }
 
@@ -99,7 +102,7 @@ bool WriteBehind::writeChanges() {
       changes.push_back(copyChanges(*region));
     }
   }
-  if (!changes.empty() && !beginsWithMagic(*file_)) {
+  if (!changes.empty() && !isIntact(*file_, endWritten_)) {
     return fail(0), false;
   }
   std::ranges::sort(changes, {}, &Change::order);
@@ -117,6 +120,7 @@ bool WriteBehind::writeChanges() {
       }
       return fail(error), false;
     }
+    endWritten_ = std::max<uint64_t>(endWritten_, change.offset + change.begin + change.bytes.size());
     ++writes_;
   }
   return more;

@@ -31,6 +31,7 @@ class WriteBehind {
   std::condition_variable wanted_, written_;
   uint64_t roundsWanted_ = 0, roundsDone_ = 0;
   std::atomic<uint64_t> writes_{0};
+  uint64_t endWritten_ = 0;
 };
 
 }  // namespace commtrace

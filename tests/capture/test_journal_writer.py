@@ -98,6 +98,22 @@ def test_a_truncated_journal_stops_the_tracing_with_one_warning(
     assert "truncated" in warning and "the job goes on" in warning
 
 
+def test_a_journal_that_is_cut_in_half_stops_the_tracing_with_one_warning(
+    fake_world, tmp_path, capfd, mapped
+):
+    def cut_and_go_on():
+        with commtrace.trace(tmp_path) as tracer:
+            communicate(5000)
+            tracer._recording.flush()
+            (journal,) = tmp_path.iterdir()
+            os.truncate(journal, journal.stat().st_size // 2)
+            communicate(5000)
+
+    assert in_forked_child(cut_and_go_on) == 0
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert "truncated" in warning and "the job goes on" in warning
+
+
 def test_an_overwritten_journal_stops_the_tracing_with_one_warning(fake_world, tmp_path, capfd, mapped):
     def overwrite_and_go_on():
         with commtrace.trace(tmp_path):
