@@ -53,13 +53,32 @@ def _format_sizes(dtype: torch.dtype, shape: torch.Size) -> str:
 _format_common_sizes = functools.lru_cache(maxsize=4096)(_format_sizes)
 
 
-def _format_local_type(tensor: torch.Tensor) -> str:
+def _or_else(show: Callable[[Any], str], value: Any, fallback: Callable[[Any], str]) -> str:
+    """A value's own error comes again. One that does not is a signal handler's, and must reach the job."""
     try:
-        return _format_common_sizes(tensor.dtype, tensor.shape)
-    except TypeError:  # symbolic sizes have no hash
-        return _format_sizes(tensor.dtype, tensor.shape)
-    except RuntimeError:  # a strided nested tensor, or an uninitialised parameter
-        return f"{abbreviate(tensor.dtype)}[?]"
+        return show(value)
+    except Exception:
+        try:
+            show(value)
+        except Exception:
+            return fallback(value)
+        raise
+
+
+def _format_hashable_type(tensor: torch.Tensor) -> str:
+    return _format_common_sizes(tensor.dtype, tensor.shape)
+
+
+def _format_unusual_type(tensor: torch.Tensor) -> str:
+    """Symbolic sizes have no hash. A strided nested tensor and an uninitialised parameter have no sizes."""
+    dtype = tensor.dtype
+    return _or_else(
+        lambda each: _format_sizes(dtype, each.shape), tensor, lambda _: f"{abbreviate(dtype)}[?]"
+    )
+
+
+def _format_local_type(tensor: torch.Tensor) -> str:
+    return _or_else(_format_hashable_type, tensor, _format_unusual_type)
 
 
 def format_type(tensor: torch.Tensor) -> str:
@@ -90,7 +109,7 @@ def _join(items: Iterable[str], count: int) -> str:
     return text if count <= _MOST_ITEMS else f"{text}, ... {count - _MOST_ITEMS} more"
 
 
-def _format_nested(value: Any, depth: int) -> str:
+def _format_nested(value: Any, depth: int = 0) -> str:
     if type(value) in _SCALARS:
         return repr(value)
     if issubclass(type(value), torch.Tensor):
@@ -121,10 +140,9 @@ def format_value(value: Any) -> str:
         return str(value)
     if kind is torch.ScriptObject:
         return format_object(value)
-    try:
-        return format_tensor(value) if issubclass(kind, torch.Tensor) else _format_nested(value, 0)
-    except Exception:  # a half-built object, as in deepcopy's memo, must not fail the job
-        return f"<{kind.__name__}>"
+    # A half-built object, as in deepcopy's memo, must not fail the job.
+    show = format_tensor if issubclass(kind, torch.Tensor) else _format_nested
+    return _or_else(show, value, lambda _: f"<{kind.__name__}>")
 
 
 def format_arguments(

@@ -25,6 +25,7 @@ from commtrace.capture.causes.compiled import compilations
 from commtrace.capture.compat.patches import Patches
 from commtrace.capture.context.user_code import COMMTRACE_ROOT
 from commtrace.capture.native import extension
+from commtrace.debug.formatting import format_arguments
 from tests.capture.helpers import next_line, rows
 
 
@@ -126,6 +127,17 @@ def test_the_job_gets_the_exception_and_tracing_goes_on(fake_world, capfd, job, 
     assert "commtrace" not in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("kind", [Preempted, RuntimeError, TypeError])
+def test_debug_mode_loses_no_exception_while_it_formats_arguments(kind):
+    arguments = torch.ones(3), [nn.Parameter(torch.ones(2)), 1], {"key": slice(1)}
+    visited, sent = set(), True
+    with handler_raising(kind):
+        while sent:
+            sent, raised = signal_in_a_new_function(lambda: format_arguments(arguments, None), visited)
+            assert repr(raised) == repr(kind("from the handler") if sent else None), sent
+    assert len(visited) > 5
+
+
 def test_a_trace_that_is_interrupted_as_it_begins_is_not_left_open(monkeypatch):
     def signalling(original):
         return lambda *arguments: (signal.raise_signal(signal.SIGUSR1), original(*arguments))[1]
@@ -140,12 +152,12 @@ def test_a_trace_that_is_interrupted_as_it_begins_is_not_left_open(monkeypatch):
 def test_removing_a_temporary_folder_loses_no_exception(monkeypatch):
     with commtrace.trace() as tracer:
         folder = tracer._recording.path.parent
+    # Python would ignore the exception in the finalizers of other tests' garbage.
+    gc.collect()
     remove = shutil.rmtree
     monkeypatch.setattr(
         "shutil.rmtree", lambda path, **_: (signal.raise_signal(signal.SIGUSR1), remove(path))
     )
-    # Python would ignore the exception in the finalizers of other tests' garbage.
-    gc.collect()
     with handler_raising(Preempted), pytest.raises(Preempted):
         del tracer
         gc.collect()
