@@ -180,6 +180,20 @@ mp.start_processes(fail, start_method="fork")
         assert message.startswith("ValueError: trying to initialize the default process group twice")
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_exception_of_a_worker_with_its_own_run_method_is_in_its_journal(tmp_path, method):
+    script = f"""
+class Worker(mp.get_context("{method}").Process):
+    def run(self):
+        join(0, size=1)
+        raise ValueError("planted")
+if __name__ == "__main__":
+    Worker().start()
+"""
+    run(tmp_path, script)
+    assert read(tmp_path / "out").ranks["message"].to_list() == ["ValueError: planted"]
+
+
 def test_helpers_with_a_group_of_their_own_do_not_hide_the_job(tmp_path):
     script = """
 def save(rank, ready):

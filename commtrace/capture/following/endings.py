@@ -33,12 +33,9 @@ def after_failed_worker(callback: Callable[[BaseException], None]) -> None:
     """Calls back with the exception that ends a worker of multiprocessing, which catches it itself."""
     from multiprocessing.process import BaseProcess
 
-    work = BaseProcess.run
-
-    @functools.wraps(work)
-    def run(process: Any) -> None:
+    def run(work: Callable[[], None]) -> None:
         try:
-            work(process)
+            work()
         except BaseException as error:
             hide_frame(error)
             if not isinstance(error, SystemExit):
@@ -48,7 +45,13 @@ def after_failed_worker(callback: Callable[[BaseException], None]) -> None:
                 callback(error.__context__ or error)
             raise
 
-    BaseProcess.run = run  # type: ignore[method-assign, assignment]
+    # On the instance, because a subclass may have a run() of its own.
+    def starting(process: Any, *arguments: Any, **keywords: Any) -> Any:
+        process.run = functools.partial(run, process.run)
+        return start(process, *arguments, **keywords)
+
+    start = BaseProcess._bootstrap  # type: ignore[attr-defined]
+    BaseProcess._bootstrap = starting  # type: ignore[attr-defined]
 
 
 def is_pool_worker() -> bool:
