@@ -168,7 +168,6 @@ RANKS = pl.Schema(
         "_closing_step": pl.Int32,  # the `step` of calls that follow the last one, in a job that ended well
         "torch_version": _TEXT,
         "path": _TEXT,
-        "_marks_steps": pl.Boolean,  # its steps end at `commtrace.step()`, and not at an optimizer's
     }
 )
 

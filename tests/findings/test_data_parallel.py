@@ -82,19 +82,19 @@ def accumulates(wrap, fixed, microbatches=MICROBATCHES):
 
 
 @pytest.mark.parametrize(
-    ("wrap", "words", "certain"),
+    ("wrap", "words"),
     [
-        (ddp, "model.no_sync()", True),
-        (ddp_with_extras, "model.no_sync()", True),
-        (fsdp1, "model.no_sync()", False),
-        (fsdp2, "set_requires_gradient_sync", False),
+        (ddp, "model.no_sync()"),
+        (ddp_with_extras, "model.no_sync()"),
+        (fsdp1, "model.no_sync()"),
+        (fsdp2, "set_requires_gradient_sync"),
     ],
 )
-def test_reducing_once_a_step_saves_what_was_promised(wrap, words, certain, report):
+def test_reducing_once_a_step_saves_what_was_promised(wrap, words, report):
     before, after = report(accumulates, wrap, False), report(accumulates, wrap, True)
     (finding,) = (row for row in before["findings"] if row["kind"] == "reduced_every_microbatch")
     assert "4 times a step" in finding["message"] and words in finding["fix"]
-    assert finding["certain"] == certain
+    assert not finding["certain"]
     assert finding["calls_saved"] == calls_of(before) - calls_of(after)
     assert finding["bytes_saved"] == bytes_of(before) - bytes_of(after)
     assert sorted(kinds(after)) == sorted(set(kinds(before)) - {finding["kind"]})
@@ -110,8 +110,19 @@ def updates_by_hand():
         commtrace.step()
 
 
-def test_steps_that_the_user_marks_may_hold_several_updates(report):
-    (finding,) = report(updates_by_hand)["findings"]
+def clips_each_microbatch():
+    model = ddp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(STEPS):
+        for _ in range(MICROBATCHES):
+            loss_of(model).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("job", [updates_by_hand, clips_each_microbatch])
+def test_gradients_may_be_needed_between_the_passes_of_a_step(job, report):
+    (finding,) = report(job)["findings"]
     assert finding["message"].endswith("one update?") and not finding["certain"]
 
 

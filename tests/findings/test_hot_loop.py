@@ -104,6 +104,23 @@ def test_lightnings_metrics_are_reduced_together_if_they_are_many_and_frequent(b
     assert in_each_step(*microbatch * 4) == []
 
 
+def test_metrics_with_different_reductions_are_not_stacked():
+    def logged(*reductions):
+        sync = {"cause": "lightning", "cause_detail": "metric sync"}
+        pairs = [({"op": "barrier", **sync}, {"reduce_op": each, **sync}) for each in reductions]
+        return [row["calls_saved"] for row in in_each_step(*(call for pair in pairs for call in pair))]
+
+    assert logged("max", "sum", "min") == []
+    assert logged("max", "sum", "max", "sum", "max", "sum") == [6 * 2 * 4]
+
+
+def test_an_evaluation_may_gather_each_batch():
+    gather = {"op": "all_gather", "cause": "accelerate", "cause_detail": "metric sync"}
+    gathers = [gather | {"_code": "accelerator.gather_for_metrics(results)"}] * 10
+    assert in_each_step(*gathers, every=3) == []
+    assert [row["kind"] for row in in_each_step(*gathers)] == ["small_collectives"]
+
+
 def test_a_frameworks_call_is_the_users_if_their_line_asks_for_it():
     def found(code):
         gather = {"op": "all_gather", "cause": "accelerate", "_code": code}

@@ -11,6 +11,7 @@ from commtrace.analysis.findings.rank_trace import (
     Doubt,
     Finding,
     RankTrace,
+    combined,
     commonest,
     has_text,
     is_work_of,
@@ -48,8 +49,11 @@ def _logged(trace: RankTrace) -> Iterator[Finding]:
         .with_columns(
             run=((pl.col("id").diff() > 1) | (pl.col("step").diff() != 0)).fill_null(True).cum_sum()
         )
+        # A maximum cannot share a call with a sum. A barrier goes with the value after it.
+        .with_columns(how=pl.when(_IS_VALUE).then(combined("group", "reduce_op")).backward_fill())
         .with_columns(
-            metrics=_IS_VALUE.sum().over("run"), is_first=pl.struct("run", "op", "group").is_first_distinct()
+            metrics=_IS_VALUE.sum().over("run", "how"),
+            is_first=pl.struct("run", "how", "op").is_first_distinct(),
         )
     )
     calls = calls.filter(pl.col("metrics") >= _FEWEST_METRICS).filter(trace.in_most_steps(), IS_FREE)
@@ -61,8 +65,9 @@ def _logged(trace: RankTrace) -> Iterator[Finding]:
         _KIND,
         calls,
         f"Lightning synchronises {call['metrics']:,} metrics one by one in every step, each with {each}.",
-        "Stack the values, reduce them once with `self.trainer.strategy.reduce`, and pass the results to "
-        "`self.log` without `sync_dist=True`. If a mean over the epoch will do, keep `sync_dist` and pass "
+        "Stack the values that have the same `reduce_fx`, reduce each stack once with "
+        "`self.trainer.strategy.reduce` and that `reduce_op`, and pass the results to `self.log` without "
+        "`sync_dist=True`. If a figure for the epoch will do, keep `sync_dist` and pass "
         "`on_step=False, on_epoch=True`, which synchronises once an epoch.",
         removed=~pl.col("is_first"),
         bytes_share=0.0,

@@ -40,7 +40,8 @@ _FIXES_BY_DRIVER = {
     ),
     "lightning": "Let `Trainer(accumulate_grad_batches=...)` accumulate, with automatic optimization",
 }
-_ONE_UPDATE = "the gradients are neither used nor applied between these backward passes"
+# A trace shows none of that, and SAM, L-BFGS and optimizers that take turns look just like microbatches.
+_ONE_UPDATE = "the gradients are not read, clipped, cleared or applied between these backward passes"
 _MAYBE_UPDATES = Doubt("Are these the microbatches of one update?", _ONE_UPDATE)
 _MAYBE_TOO_LARGE = Doubt(
     "Is there memory to keep them unsharded until the last?",
@@ -135,7 +136,7 @@ def _finding(trace: RankTrace, calls: pl.DataFrame, passes: pl.DataFrame) -> Fin
         f"pass. The extra calls are {needless / max(traffic, needless, 1):.0%} of the traffic."
     )
     if cause == "ddp":
-        wrapper, doubt = "ddp", None if _are_microbatches(trace, passes) else _MAYBE_UPDATES
+        wrapper, doubt = "ddp", _MAYBE_UPDATES
     else:
         wrapper = "fsdp1" if calls.select(IN_GRADIENT_HOOK.all()).item() else "fsdp2"
         doubt = _MAYBE_TOO_LARGE
@@ -149,14 +150,6 @@ def _finding(trace: RankTrace, calls: pl.DataFrame, passes: pl.DataFrame) -> Fin
         at=_call_of_the_model(trace, calls),
         variant=cause,
     )
-
-
-def _are_microbatches(trace: RankTrace, passes: pl.DataFrame) -> bool:
-    """Whether one loop runs one model's passes, and an optimizer's step is what ends them."""
-    marks_steps = trace.tables.ranks.filter(rank=trace.rank)["_marks_steps"].any()
-    # Step 0 may hold passes that only warm up.
-    one_line = passes.filter(pl.n_unique("stack").over("step") == 1, pl.col("step") > 0).height > 0
-    return one_line and not marks_steps and _count_models(trace, passes) == 1
 
 
 def _fix(wrapper: str, driver: str | None) -> str:

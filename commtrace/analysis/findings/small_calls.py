@@ -17,6 +17,7 @@ from commtrace.analysis.findings.rank_trace import (
     Finding,
     RankTrace,
     combined,
+    is_work_of,
     lines_of,
     some_of,
     split,
@@ -43,11 +44,13 @@ def find(trace: RankTrace) -> Iterator[Finding]:
         .then(_PHASE.eq_missing("optimizer") & (IS_OWN_REDISTRIBUTION | (pl.col("cause") == "unknown")))
         .otherwise((IS_DIRECT | IS_OWN_REDISTRIBUTION) & ~pl.col("source").is_in(differentiated.implode()))
     )
+    # An evaluation gathers each batch's results, with a forward pass in between that leaves no call.
+    is_evaluation = is_work_of("accelerate", "metric sync") & ~trace.in_most_steps().over("stack")
     pause = pl.col("issue_ns").diff() - pl.col("blocked_ns").fill_null(0).shift()
     calls = (
         trace.calls.with_columns(pause_ns=pl.when(~IS_REPLAYED).then(pause))
         # Helpers that reduce a metric often begin with a barrier.
-        .filter(~is_op("barrier"), ~IS_METRIC_SYNC)
+        .filter(~is_op("barrier"), ~IS_METRIC_SYNC, ~is_evaluation)
         .with_columns(run=pl.struct(place).rle_id())
         .filter(IS_FREE, is_eligible, ~pl.col("is_one_off"), pl.col("bytes") <= _LARGEST_BYTES)
         .filter(is_op("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"))

@@ -126,7 +126,6 @@ def _rank_row(source: RankJournal, clock: int, losses: Losses) -> dict[str, Any]
         "lost_redistributions": losses.lost[Stream.REDISTRIBUTIONS],
         "torch_version": header.torch,
         "path": clean(str(header.path)),
-        "_marks_steps": header.explicit_steps,
     }
 
 
