@@ -50,6 +50,9 @@ def marked_lines(job, planted=PLANTED):
 
 
 def problems_in(folder):
+    # A journal is empty for a moment after its rank has created it.
+    if not any(file.stat().st_size for file in folder.glob("*.ctj")):
+        return []
     return examine(argparse.Namespace(path=str(folder), run=None))[2]
 
 
