@@ -13,7 +13,9 @@ from commtrace.capture.compat.manifest import (
     Batches,
     Meshes,
     Modules,
+    PrimingSteps,
     Recomputation,
+    SkippedSteps,
     Steps,
     SymmetricMemory,
 )
@@ -26,6 +28,8 @@ def follow_torch(features: Features) -> None:
     features.patches(Recomputation).hook(Recomputation.reentrant, extension.Hook.RECOMPUTE)
     features.patches(Meshes).hook(Meshes.make, extension.Hook.MESH_INIT)
     _follow_optimizers(features.patches(Steps))
+    _follow_scalers(features.patches(SkippedSteps))
+    features.patches(PrimingSteps).hook_plain_calls(PrimingSteps.prime, extension.Hook.PRIMING)
     _follow_batches(features.patches(Batches))
     _follow_differentiable_collectives(features.patches(BackwardLines))
     # It defines operators of its own.
@@ -48,6 +52,24 @@ def _follow_optimizers(patches: Patches) -> None:
         return profile_hook_step
 
     patches.wrap(Steps.wrap_step, hooking)
+
+
+def _follow_scalers(patches: Patches) -> None:
+    """After an overflow a scaler does not call the optimizer, yet the iteration is over."""
+
+    def counting(scaled_step: Any) -> Any:
+        # The hook takes the first argument for the optimizer.
+        def step_of(optimizer: Any, scaler: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            return scaled_step(scaler, optimizer, *arguments, **keywords)
+
+        @functools.wraps(scaled_step)
+        def step(self: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+            return step_of(optimizer, self, *arguments, **keywords)
+
+        patches.hook_function(step_of, extension.Hook.OPTIMIZER_STEP)
+        return step
+
+    patches.wrap(SkippedSteps.step, counting)
 
 
 def _follow_batches(patches: Patches) -> None:

@@ -73,6 +73,7 @@ void bindCauses(py::module_& module) {
   py::enum_<Hook>(module, "Hook")
       .value("MODULE_CALL", Hook::ModuleCall)
       .value("OPTIMIZER_STEP", Hook::OptimizerStep)
+      .value("PRIMING", Hook::Priming)
       .value("RECOMPUTE", Hook::Recompute)
       .value("NODE_FORWARD", Hook::NodeForward)
       .value("MESH_INIT", Hook::MeshInit)

@@ -105,12 +105,24 @@ struct ModuleCall : ScopeHolder {
   EnclosingStack enclosing;
 };
 
+struct Priming {
+  explicit Priming(Session&) { ++depth; }
+  Priming(const Priming&) = delete;
+  ~Priming() { --depth; }
+
+  void started(PyObject*) {}
+  void finished() {}
+
+  static inline thread_local int depth = 0;
+};
+
 struct OptimizerStep : ScopeHolder {
   using ScopeHolder::ScopeHolder;
 
   COMMTRACE_APART void started(PyObject* optimizer) {
     // One that wraps another, or calls super().step(), is still one step.
-    if (std::ranges::count(threadScopes(), Scope::Kind::Optimizer, &Scope::kind) == 0) {
+    if (std::ranges::count(threadScopes(), Scope::Kind::Optimizer, &Scope::kind) == 0 &&
+        Priming::depth == 0) {
       weak = py::reinterpret_steal<py::object>(weakReferenceOrNull(optimizer));
       stepping = optimizer;
     }
@@ -238,8 +250,8 @@ void hookFunction(py::handle function, Hook hook) {
     plainCall = PyVectorcall_Function(function.ptr());
   }
   constexpr vectorcallfunc kCalls[] = {
-      hookedCall<ModuleCall>, hookedCall<OptimizerStep>, hookedCall<Recompute>, hookedForward,
-      hookedCall<MeshInit>,   hookedTransition,          hookedSelfTest};
+      hookedCall<ModuleCall>, hookedCall<OptimizerStep>, hookedCall<Priming>, hookedCall<Recompute>,
+      hookedForward,          hookedCall<MeshInit>,      hookedTransition,    hookedSelfTest};
   setCall(function, kCalls[static_cast<size_t>(hook)]);
 }
 

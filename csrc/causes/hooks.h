@@ -11,6 +11,7 @@ namespace commtrace {
 enum class Hook {
   ModuleCall,      // Module._call_impl
   OptimizerStep,   // an optimizer's own step(), inside torch's wrapper
+  Priming,         // a function that steps an optimizer only to create its state
   Recompute,       // the backward of a reentrant checkpoint
   NodeForward,     // the forward of an autograd function that redistributes in backward
   MeshInit,        // DeviceMesh.__init__

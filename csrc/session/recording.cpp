@@ -4,29 +4,36 @@ namespace commtrace {
 
 void Recording::optimizerStarted(const Lock&, PyObject* optimizer) {
   justCounted_ = false;
-  // The first optimizer counts for as long as it lives.
-  if (countedOptimizer_ == nullptr || !isAlive(countedOptimizer_)) {
+  // The first optimizer counts until it is gone, or until a new stage of training begins: it has stepped
+  // alone, and now another does. One that takes turns with it, as in a GAN, never takes over.
+  const bool newStage = countedStepsAlone_ && optimizer == lastOptimizer_;
+  if (countedOptimizer_ == nullptr || !isAlive(countedOptimizer_) || newStage) {
     Py_XSETREF(countedOptimizer_, Py_NewRef(optimizer));
   }
+  Py_XSETREF(lastStarted_, Py_NewRef(optimizer));
 }
 
 void Recording::optimizerFinished(const Lock&, const PyObject* optimizer) {
   // Python gives out one plain weak reference an object, so equal references mean the same optimizer.
-  if (!explicitSteps_ && optimizer == countedOptimizer_) {
-    endStep();
-    justCounted_ = true;
+  if (optimizer == countedOptimizer_) {
+    countedStepsAlone_ = optimizer == lastOptimizer_;
   }
+  lastOptimizer_ = optimizer;
+  endStepOf(optimizer);
 }
 
-void Recording::optimizerContinued(const Lock& lock, const PyObject* optimizer) {
+void Recording::optimizerContinued(const Lock&, const PyObject* optimizer) {
   if (!explicitSteps_ && optimizer == countedOptimizer_ && step_ > 0) {
     --step_;
     stepStart_ = lastStepStart_;
   }
-  optimizerFinished(lock, optimizer);
+  endStepOf(optimizer);
 }
 
-void Recording::releasePython() { Py_CLEAR(countedOptimizer_); }
+void Recording::releasePython() {
+  Py_CLEAR(countedOptimizer_);
+  Py_CLEAR(lastStarted_);
+}
 
 void Recording::explicitStep(const Lock&) {
   if (!explicitSteps_) {
@@ -50,6 +57,13 @@ SeqCounters& Recording::startGroup(Id group, int64_t backendSequence) {
 void Recording::note(const Lock&, std::string_view text) {
   if (!notes_.contains(text)) {
     journal.define(format::Definition::Note, 0, *notes_.emplace(text).first);
+  }
+}
+
+void Recording::endStepOf(const PyObject* optimizer) {
+  if (!explicitSteps_ && optimizer == countedOptimizer_) {
+    endStep();
+    justCounted_ = true;
   }
 }
 

@@ -56,6 +56,7 @@ class Recording {
   std::atomic<int64_t> replayedCollectives{0}, replayedRedistributions{0};
 
  private:
+  void endStepOf(const PyObject* optimizer);
   void endStep();
 
   uint32_t step_ = 0;
@@ -64,6 +65,9 @@ class Recording {
   bool explicitSteps_ = false;
   bool justCounted_ = false;
   PyObject* countedOptimizer_ = nullptr;
+  PyObject* lastStarted_ = nullptr;          // held, so that its next step has the same reference
+  const PyObject* lastOptimizer_ = nullptr;  // only compared
+  bool countedStepsAlone_ = false;           // no other optimizer came between its last two steps
   std::set<std::string, std::less<>> notes_;
 };
 

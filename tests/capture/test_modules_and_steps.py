@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
@@ -245,6 +246,49 @@ def test_a_new_optimizer_counts_once_the_first_is_gone():
             make_optimizer().step()
             gc.collect()
     assert rows(tracer, "step") == [(0,), (1,), (2,)]
+
+
+@pytest.mark.parametrize(
+    ("turns", "steps"),
+    [
+        ("abbb abbb abbb", [0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3]),
+        ("aaab aaab", [0, 1, 2, 3, 3, 4, 5, 6]),
+        ("aa bbbb aaa", [0, 1, 2, 2, 3, 4, 5, 5, 6]),
+    ],
+)
+def test_an_optimizer_takes_over_in_a_new_stage_but_not_by_taking_turns(turns, steps):
+    optimizers = {"a": make_optimizer(), "b": make_optimizer()}
+    with commtrace.trace() as tracer:
+        for name in turns.replace(" ", ""):
+            optimizers[name].step()
+    assert [step for (step,) in rows(tracer, "step")] == steps
+
+
+def test_a_step_that_the_scaler_skips_still_counts():
+    parameters = [nn.Parameter(torch.ones(1)) for _ in range(2)]
+    optimizers = [torch.optim.SGD([parameter], lr=1) for parameter in parameters]
+    scaler = torch.amp.GradScaler("cpu")
+    with commtrace.trace() as tracer:
+        for factor in (torch.inf, torch.inf, 1, torch.inf, 1):
+            dist.barrier()
+            scaler.scale(factor * sum(parameters)).backward()
+            for optimizer in optimizers:
+                scaler.step(optimizer=optimizer)
+                optimizer.zero_grad()
+            scaler.update()
+    assert rows(tracer, "step") == [(step,) for step in range(5)]
+    assert [parameter.item() for parameter in parameters] == [-1, -1]
+
+
+def test_creating_the_optimizers_state_for_a_checkpoint_is_no_step():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    with commtrace.trace() as tracer:
+        assert get_state_dict(model, optimizer)[1]["state"]
+        for _ in range(2):
+            dist.barrier()
+            optimizer.step()
+    assert rows(tracer, "step") == [(0,), (1,)]
 
 
 def test_one_call_of_step_overrides_the_optimizer_from_the_start():

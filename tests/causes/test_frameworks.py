@@ -118,6 +118,26 @@ def test_accelerate_and_torchmetrics():
     }
 
 
+def trains_in_bfloat16_without_zero():
+    import deepspeed
+
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    model, config = nn.Linear(4, 4), {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
+    with commtrace.trace() as tracer:
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        for _ in range(3):
+            engine.backward(engine(torch.ones(1, 4, dtype=torch.bfloat16)).sum())
+            engine.step()
+    return len(tracer.run.steps)
+
+
+@needs("deepspeed")
+def test_the_step_that_creates_the_state_of_deepspeeds_optimizer_does_not_count():
+    assert list(alone(trains_in_bfloat16_without_zero, 2)) == [3, 3]
+
+
 def routes_to_deepspeed_experts():
     import deepspeed
     from deepspeed.moe.sharded_moe import _AllToAll

@@ -45,6 +45,16 @@ class Steps(Feature):
     is_wrapped = Field(_OPTIMIZER, "hooked")
 
 
+class SkippedSteps(Feature):
+    loss = "A step that GradScaler skips is merged with the next"
+    step = Attribute("torch.amp.grad_scaler", "GradScaler.step")
+
+
+class PrimingSteps(Feature):
+    loss = "Taking or loading a new optimizer's state counts as a step"
+    prime = Attribute("torch.distributed.checkpoint.state_dict", "_init_optim_state")
+
+
 class Recomputation(Feature):
     loss = "Some recomputed calls count as backward"
     _CHECKPOINT = "torch.utils.checkpoint"
@@ -383,6 +393,7 @@ class DeepSpeed(Feature):
     plumbing = ("deepspeed",)
     _ENGINE, _ZERO = "deepspeed.runtime.engine", "deepspeed.runtime.zero"
     step = Attribute(_ENGINE, "DeepSpeedEngine._take_model_step")
+    priming = Attribute(_ENGINE, "DeepSpeedEngine._configure_optimizer")
     initialize = Code("deepspeed", "initialize")
     partition = Code(_ZERO + ".partition_parameters", "_zero_init_param")
     save = Code(_ENGINE, "save_checkpoint")

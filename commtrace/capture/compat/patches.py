@@ -52,6 +52,11 @@ class Patches:
     def hook(self, piece: Attribute, kind: "extension.Hook") -> None:
         self.when_found(piece, lambda function: self.hook_function(function, kind))
 
+    def hook_plain_calls(self, piece: Attribute, kind: "extension.Hook") -> None:
+        """For a function that is not called with a star, so that the interpreter would pass its hook by."""
+        self.hook(piece, kind)
+        self.wrap(piece, _calling_with_star)
+
     def hook_function(self, function: Any, kind: "extension.Hook") -> None:
         if not _hooks_fire():
             self._failed(f"Python {sys.version.split()[0]} calls a function past its hook")
@@ -92,6 +97,10 @@ class Patches:
 def describe_error(error: Exception) -> str:
     text = str(error) if isinstance(error, CommtraceError) else f"{type(error).__name__}: {error}"
     return text.partition("\n")[0]
+
+
+def _calling_with_star(function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(function)(lambda *arguments, **keywords: function(*arguments, **keywords))
 
 
 @functools.cache

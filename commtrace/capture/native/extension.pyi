@@ -97,6 +97,7 @@ class CodeOwner:
 class Hook:
     MODULE_CALL: ClassVar[Hook]
     OPTIMIZER_STEP: ClassVar[Hook]
+    PRIMING: ClassVar[Hook]
     RECOMPUTE: ClassVar[Hook]
     NODE_FORWARD: ClassVar[Hook]
     MESH_INIT: ClassVar[Hook]

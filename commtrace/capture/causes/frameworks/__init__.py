@@ -1,9 +1,5 @@
 """The calls that training frameworks make. Each framework has a module here, and an entry in the manifest."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 from commtrace.capture.causes.frameworks import (
     accelerate,
     deepspeed,
@@ -34,13 +30,9 @@ def follow_frameworks(features: Features) -> None:
     for known in _FRAMEWORKS:
         patches = features.patches(known.feature)
         for step in known.steps:
-            patches.hook(step, extension.Hook.OPTIMIZER_STEP)
-            patches.wrap(step, _calling_with_star)
-
-
-def _calling_with_star(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The interpreter makes any other call of a Python function past its hook."""
-    return functools.wraps(function)(lambda *arguments, **keywords: function(*arguments, **keywords))
+            patches.hook_plain_calls(step, extension.Hook.OPTIMIZER_STEP)
+        for priming in known.primings:
+            patches.hook_plain_calls(priming, extension.Hook.PRIMING)
 
 
 def framework_of(frame: Frame) -> Framework | None:

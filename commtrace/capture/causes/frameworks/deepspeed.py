@@ -30,5 +30,6 @@ FRAMEWORK = Framework(
         DeepSpeed.gather_3: "parameter gather",
     },
     steps=(DeepSpeed.step,),
+    primings=(DeepSpeed.priming,),
     dimensions_by_caller={DeepSpeed.experts: "ep", DeepSpeed.sequence: "sp"},
 )

@@ -14,6 +14,8 @@ class Framework:
     details: Mapping[Code, str]
     # Methods that take a whole step of the optimizer, with the communication around it.
     steps: tuple[Attribute, ...] = ()
+    # Methods that step the optimizer only to create its state.
+    primings: tuple[Attribute, ...] = ()
     # Where it has no DeviceMesh, `mesh_dim` comes from a group's description, or from the code that calls.
     dimensions_by_description: Mapping[str, str] = field(default_factory=dict)
     dimensions_by_caller: Mapping[Code, str] = field(default_factory=dict)
