@@ -117,10 +117,7 @@ def with_fsdp1():
 def test_fsdp1_says_why_and_for_which_module(two_ranks):
     rows = two_ranks.run(with_fsdp1)[0]
     assert set(tally(rows, "cause")) == {"fsdp"}
-    root, first, second = (
-        f"{prefix}_fsdp_wrapped_module"
-        for prefix in ("", "_fsdp_wrapped_module.layers.0.", "_fsdp_wrapped_module.layers.1.")
-    )
+    root, first, second = "", "layers.0", "layers.1"
     for detail in ("unshard", "gradient reduction", "summon full parameters"):
         assert tally(rows, "module", cause_detail=detail) == {root: 1, first: 1, second: 1}
     assert tally(rows, "module", cause_detail="prefetch") == {first: 1, second: 1}

@@ -78,8 +78,15 @@ def trace_transition(name, options):
     )
 
 
+def needs_all_to_all_of_lists():
+    if torch.__version__ < "2.12":
+        pytest.skip("Gloo has no all_to_all of lists")
+
+
 @pytest.mark.parametrize(("name", "options", "forward", "backward"), TRANSITIONS, ids=str)
 def test_a_transition_has_one_row_forward_and_one_backward(two_ranks, name, options, forward, backward):
+    if "all_to_all" in (forward or ""):
+        needs_all_to_all_of_lists()
     expected = [(text, phase) for text, phase in ((forward, "other"), (backward, "backward")) if text]
     for moves, calls, operators, spans in two_ranks.run(trace_transition, name, options):
         assert [(text, row["phase"]) for text, row in moves] == expected
@@ -102,6 +109,7 @@ def odd_sizes_and_dtypes():
 
 
 def test_the_shape_is_the_whole_tensors_and_the_dtype_the_one_that_moves(two_ranks):
+    needs_all_to_all_of_lists()
     expected = [
         ("P S(0) 4x3 reduce_scatter", "float64"),
         ("S(0) S(0) ? all_to_all", "float32"),
