@@ -102,7 +102,9 @@ def report(name: str, figures: dict[str, float]) -> None:
 
 def in_fresh_process(part: str, rounds: int, **environment: str) -> subprocess.Popen[str]:
     command = [sys.executable, __file__, part, f"--rounds={rounds}"]
-    return subprocess.Popen(command, env={**os.environ, **environment}, stdout=subprocess.PIPE, text=True)
+    # Kineto would print two lines for each round of the profiler.
+    environment = {**os.environ, "KINETO_LOG_LEVEL": "6", **environment}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
 
 def across_processes(part: str, rounds: int, environments: Sequence[Mapping[str, str]] = ({},)) -> None:
