@@ -1,5 +1,6 @@
 """The manual's commands and examples run, its links lead somewhere, and its reference is complete."""
 
+import importlib.util
 import os
 import re
 import shlex
@@ -71,6 +72,8 @@ def test_a_pages_commands_run(page, first_run, tmp_path, monkeypatch):
     shutil.copytree(first_run, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     for line in commands_of(page)[page == "README" :]:
+        if "hugging_face.py" in line and importlib.util.find_spec("transformers") is None:
+            pytest.skip("needs transformers")
         settings, words = on_this_host(line)
         own = words[words.index("commtrace") + 1 :] if "commtrace" in words else ["run"]
         if own[0] in ("bench", "view"):

@@ -37,6 +37,15 @@ class Preempted(Exception):
 KINDS = [KeyboardInterrupt, TimeoutError, AttributeError]
 
 
+@pytest.fixture(autouse=True)
+def no_gc_callbacks():
+    """Hypothesis leaves one behind, and Python ignores whatever is raised in it."""
+    callbacks = gc.callbacks.copy()
+    gc.callbacks.clear()
+    yield
+    gc.callbacks[:] = callbacks
+
+
 @contextlib.contextmanager
 def handler_raising(kind):
     def handler(*arguments):
