@@ -145,7 +145,7 @@ struct OptimizerStep : ScopeHolder {
     if (!weak) {
       return;
     }
-    const bool continues = session_.part<CauseTables>().optimizerParts.continuesStep(stepping);
+    const bool continues = session_.part<CauseTables>().optimizerParts.continuesStep(stepping, weak.ptr());
     const Lock lock;
     if (continues) {
       return extendStep(lock, session_, weak.ptr());

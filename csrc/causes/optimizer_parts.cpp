@@ -31,16 +31,16 @@ std::vector<const void*> firstParameters(PyObject* optimizer) {
 
 }  // namespace
 
-bool OptimizerParts::continuesStep(PyObject* optimizer) {
+bool OptimizerParts::continuesStep(PyObject* optimizer, const PyObject* weak) {
   const std::vector<const void*> groups = firstParameters(optimizer);
   const auto wasStepped = [&](const void* group) { return groupsStepped_.contains(group); };
-  const bool continues = optimizer == optimizer_ && nextNode_ == at::sequence_number::peek() &&
-                         !groups.empty() && std::ranges::none_of(groups, wasStepped);
+  const bool continues = weak == optimizer_ && nextNode_ == at::sequence_number::peek() && !groups.empty() &&
+                         std::ranges::none_of(groups, wasStepped);
   if (!continues) {
     groupsStepped_.clear();
   }
   groupsStepped_.insert(groups.begin(), groups.end());
-  optimizer_ = optimizer;
+  optimizer_ = weak;
   nextNode_ = at::sequence_number::peek();
   return continues;
 }

@@ -12,7 +12,8 @@ class OptimizerParts {
  public:
   // To be told of each step() that has returned. It continues the one before if it is the same optimizer's,
   // has other parameters, and no autograd node was made since. Needs the GIL, and runs no Python.
-  bool continuesStep(PyObject* optimizer);
+  // `weak` is its weak reference, which the traces hold. A new optimizer may get a dead one's address.
+  bool continuesStep(PyObject* optimizer, const PyObject* weak);
 
  private:
   // Addresses are only compared. A parameter group is known by its first parameter.
