@@ -92,7 +92,7 @@ def test_a_warm_cache_gives_the_lines_and_modules_of_the_code_that_is_running(
     (cold, no_hits, _), (warm, hits, _), (_, untraced_hits, _) = compile_in_turn(cache_tag, aot_cache, turns)
     assert no_hits == (0, 0)
     # Earlier releases keep redistributions out of AOTAutograd's cache.
-    assert hits == untraced_hits == (int(aot_cache and torch.__version__ >= "2.13"), 2)
+    assert hits == untraced_hits == (int(aot_cache and torch.__version__ >= "2.12"), 2)
     both, one, other = line(First, "both"), line(Second, "one"), line(Second, "other")
     gathers = line(gather, "gathers")
     for rows, module, lines in ((cold, "first", (both, both)), (warm, "second", (one, other))):

@@ -164,8 +164,8 @@ def test_an_all_to_all_on_a_group_that_two_meshes_share_is_the_experts(fake_worl
         dist.all_to_all_single(torch.empty(8), torch.ones(8), group=group)
         all_to_all_single_autograd(tokens, None, None, group).sum().backward()
         dist.all_reduce(torch.ones(1), group=group)
-    # torch 2.11 runs that backward in C++, with no frame to judge.
-    in_backward = "ep" if torch.__version__ >= "2.12" else None
+    # Before 2.13, torch runs that backward in C++, with no frame to judge.
+    in_backward = "ep" if torch.__version__ >= "2.13" else None
     assert [row["mesh_dim"] for row in rows_of(tracer.run)] == ["ep", "ep", in_backward, None]
 
 
