@@ -117,6 +117,7 @@ def _during(tables: Tables, period: Period) -> Tables:
         tables,
         collectives=calls,
         redistributions=tables.redistributions.filter(period.holds(start)),
+        spans=tables.spans.filter(period.holds(start)),
         replays=tables.replays.filter(period.holds(CALL_START)),
         stream_waits=tables.stream_waits.join(kept, on=kept.columns, how="semi", maintain_order="left"),
         steps=steps,
@@ -140,7 +141,7 @@ def _keep(tables: Tables, column: str, wanted: Numbers) -> Tables:
         if isinstance(frame, pl.DataFrame) and column in frame.columns
     }
     # The stretch after a job's last step is a step only if something happened in it.
-    evidence = {**frames, "steps": tables.steps.filter("complete")}
+    evidence = {**frames, "steps": tables.steps.filter("complete"), "spans": tables.spans.clear()}
     present = pl.concat(frame.select(pl.col(column).unique()) for frame in evidence.values())
     kept = present.filter(wanted.holds(column))
     if kept.is_empty():

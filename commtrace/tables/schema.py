@@ -188,6 +188,61 @@ STALL_FRAMES = pl.Schema(
     }
 )
 
+# What a rank that made no progress had used so far, read again and again until it went on.
+# Ordered by rank, then time.
+STALL_SAMPLES = pl.Schema(
+    {
+        "rank": pl.Int32(),
+        "time_ns": pl.Int64(),
+        "thread": pl.UInt32(),  # a Python thread, or null for the whole process
+        "cpu_ns": pl.Int64(),
+        "read_bytes": pl.Int64(),  # through read() and its kin, which leaves out recv() and mapped files
+        "written_bytes": pl.Int64(),
+    }
+)
+
+# What the host was doing, whether or not it communicated. Ordered by rank, then start.
+SPANS = pl.Schema(
+    {
+        "rank": pl.Int32,
+        "kind": _TEXT,  # forward, backward, optimizer, gc or data
+        "start_ns": pl.Int64,
+        "end_ns": pl.Int64,
+        **{name: _CAUSE[name] for name in ("step", "thread", "source", "module")},
+        "stage": pl.Int32,
+        "microbatch": pl.Int32,
+    }
+)
+
+# Calls that make a process group, by members and by others. Ordered by rank, then start.
+GROUP_CREATIONS = pl.Schema(
+    {
+        "rank": pl.Int32,
+        "function": _TEXT,  # init_process_group, new_group or split_group
+        "start_ns": pl.Int64,
+        "end_ns": pl.Int64,
+        "status": _TEXT,
+        "error": _TEXT,
+        "world_size": pl.Int32,  # that init_process_group was told of
+        "ranks": pl.List(pl.Int32),  # the global ranks asked for, in order; null for the whole world
+        "members_only": pl.Boolean,  # use_local_synchronization: other ranks need not make the call
+        "name": _TEXT,  # of the group that it returned, as in `groups`; null for a rank that is no member
+        **{name: _CAUSE[name] for name in ("step", "thread", "source", "stack")},
+    }
+)
+
+# The parameters that had no gradient when a module's gradients were reduced. There is a row only when the
+# set changes, and it holds until that module's next. Ordered by rank, then time.
+MISSING_GRADIENTS = pl.Schema(
+    {
+        "rank": pl.Int32,
+        "time_ns": pl.Int64,  # just before the reduction's issue
+        "step": pl.Int32,
+        "module": _TEXT,  # as in the reduction's own row
+        "parameters": pl.List(pl.String),  # empty once all have one again
+    }
+)
+
 # The device's communication and computation kernels. Only a profiler's trace has them. They are
 # compared only within a rank, so they stay on its own clock.
 KERNELS = pl.Schema(
@@ -217,6 +272,10 @@ class Tables:
     kernels: pl.DataFrame = field(default_factory=KERNELS.to_frame)
     replays: pl.DataFrame = field(default_factory=REPLAYS.to_frame)
     stream_waits: pl.DataFrame = field(default_factory=STREAM_WAITS.to_frame)
+    spans: pl.DataFrame = field(default_factory=SPANS.to_frame)
+    stall_samples: pl.DataFrame = field(default_factory=STALL_SAMPLES.to_frame)
+    group_creations: pl.DataFrame = field(default_factory=GROUP_CREATIONS.to_frame)
+    missing_gradients: pl.DataFrame = field(default_factory=MISSING_GRADIENTS.to_frame)
     notes: tuple[str, ...] = ()  # what is missing or was left out, a sentence each; every report shows them
     skipped_journals: int = 0  # files that could not be read; the notes name them
 

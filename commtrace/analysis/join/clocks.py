@@ -29,6 +29,10 @@ _TIMES = {
     "steps": ("start_ns", "end_ns"),
     "ranks": ("start_ns", "end_ns"),
     "stall_frames": ("time_ns",),
+    "stall_samples": ("time_ns",),
+    "spans": ("start_ns", "end_ns"),
+    "group_creations": ("start_ns", "end_ns"),
+    "missing_gradients": ("time_ns",),
 }
 _COLUMNS = {"clock_offset_ns": pl.Int64, "clock_drift_ppm": pl.Float64, "clock_uncertainty_ns": pl.Int64}
 _NO_OFFSET = Offset(np.zeros(1), np.zeros(1), 0.0, 0.0)
