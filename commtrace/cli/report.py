@@ -5,13 +5,16 @@ import json
 
 from commtrace.cli import _runs
 from commtrace.report import terminal
-from commtrace.report.document import render, summarise
+from commtrace.report.document import SCREEN_LINES, render, render_screen, summarise
 from commtrace.report.sections import Report
+
+_MOST_COMMAND_LINES = 10
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     _runs.add_run_options(parser)
     _runs.add_selection_options(parser)
+    parser.add_argument("--all", action="store_true", help="print every section, and not just one screen")
     parser.add_argument("--json", action="store_true", help="print the same numbers, and every row, as JSON")
     parser.add_argument("--html", metavar="FILE", help="also write one offline page, with charts")
 
@@ -31,14 +34,23 @@ def execute(arguments: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
         return 0
     console = terminal.console()
-    render(report, console)
     purpose, words = _next_command(report, arguments)
-    console.print(terminal.heading(purpose))
-    console.print(terminal.command_line(words), soft_wrap=True)
+    command = terminal.command_line(words, console.width)
+    if arguments.all:
+        render(report, console)
+    else:
+        if len(command.splitlines()) > _MOST_COMMAND_LINES:
+            command = terminal.command_line([*words[:2], "DIR"])
+        # A heading takes two lines.
+        render_screen(report, console, SCREEN_LINES - 2 - len(command.splitlines()))
+    console.print(terminal.heading(purpose, "" if arguments.all else "(--all prints the whole report)"))
+    console.print(command, soft_wrap=True)
     return 0
 
 
 def _next_command(report: Report, arguments: argparse.Namespace) -> tuple[str, list[str]]:
+    if report.get("problems"):
+        return "Next, see the problems in full:", _runs.same_run("diagnose", arguments, ["run"])
     if report["all_ranks"]["pending"] or report["all_ranks"]["failed"]:
         return "Next, find out why calls did not finish:", _runs.same_run("diagnose", arguments, ["run"])
     return "Next, see the timeline in Perfetto:", _runs.same_run(

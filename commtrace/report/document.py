@@ -1,42 +1,30 @@
 """The report: a list of sections.
 
-A section is a module with two functions. `summarise(reported)` returns its keys of the JSON report.
-`render(report)` yields what the terminal shows, from those keys alone, so the two cannot disagree.
+A section is a module. `summarise(reported)` returns its keys of the JSON report. `render(report)` yields
+what `--all` shows, from those keys alone, so the two cannot disagree. A section of the first screen also
+has `brief(report)`, which yields what matters most first, since the screen may cut it short.
 """
 
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 from rich.console import Console
 
-from commtrace.report.sections import (
-    Report,
-    ReportedRun,
-    call_sites,
-    clocks,
-    exposure,
-    findings,
-    overlap,
-    overview,
-    redistributions,
-    stragglers,
-    totals,
-    traffic,
-)
+from commtrace.report.screen import print_within
+from commtrace.report.sections import Report, ReportedRun
+
+SCREEN_LINES = 45
 
 # From the top down.
-_SECTIONS: tuple[ModuleType, ...] = (
-    overview,
-    findings,
-    stragglers,
-    totals,
-    redistributions,
-    call_sites,
-    exposure,
-    overlap,
-    traffic,
-    clocks,
+_NAMES = (
+    *("overview", "notes", "step_time", "problems", "slowdowns", "findings", "critical_path", "stragglers"),
+    *("totals", "redistributions", "call_sites", "exposure", "overlap", "traffic", "clocks"),
+)
+_SECTIONS: tuple[ModuleType, ...] = tuple(
+    import_module(name) for name in map("commtrace.report.sections.{}".format, _NAMES) if find_spec(name)
 )
 
 
@@ -53,6 +41,11 @@ def render(report: Report, console: Console) -> None:
     for section in _SECTIONS:
         for piece in section.render(report):
             console.print(piece)
+
+
+def render_screen(report: Report, console: Console, lines: int = SCREEN_LINES) -> None:
+    briefs = [section.brief(report) for section in _SECTIONS if hasattr(section, "brief")]
+    print_within(console, briefs, lines)
 
 
 def _without_times(value: Any) -> Any:

@@ -11,7 +11,7 @@ from commtrace.analysis.graph.exposure import TIMES, exposure_by_step
 from commtrace.analysis.join.outside_steps import set_apart
 from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.report import terminal
-from commtrace.report.document import render
+from commtrace.report.document import render_screen
 from commtrace.report.sections import Report
 from commtrace.tables import schema
 
@@ -32,7 +32,7 @@ class ReadableReport(dict[str, Any]):
     def __init__(self, report: Report) -> None:
         super().__init__(deepcopy(report))
         text = io.StringIO()
-        render(report, terminal.console(text))
+        render_screen(report, terminal.console(text))
         self._text = text.getvalue().rstrip()
 
     def __repr__(self) -> str:

@@ -89,6 +89,10 @@ def count(number: float | None) -> str:
     return "-" if number is None else f"{number:,.2f}".rstrip("0").rstrip(".")
 
 
+def percent(share: float) -> str:
+    return f"{share:.1%}" if 0 < abs(share) < 0.0995 else f"{share:.0%}"
+
+
 def size(number_of_bytes: float | None) -> str:
     return _scaled(number_of_bytes, ("B", "kB", "MB", "GB", "TB", "PB"))
 
@@ -131,16 +135,16 @@ def natural_order(text: str) -> list[str | int]:
     return [int(part) if position % 2 else part for position, part in enumerate(parts)]
 
 
-def command_line(words: Sequence[str]) -> str:
-    """A command to paste into a shell. Backslashes carry it on where it would pass `WIDTH` columns."""
+def command_line(words: Sequence[str], width: int = WIDTH) -> str:
+    """A command to paste into a shell. Backslashes carry it on where it would pass `width` columns."""
     lines = [" "]
     for word in words:
         pieces = [word]
-        if cell_len(_quoted(word)) > WIDTH - 4:
+        if cell_len(_quoted(word)) > width - 4:
             # An escape can be many times as long as its character.
-            pieces = chop_cells(word, max(1, (WIDTH - 8) * cell_len(word) // cell_len(_quoted(word)) - 8))
+            pieces = chop_cells(word, max(1, (width - 8) * cell_len(word) // cell_len(_quoted(word)) - 8))
         first, *rest = map(_quoted, pieces)
-        if cell_len(lines[-1]) + cell_len(first) > WIDTH - 3:
+        if cell_len(lines[-1]) + cell_len(first) > width - 3:
             lines[-1:] = [lines[-1] + " ", " "]
         lines[-1] += " " + first
         lines += rest

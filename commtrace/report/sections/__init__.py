@@ -19,6 +19,7 @@ Report = dict[str, Any]
 Row = dict[str, Any]
 
 SHOWN_ROWS = 10
+BRIEF_ROWS = 4
 
 _HEADINGS = {
     "ranks": "ranks",
@@ -97,6 +98,7 @@ def listed(*parts: str | None) -> str:
     return ", ".join(filter(None, parts))
 
 
-def rest_of(rows: Sequence[Row]) -> Iterator[Text]:
-    if len(rows) > SHOWN_ROWS:
-        yield terminal.plain(f"... and {len(rows) - SHOWN_ROWS:,} more, in --json", "dim")
+def rest_of(rows: Sequence[Row], shown: int = SHOWN_ROWS) -> Iterator[Text]:
+    if len(rows) > shown:
+        where = "--all" if shown < SHOWN_ROWS else "--json"
+        yield terminal.plain(f"... and {len(rows) - shown:,} more, in {where}", "dim")

@@ -8,6 +8,7 @@ from rich.text import Text
 from commtrace.analysis.totals.sums import call_sites
 from commtrace.report import terminal
 from commtrace.report.sections import (
+    BRIEF_ROWS,
     SHOWN_ROWS,
     Report,
     ReportedRun,
@@ -25,12 +26,22 @@ def summarise(reported: ReportedRun) -> Report:
 
 
 def render(report: Report) -> Iterator[RenderableType]:
+    return _costliest(report, SHOWN_ROWS)
+
+
+def brief(report: Report) -> Iterator[RenderableType]:
+    """Stands in for the critical path where a run has none."""
+    if not (report.get("critical_path") or {}).get("call_sites"):
+        yield from _costliest(report, BRIEF_ROWS)
+
+
+def _costliest(report: Report, shown: int) -> Iterator[RenderableType]:
     rows = report["call_sites"]
     if not any(row["source"] or row["modules"] for row in rows):
         return
     yield terminal.heading("Costliest call sites", "for one rank")
-    yield cost_table(report, "operation, cause and line", [(_label(row), row) for row in rows[:SHOWN_ROWS]])
-    yield from rest_of(rows)
+    yield cost_table(report, "operation, cause and line", [(_label(row), row) for row in rows[:shown]])
+    yield from rest_of(rows, shown)
 
 
 def _label(row: Row) -> Text:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from commtrace.analysis.findings import find_findings
 from commtrace.report import terminal
-from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, listed, rest_of
+from commtrace.report.sections import BRIEF_ROWS, SHOWN_ROWS, Report, ReportedRun, Row, listed, rest_of
 from commtrace.tables.text import counted
 
 
@@ -17,31 +17,45 @@ def summarise(reported: ReportedRun) -> Report:
 
 
 def render(report: Report) -> Iterator[RenderableType]:
+    return _findings(report, SHOWN_ROWS, SHOWN_ROWS)
+
+
+def brief(report: Report) -> Iterator[RenderableType]:
+    # A screen holds two with their fixes, or else one and the gist of a few more.
+    return _findings(report, BRIEF_ROWS, 2 if len(report["findings"]) <= 2 else 1)
+
+
+def _findings(report: Report, shown: int, in_full: int) -> Iterator[RenderableType]:
     rows = report["findings"]
     if not rows:
         if report["all_ranks"]["calls"]:
             yield terminal.heading("Findings", "none")
         return
     yield terminal.heading("Findings", "what to change; figures are for one rank over the whole run")
-    for number, row in enumerate(rows[:SHOWN_ROWS], 1):
-        where = [row["source"] and terminal.short_source(row["source"]), row["code"] and f"`{row['code']}`"]
-        lines = [
-            terminal.plain("  ".join(filter(None, where)), "dim"),
-            terminal.plain(_figures(row)),
-            terminal.plain(f"Fix: {row['fix']}"),
-        ]
+    for number, row in enumerate(rows[:shown], 1):
+        source = row["source"] and terminal.short_source(row["source"])
+        if number <= in_full:
+            lines = [
+                terminal.plain("  ".join(filter(None, [source, row["code"] and f"`{row['code']}`"])), "dim"),
+                terminal.plain(savings(row)),
+                terminal.plain(f"Fix: {row['fix']}"),
+            ]
+        else:
+            lines = [terminal.plain("  ".join(filter(None, [source, savings(row)])), "dim")]
         yield _Numbered(number, [terminal.plain(row["message"], "bold"), *filter(None, lines)])
-    yield from rest_of(rows)
+    yield from rest_of(rows, shown)
 
 
-def _figures(row: Row) -> str:
+def savings(row: Row) -> str:
     calls = counted(row["calls"], "call") + (f" on rank {row['rank']}" if row["rank"] else "")
-    savings = listed(
+    saved = listed(
         row["calls_saved"] and counted(row["calls_saved"], "call"),
         row["bytes_saved"] and terminal.size(row["bytes_saved"]),
         row.get("time_saved_ns") and f"about {terminal.duration(row['time_saved_ns'])}",
     )
-    return f"{calls}; the fix could save {savings}." if savings else f"{calls}."
+    share = row.get("step_share")
+    gain = "" if share is None else f" ({terminal.percent(share)} of a step)"
+    return f"{calls}; the fix could save {saved}{gain}." if saved else f"{calls}{gain}."
 
 
 @dataclass(frozen=True)

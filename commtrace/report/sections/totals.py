@@ -8,6 +8,7 @@ from rich.text import Text
 from commtrace.analysis.totals.sums import group_totals, totals_by
 from commtrace.report import terminal
 from commtrace.report.sections import (
+    BRIEF_ROWS,
     SHOWN_ROWS,
     Report,
     ReportedRun,
@@ -46,6 +47,15 @@ def render(report: Report) -> Iterator[RenderableType]:
     if legend := _legend(report["by_op"]):
         yield ""
         yield terminal.plain(legend, "dim")
+
+
+def brief(report: Report) -> Iterator[RenderableType]:
+    """Stands in for the step's time where a run has none."""
+    if report["by_group"] and not report.get("step_time"):
+        rows = [(f"{row['op'] or 'unknown'} on {group_label(row)}", row) for row in report["by_group"]]
+        yield terminal.heading("Totals", "for one rank: the mean over the ranks that made such calls")
+        yield cost_table(report, "operation and group", rows[:BRIEF_ROWS])
+        yield from rest_of(report["by_group"], BRIEF_ROWS)
 
 
 def _operations(report: Report) -> Iterator[tuple[str | Text, Row | None]]:

@@ -1,0 +1,34 @@
+"""What is missing from the run, or was left out."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+
+from commtrace.analysis.calls import IS_BOUNDED
+from commtrace.report import terminal
+from commtrace.report.sections import Report, ReportedRun
+from commtrace.tables.text import counted, name_ranks
+
+
+def summarise(reported: ReportedRun) -> Report:
+    tables = reported.tables
+    notes = list(tables.notes)
+    for (message,), raised in tables.ranks.filter(state="raised").group_by("message", maintain_order=True):
+        if not any(message in note for note in notes if message):
+            notes.append(f"The job raised on {name_ranks(raised['rank'])}: {message}")
+    if bounded := tables.collectives.select(IS_BOUNDED.sum()).item():
+        notes.append(
+            f"For {counted(bounded, 'replayed call')}, only the span of the CUDA graph's replay is known. "
+            "Each total counts such a span once, as a bound, and waits for peers in it are unknown."
+        )
+    if not reported.timed:
+        notes.append("Times are left out, because the fake backend moves no data.")
+    return {"notes": notes}
+
+
+def render(report: Report) -> Iterator[RenderableType]:
+    for note in report["notes"]:
+        yield terminal.plain(f"Note: {note}", "yellow")
+
+
+brief = render

@@ -1,0 +1,75 @@
+"""The report in one sentence."""
+
+from collections.abc import Sequence
+
+from commtrace.report import terminal
+from commtrace.report.sections import Report, Row
+from commtrace.tables.text import counted, name_ranks
+
+# Less of a step than this is not worth a clause.
+_NOTABLE_SHARE = 0.05
+
+
+def verdict(report: Report) -> str:
+    if report.get("problems"):
+        return _problem(report["problems"])
+    if not report["all_ranks"]["calls"]:
+        return "No collective was recorded."
+    if (report.get("step_time") or {}).get("total_ns"):
+        return _step(report["step_time"], report["steps"]) + _slowdown(report.get("slowdowns", [])) + "."
+    return _volume(report)
+
+
+def _problem(problems: Sequence[Row]) -> str:
+    first = problems[0]
+    how_many = "a problem:" if len(problems) == 1 else f"{len(problems):,} problems, the first being"
+    who = f", with {name_ranks(first['ranks'])} at fault" if first["ranks"] else ""
+    return f"The job has {how_many} {first['kind'].replace('_', ' ')}{who}."
+
+
+def _step(step: Row, finished_steps: int) -> str:
+    total = step["total_ns"]
+    whole = f"the {terminal.duration(total)} {'step' if finished_steps else 'run'}"
+    parts = [
+        (step[key] / total, meaning + _mostly(step["by_mesh_dim"], key, "mesh_dim", "on"))
+        for key, meaning in (
+            ("exposed_transfer_ns", "exposed communication"),
+            ("waiting_ns", "waiting for other ranks"),
+        )
+    ]
+    (share, meaning), (other_share, other) = sorted(parts, key=lambda part: -part[0])
+    sentence = f"{terminal.percent(share)} of {whole} is {meaning}"
+    if other_share >= _NOTABLE_SHARE:
+        sentence += f", and {terminal.percent(other_share)} is {other}"
+    return sentence
+
+
+def _slowdown(slowdowns: Sequence[Row]) -> str:
+    if not slowdowns:
+        return ""
+    worst = slowdowns[0]
+    who = f" ({name_ranks(worst['ranks'])})" if worst["ranks"] else ""
+    return f"; the worst slowdown is {worst['kind'].replace('_', ' ')}{who}"
+
+
+def _volume(report: Report) -> str:
+    total, ranks = report["all_ranks"], max(report["ranks"], 1)
+    calls, size = (
+        counted(max(1, round(total["calls"] / ranks)), "call"),
+        terminal.size(total["bytes"] / ranks),
+    )
+    where = _mostly(_over_all_ranks(report["by_mesh_dim"]), "bytes", "mesh_dim", "on")
+    where = where or _mostly(_over_all_ranks(report["by_op"]), "bytes", "op", "in")
+    return f"A rank makes {calls} and moves {size} in this run{where}."
+
+
+def _over_all_ranks(rows: Sequence[Row]) -> list[Row]:
+    return [row | {"bytes": (row["bytes"] or 0) * row["ranks"]} for row in rows]
+
+
+def _mostly(rows: Sequence[Row], figure: str, key: str, preposition: str) -> str:
+    """Names the row that has more than half of the figure, if one does."""
+    total = sum(row[figure] for row in rows)
+    named = (row for row in rows if row[key] is not None and 2 * row[figure] > total)
+    row = next(named, None)
+    return "" if row is None else f", {'all' if row[figure] == total else 'mostly'} {preposition} {row[key]}"
