@@ -127,7 +127,7 @@ def test_the_terminal_and_json_give_the_same_numbers(cli, job):
     figures = [row[key] for key in ("calls", "bytes", "time_ns", "inside_ns", "outside_ns")]
     assert figures == [3, 12_000, 6_900_000, 6_000_000, 900_000]
 
-    status, text, errors = cli("report", job)
+    status, text, errors = cli("report", job, "--all")
     assert (status, errors) == (0, "")
     assert "All ranks together: 6 calls, 24.0 kB" in text
     assert line_with(text, "->").endswith("[R] on tp, float32[10, 100] 3 12.0 kB 6.90 ms 6.00 ms 900 us")

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.report import terminal
 from commtrace.report.sections import Report, ReportedRun, listed
-from commtrace.report.verdict import verdict
+from commtrace.report.sections.verdict import verdict
 from commtrace.tables.text import counted
 
 
