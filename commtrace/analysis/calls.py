@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
 # Stand for a missing time in an array. A difference of two times never overflows with them.
 NEVER = 2**62 - 1

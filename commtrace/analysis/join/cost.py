@@ -9,6 +9,7 @@ from commtrace.analysis.calls import (
     ALWAYS,
     IS_BOUNDED,
     IS_DONE,
+    IS_POINT_TO_POINT,
     NEVER,
     Ints,
     batches,
@@ -92,15 +93,31 @@ def _split(calls: pl.DataFrame, groups: pl.DataFrame, errors: ClockErrors) -> pl
     # A member that ended before the last one began did not wait for it.
     left_early = (known & (done + pl.col("error") < pl.col("last_ns"))).fill_null(False)
     gate = pl.when(known).then(pl.min_horizontal("last_ns", "done_ns"))
-    return calls.with_columns(gate=gate, left_early=left_early).select(*_cost_columns(), "left_early")
+    calls = calls.with_columns(gate=gate, left_early=left_early, dequeued=_dequeued(calls, groups))
+    return calls.select(*_cost_columns(pl.col("dequeued")), "left_early")
 
 
-def _cost_columns() -> list[pl.Expr]:
-    """From `gate`, the time at which the last peer that a call waited for, `last_rank`, entered it."""
+def _dequeued(calls: pl.DataFrame, groups: pl.DataFrame) -> pl.Expr:
+    """When a worker was free for a call. Gloo has two for each group, and they take the calls in order."""
+    uses_worker = on_backend(groups, "gloo") & ~IS_POINT_TO_POINT
+    if not calls.select((uses_worker & pl.col("is_async")).any()).item():
+        return pl.lit(None, pl.Int64)
+    done = pl.when(uses_worker & pl.col("done_exact")).then("done_ns").fill_null(ALWAYS)
+    second_latest = pl.min_horizontal(done, done.cum_max().shift(fill_value=ALWAYS)).cum_max().shift()
+    return pl.when(uses_worker & (second_latest.over("rank", "group") < pl.col("done_ns"))).then(
+        second_latest.over("rank", "group")
+    )
+
+
+def _cost_columns(*others: pl.Expr) -> list[pl.Expr]:
+    """From `gate`, the time at which the last peer that a call waited for, `last_rank`, entered it.
+
+    The transfer begins then, or at the latest of the `others`.
+    """
     wait = (pl.col("gate") - pl.col("start_ns")).clip(lower_bound=0)
     error = pl.col("error")
     transfer = pl.when(IS_DONE & pl.col("gate").is_not_null()).then(
-        pl.col("done_ns") - pl.col("start_ns") - wait
+        pl.col("done_ns") - pl.max_horizontal("start_ns", "gate", *others)
     )
     measured = pl.col("done_exact") & (transfer > error) & (MESSAGE_BYTES > 0)
     algbw = pl.when(measured).then(MESSAGE_BYTES / transfer)

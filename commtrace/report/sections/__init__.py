@@ -10,6 +10,7 @@ from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.text import Text
 
+from commtrace.analysis.graph.model import Graph, build_graph
 from commtrace.analysis.select import Period
 from commtrace.analysis.totals.sums import subtotals
 from commtrace.report import terminal
@@ -45,6 +46,10 @@ class ReportedRun:
     def timed(self) -> bool:
         """False on the fake backend, whose calls take no time. The report then drops every `_ns` key."""
         return set(self.whole.groups["backend"]) != {"fake"}
+
+    @cached_property
+    def graph(self) -> Graph:
+        return build_graph(self.whole)
 
     @cached_property
     def subtotals(self) -> pl.DataFrame:

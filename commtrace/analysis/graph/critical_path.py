@@ -1,0 +1,85 @@
+"""The chain of work and transfers that sets a run's length: whatever is not on it could take longer."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import polars as pl
+
+from commtrace.analysis.graph.edges import Edges, edges_among
+from commtrace.analysis.graph.model import Graph
+from commtrace.analysis.graph.sample import MOST_POINTS
+
+PATH = pl.Schema(
+    {
+        "rank": pl.Int32(),
+        "step": pl.Int32(),
+        "start_ns": pl.Int64(),
+        "end_ns": pl.Int64(),
+        "call": pl.Int32(),  # its row in `collectives`; null for computation
+    }
+)
+
+
+def critical_path(graph: Graph, steps: Collection[int] | None = None) -> pl.DataFrame:
+    """The path through those steps, by default all, in order of time."""
+    sizes = graph.step_sizes.sort("step")
+    if steps is not None:
+        sizes = sizes.filter(pl.col("step").is_in(list(steps)))
+    parts = [PATH.to_frame()]
+    for batch in sizes.with_columns(batch=pl.col("points").cum_sum() // MOST_POINTS).partition_by("batch"):
+        wanted = batch["step"].to_list()
+        # The path into a step's first call can begin in the step before it, on a rank that lags.
+        rows = graph.points["step"].is_in([*wanted, *(step - 1 for step in wanted)]).arg_true()
+        parts.append(path_through(graph, edges_among(graph, rows.to_numpy().astype(np.int64)), wanted))
+    return pl.concat(parts)
+
+
+def path_through(graph: Graph, edges: Edges, steps: Collection[int]) -> pl.DataFrame:
+    """Walks back from the end of each run of consecutive `steps`, always along the edge that came last."""
+    table = edges.table.with_columns(left=edges.recorded[edges.table["source"].to_numpy()])
+    # Of edges that came together, a rank's own work is the simplest explanation.
+    came = (pl.col("left") + pl.col("work") + pl.col("fixed") + pl.col("moving")).round()
+    binding = table.sort("target", came, pl.col("point") >= 0).unique("target", keep="last")
+    into = np.full(len(edges.recorded), -1)
+    into[binding["target"].to_numpy()] = np.arange(binding.height)
+
+    points = edges.points.with_row_index("node").with_columns(left=edges.recorded[: edges.points.height])
+    last = points.sort("left").unique("step", keep="last").sort("step")
+    finish = {step: (node, time) for step, node, time in last.select("step", "node", "left").iter_rows()}
+    opening = points.unique(["rank", "step"], keep="first")
+    begins = dict(opening.group_by("step").agg((pl.col("at_ns") - pl.col("work_ns")).max()).iter_rows())
+    sources, lefts, into_list = binding["source"].to_list(), binding["left"].to_list(), into.tolist()
+
+    def walk(first: int, final: int) -> Iterator[tuple[int, float, float]]:
+        node, time = finish[final]
+        limit, seen = begins[first] - edges.origin, set()
+        while time > limit and node not in seen and (edge := into_list[node]) >= 0:
+            seen.add(node)
+            start = max(min(lefts[edge], time), limit)
+            yield edge, start, time
+            node, time = sources[edge], start
+
+    wanted = sorted(finish.keys() & set(steps))
+    runs = np.split(np.array(wanted, int), np.flatnonzero(np.diff(wanted) > 1) + 1)
+    walked = [each for run in runs if len(run) for each in walk(int(run[0]), int(run[-1]))]
+    pieces = pl.DataFrame(walked, {"edge": pl.Int64, "start": pl.Float64, "end": pl.Float64}, orient="row")
+    return _stretches(graph, pieces.hstack(binding[pieces["edge"]]), edges.origin)
+
+
+def _stretches(graph: Graph, pieces: pl.DataFrame, origin: int) -> pl.DataFrame:
+    """An edge's work comes first, and then its call's time."""
+    start, end = pl.col("start"), pl.col("end")
+    border = (pl.col("left") + pl.col("work")).clip(start, end)
+    work = pieces.filter(pl.col("point") >= 0).select("point", "start", end=border)
+    calls = pieces.filter(pl.col("call") >= 0).select("call", start=border, end="end")
+    work = work.hstack(graph.points.select("rank", "step")[work["point"]])
+    calls = calls.hstack(graph.tables.collectives.select("rank", "step")[calls["call"]])
+    return (
+        pl.concat([work, calls], how="diagonal")
+        .with_columns(
+            start_ns=start.round().cast(pl.Int64) + origin, end_ns=end.round().cast(pl.Int64) + origin
+        )
+        .filter(pl.col("end_ns") > pl.col("start_ns"))
+        .select(*PATH)
+        .sort("start_ns")
+    )

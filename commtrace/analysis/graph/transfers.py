@@ -1,0 +1,93 @@
+"""When the data of some calls really moved, and how much of that time a faster link would save."""
+
+import numpy as np
+import polars as pl
+
+from commtrace.analysis.calls import IS_POINT_TO_POINT, IS_ROOT, Floats, Ints, dependencies, is_op
+from commtrace.analysis.graph.model import Graph, comparable_match
+
+# A call this small takes only latency. Such calls show how much of a larger one's time is latency too.
+_SMALL_BYTES = 4096
+
+
+def transfers(graph: Graph, rows: Ints, origin: int) -> pl.DataFrame:
+    """A row for each of these calls, with times counted from `origin`.
+
+    - `match` numbers the logical collectives from 0, and `gate` is when the last member had issued it.
+    - `end` is its end, or an estimate where only a bound is known, and `joins` whether that needed the gate.
+    - `service` is the time that it would take with its group's links to itself.
+    - `scalable` is the share of that which is not latency.
+    """
+    tables = graph.tables
+    supplies, depends = dependencies(tables.groups)
+    calls = tables.collectives[rows].select(
+        "rank",
+        "id",
+        "op",
+        "group",
+        "peer",
+        "done_exact",
+        "transfer_ns",
+        match_id=comparable_match(tables),
+        bytes=pl.max_horizontal("in_bytes", "out_bytes"),
+        on_device=pl.col("device_ns").is_not_null(),
+        is_message=IS_POINT_TO_POINT,
+        is_source=is_op("broadcast", "scatter") & IS_ROOT,
+        needs_all=depends & (supplies | IS_POINT_TO_POINT),
+        start=(pl.col("start_ns") - origin).cast(pl.Float64),
+        done=(pl.max_horizontal("start_ns", "done_ns") - origin).cast(pl.Float64),
+    )
+    unmatched = -1 - pl.int_range(pl.len())
+    calls = calls.with_columns(
+        issue=(graph.issued_ns[rows] - origin).astype(float),
+        match=(pl.coalesce("match_id", unmatched).rank("dense") - 1).cast(pl.Int64),
+    )
+    # A queued kernel has entered only when it starts.
+    calls = calls.with_columns(gate=pl.max("issue").over("match"), entered=pl.max("start").over("match"))
+    calls = calls.with_columns(joins=pl.col("needs_all") | (pl.col("done") >= pl.col("entered")))
+    calls = _with_ends(calls)
+    return _with_latency(calls.with_columns(service=_services(calls)))
+
+
+def _with_ends(calls: pl.DataFrame) -> pl.DataFrame:
+    """Where a call's end is only a bound, a peer's exact end stands in, or else the time of like calls."""
+    exact = pl.when("done_exact").then("done")
+    calls = calls.with_columns(known=pl.coalesce(exact, exact.max().over("match")))
+    taken = pl.col("known") - pl.col("entered")
+    like = ("group", "op", "bytes")
+    usual = pl.coalesce(taken.median().over(like), (pl.col("done") - pl.col("entered")).min().over(like))
+    estimate = pl.coalesce("known", pl.col("entered") + usual.clip(lower_bound=0))
+    return calls.with_columns(end=pl.min_horizontal("done", pl.max_horizontal(estimate, "start")))
+
+
+def _services(calls: pl.DataFrame) -> Floats:
+    """Gloo runs several calls of a group at once. Each is charged an equal share of the time in common."""
+    begin = pl.coalesce(pl.col("done") - pl.col("transfer_ns"), "entered")
+    shares_links = ~pl.col("on_device") & ~pl.col("is_message")
+    matches = (
+        calls.group_by("match")
+        .agg(
+            begin=begin.max(),
+            end=pl.col("end").filter("joins").mean(),
+            link=pl.when(shares_links.all()).then(pl.col("group").to_physical().cast(pl.Int64).first()),
+        )
+        .sort("match")
+        .with_columns(
+            pl.max_horizontal("begin", "end").alias("end"), pl.col("link").fill_null(-1 - pl.col("match"))
+        )
+    )
+    count = matches.height
+    times = np.concatenate([matches["begin"].to_numpy(), matches["end"].to_numpy()])
+    order = np.lexsort((times, np.tile(matches["link"].to_numpy(), 2)))
+    running = np.cumsum(np.where(order < count, 1, -1))[:-1]
+    served = np.empty(2 * count)
+    served[order] = np.append(0, np.cumsum(np.diff(times[order]) * (running > 0) / np.maximum(running, 1)))
+    return (served[count:] - served[:count])[calls["match"].to_numpy()]
+
+
+def _with_latency(calls: pl.DataFrame) -> pl.DataFrame:
+    is_small = (pl.col("bytes").max().over("match") < _SMALL_BYTES).fill_null(False)
+    calls = calls.with_columns(small=pl.when(is_small | is_op("barrier")).then("service"))
+    latency = pl.coalesce(pl.median("small").over("group"), pl.median("small"), 0)
+    share = (1 - latency / pl.col("service").clip(lower_bound=1)).clip(0, 1)
+    return calls.with_columns(scalable=pl.when(pl.col("small").is_null()).then(share).otherwise(0.0))
