@@ -2,20 +2,15 @@
 
 import argparse
 import json
-import textwrap
-from dataclasses import asdict
 
-from rich.text import Text
-
-from commtrace.analysis.problems.diagnosis import diagnose
+from commtrace.analysis.problems.diagnosis import Diagnosis
+from commtrace.analysis.problems.liveness import watch
 from commtrace.analysis.problems.problem import Problem
 from commtrace.cli import _runs
-from commtrace.cli._watch import watch
 from commtrace.report import terminal
+from commtrace.report.sections import problems
 from commtrace.tables.schema import Tables
-from commtrace.tables.text import counted, name_ranks
-
-_SHOWN_PROBLEMS = 10
+from commtrace.tables.text import counted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the problems as JSON")
 
 
-def examine(arguments: argparse.Namespace) -> tuple[Tables, set[int], list[Problem]]:
-    """The run, the ranks that are alive, and the problems."""
+def examine(arguments: argparse.Namespace) -> tuple[Tables, Diagnosis, list[Problem]]:
+    """The run, and what is wrong with it."""
     tables = _runs.read_joined(arguments)
     with _runs.progress("Watching the heartbeats"):
         liveness = watch(tables)
@@ -35,47 +30,27 @@ def examine(arguments: argparse.Namespace) -> tuple[Tables, set[int], list[Probl
         tables = _runs.read_joined(arguments)
         running = running | (set(tables.ranks["rank"]) - watched)
     with _runs.progress("Comparing the ranks"):
-        return tables, running, diagnose(tables, running, liveness.frozen)
+        diagnosis = Diagnosis.of(tables, running, liveness.frozen)
+    return tables, diagnosis, diagnosis.problems
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    tables, running, problems = examine(arguments)
+    tables, diagnosis, _ = examine(arguments)
+    found = problems.keys_of(diagnosis)
     if arguments.json:
-        print(json.dumps({"problems": list(map(asdict, problems)), "notes": tables.notes}, indent=2))
-        return int(bool(problems))
+        print(json.dumps({**found, "notes": [*tables.notes, *diagnosis.working]}, indent=2))
+        return int(bool(diagnosis.problems))
     console = terminal.console()
-    is_running = not running.isdisjoint(tables.ranks.filter(state="open")["rank"])
+    is_running = any(status.state == "running" for status in diagnosis.ranks.values())
     size = f"{counted(tables.ranks.height, 'rank')} and {counted(tables.collectives.height, 'call')}"
-    verdict = counted(len(problems), "problem") if problems else "No problems"
-    console.print(terminal.plain(f"{verdict} in {size}." + " The job is still running." * is_running, "bold"))
-    for note in tables.notes:
+    verdict = " and ".join(counted(len(rows), key.removesuffix("s")) for key, rows in found.items() if rows)
+    ending = " The job is still running." * is_running
+    console.print(terminal.plain(f"{verdict or 'No problems'} in {size}.{ending}", "bold"))
+    for note in (*tables.notes, *diagnosis.working):
         console.print(terminal.plain(f"Note: {note}", "yellow"))
-    for problem in problems[:_SHOWN_PROBLEMS]:
-        console.print(
-            terminal.heading(
-                problem.kind.replace("_", " ").capitalize(), f"at fault: {name_ranks(problem.ranks)}"
-            )
-        )
-        console.print(_wrapped(problem), soft_wrap=True)
-    if len(problems) > _SHOWN_PROBLEMS:
-        console.print(terminal.plain(f"\n... and {len(problems) - _SHOWN_PROBLEMS:,} more, in --json", "dim"))
-    if not problems:
+    for piece in problems.render(found):
+        console.print(piece, soft_wrap=True)
+    if not verdict:
         console.print(terminal.heading("Next, see where the time went:"))
         console.print(terminal.command_line(_runs.same_run("report", arguments, ["run"])), soft_wrap=True)
-    return int(bool(problems))
-
-
-def _wrapped(problem: Problem) -> Text:
-    """Lines break between words only, so that a `file:line` stays whole for an editor to open."""
-    lines = []
-    for number, line in enumerate(problem.message.split("\n")):
-        first, rest = ("  - ", "    ") if number else ("  ", "  ")
-        lines += textwrap.wrap(
-            terminal.printable(line),
-            terminal.WIDTH,
-            initial_indent=first,
-            subsequent_indent=rest,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-    return Text("\n".join(lines))
+    return int(bool(diagnosis.problems))

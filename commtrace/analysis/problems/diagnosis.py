@@ -1,13 +1,16 @@
 """Say why a job hung, crashed or went wrong, from its joined tables."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 import polars as pl
 
 from commtrace.analysis.calls import IS_DONE, IS_POINT_TO_POINT, is_op, on_backend
+from commtrace.analysis.problems.handles import never_waited
 from commtrace.analysis.problems.hangs import Hangs
 from commtrace.analysis.problems.mismatches import find_mismatches
 from commtrace.analysis.problems.problem import CallDescriber, Problem
+from commtrace.analysis.problems.stalls import all_stalled, long_computations, still_working
 from commtrace.analysis.problems.waits import RankStatus, rank_statuses
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import counted
@@ -15,16 +18,34 @@ from commtrace.tables.text import counted
 _MOST_CHANNELS = 16
 
 
+@dataclass(frozen=True)
+class Diagnosis:
+    problems: list[Problem]  # causes only
+    suspicions: list[Problem]  # what may be intended
+    working: list[str]  # a sentence for each long silence that is no problem yet
+    ranks: dict[int, RankStatus]  # each one's state, and the call that it waits in
+    awaited: dict[int, list[int]]  # for each rank that has waited too long, those that it waits for
+
+    @classmethod
+    def of(cls, tables: Tables, running: Collection[int] = (), frozen: Collection[int] = ()) -> "Diagnosis":
+        """A rank whose journal is open is dead unless it is `running` or `frozen`."""
+        describer = CallDescriber(tables)
+        problems, disagreeing = find_mismatches(tables, describer)
+        ranks = rank_statuses(tables, describer, running, frozen)
+        hangs = Hangs(ranks, describer, disagreeing)
+        suspicions = list(never_waited(tables, ranks, describer))
+        stall, is_overdue = all_stalled(tables, ranks, describer) or (None, False)
+        problems += [stall] if stall and is_overdue else hangs.problems()
+        blamed = {rank for problem in problems for rank in problem.ranks}
+        problems += [lost for lost in _lost_sends(tables, describer, ranks) if blamed.isdisjoint(lost.ranks)]
+        if not problems:
+            suspicions += [stall] if stall else long_computations(ranks, describer)
+        working = [] if problems or stall else still_working(ranks, describer)
+        return cls(problems, suspicions, working, ranks, hangs.awaited)
+
+
 def diagnose(tables: Tables, running: Collection[int] = (), frozen: Collection[int] = ()) -> list[Problem]:
-    """The problems, causes only. A rank whose journal is open is dead unless it is `running` or `frozen`."""
-    describer = CallDescriber(tables)
-    problems, disagreeing = find_mismatches(tables, describer)
-    ranks = rank_statuses(tables, describer, running, frozen)
-    problems += Hangs(ranks, describer, disagreeing).problems()
-    blamed = {rank for problem in problems for rank in problem.ranks}
-    return problems + [
-        lost for lost in _lost_sends(tables, describer, ranks) if blamed.isdisjoint(lost.ranks)
-    ]
+    return Diagnosis.of(tables, running, frozen).problems
 
 
 def _lost_sends(tables: Tables, describer: CallDescriber, ranks: dict[int, RankStatus]) -> Iterator[Problem]:

@@ -1,9 +1,10 @@
 """Tell of a hang or a death in plain words, with each side's call and where the absent ranks were."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from commtrace.analysis.problems.problem import Call, CallDescriber, Problem, abridged, one_line, seconds
-from commtrace.analysis.problems.waits import RankStatus, Wait
+from commtrace.analysis.problems.waits import RankStatus, Wait, is_refused
 from commtrace.tables.text import name_ranks
 
 _MOST_RANKS_DESCRIBED = 4
@@ -86,6 +87,10 @@ class HangExplainer:
         wait = self._waits[ranks[0]]
         what = f"the {self._describer.action(wait.call)} in {self._describer.group(wait.call)}"
         what += " failed" if wait.failed else " has not ended"
+        if is_refused(wait.call):
+            calls = [self._waits[rank].call for rank in ranks]
+            summary = f"{what} on {name_ranks(ranks)}: {one_line(wait.call['error'])}"
+            return Problem.of("failed", ranks, summary, self._describer.sides(calls, "called"))
         if wait.unseen:
             summary = f"{what}, and no journal shows whether {name_ranks(wait.unseen)} entered it."
             return Problem.of("missing", wait.unseen, summary, self._about_waits(ranks, ranks[0]))
@@ -107,27 +112,45 @@ class HangExplainer:
             yield f"On rank {call['rank']} it failed: {one_line(call['error'])}"
 
     def _about_ranks(self, ranks: list[int]) -> Iterator[str]:
-        for rank in ranks[:_MOST_RANKS_DESCRIBED]:
-            status, call = self._ranks[rank], self._ranks[rank].last_call
-            who = f"rank {rank}" + (f" on {status.host}" if status.host else "")
-            idle = seconds(status.idle_ns)
-            if status.state == "running":
-                yield f"{who} is alive, and has made no call for {idle}."
-            elif status.state == "raised":
-                yield f"{who} raised {one_line(status.message or 'an exception')}"
-            elif status.state != "closed":
-                exists = ", but its process is still there" if status.state == "frozen" else ""
-                yield f"The heartbeat of {who} stopped after {idle} without a call{exists}."
-            # A rank that came too late has moved on since it saved its stacks.
-            stacks = self._describer.stacks(rank, status.start_ns if status.wait else status.active_ns)
-            yield from stacks
-            if call is None:
-                yield f"rank {rank} made no call."
-            else:
-                failure = f" It failed: {one_line(call['error'])}" if call["error"] else ""
-                yield f"The last call of rank {rank} was {self._describer.call(call)}.{failure}"
-            if not stacks and status.state == "running" and status.idle_ns < status.stall_after_ns:
-                yield f"Its stacks will be saved after {seconds(status.stall_after_ns)} (--stall-after)."
+        return about_ranks([self._ranks[rank] for rank in ranks], self._describer)
+
+
+def about_ranks(ranks: list[RankStatus], describer: CallDescriber) -> Iterator[str]:
+    """How each one is, and where. The first of those that are alike stands for the rest."""
+    alike = defaultdict(list)
+    for status in ranks:
+        call = status.last_call or {}
+        place = describer.place(status.rank, status.active_ns)
+        alike[status.state, status.message, place, call.get("source"), call.get("step")].append(status)
+    for status, *rest in list(alike.values())[:_MOST_RANKS_DESCRIBED]:
+        yield from _about_rank(status, describer)
+        if rest:
+            yield f"The same goes for {name_ranks(other.rank for other in rest)}."
+
+
+def _about_rank(status: RankStatus, describer: CallDescriber) -> Iterator[str]:
+    rank, call, idle = status.rank, status.last_call, seconds(status.idle_ns)
+    who = f"rank {rank}" + (f" on {status.host}" if status.host else "")
+    doing = status.activity.describe()
+    if status.state == "running":
+        yield f"{who} is alive, and has made no call for {idle}." + (f" It {doing}." if doing else "")
+    elif status.state == "raised":
+        yield f"{who} raised {one_line(status.message or 'an exception')}"
+    elif status.state in ("dead", "frozen"):
+        exists = ", but its process is still there" if status.state == "frozen" else ""
+        working = status.activity.moves_data or status.activity.computes
+        until_then = f" Until then it was{doing.removeprefix('is')}." if doing and working else ""
+        yield f"The heartbeat of {who} stopped after {idle} without a call{exists}.{until_then}"
+    # A rank that came too late has moved on since it saved its stacks.
+    stacks = describer.stacks(rank, status.start_ns if status.wait else status.active_ns)
+    yield from stacks
+    if call is None:
+        yield f"rank {rank} made no call."
+    else:
+        failure = f" It failed: {one_line(call['error'])}" if call["error"] else ""
+        yield f"The last call of rank {rank} was {describer.call(call)}.{failure}"
+    if not stacks and status.state == "running" and status.idle_ns < status.stall_after_ns:
+        yield f"Its stacks will be saved after {seconds(status.stall_after_ns)} (--stall-after)."
 
 
 def _crossed_tags(messages: list[Call]) -> tuple[Call, Call] | None:

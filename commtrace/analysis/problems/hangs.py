@@ -24,11 +24,11 @@ class Hangs:
         self._waits = {rank: wait for rank, wait in waits.items() if rank not in self._excused}
         self._forget_aftermath()
         awaited = {rank: self._whom(ranks[rank], wait) for rank, wait in self._waits.items()}
-        self._awaited = {rank: others for rank, others in awaited.items() if others}
+        self.awaited = {rank: others for rank, others in awaited.items() if others}
         self._explainer = HangExplainer(ranks, self._waits, describer)
 
     def problems(self) -> list[Problem]:
-        problems = [*self._absences(), *map(self._cycle, _knots(self._awaited))]
+        problems = [*self._absences(), *map(self._cycle, _knots(self.awaited))]
         problems += self._losses(problems)
         return problems if problems or self._excused else self._standstill()
 
@@ -65,7 +65,7 @@ class Hangs:
     def _absences(self) -> Iterator[Problem]:
         """Ranks that are awaited and wait for nobody. Those that hold up one call share a problem."""
         waiters = defaultdict(list)
-        for rank, others in self._awaited.items():
+        for rank, others in self.awaited.items():
             for other in others:
                 waiters[other].append(rank)
         waiters = defaultdict(list, {rank: waiters[rank] for rank in sorted(waiters) if self._is_root(rank)})
@@ -94,7 +94,7 @@ class Hangs:
         )
 
     def _is_root(self, rank: int) -> bool:
-        if rank in self._awaited or rank in self._excused:
+        if rank in self.awaited or rank in self._excused:
             return False
         # A live rank in a call of its own is not the cause, even if that call is not overdue yet.
         return self._ranks[rank].state != "running" or rank not in self._waits or self._waits[rank].failed
@@ -121,7 +121,7 @@ class Hangs:
         known = set(ranks)
         held = set(known)
         while more := {
-            r for r, others in self._awaited.items() if r not in held and not held.isdisjoint(others)
+            r for r, others in self.awaited.items() if r not in held and not held.isdisjoint(others)
         }:
             held |= more
         return held - known
@@ -134,7 +134,7 @@ class Hangs:
         *smaller, largest = sorted(by_call.values(), key=len)
         # Where most of the ranks are in one call, the rest are out of step with them.
         at_fault = [rank for side in smaller for rank in side] if 2 * len(largest) > len(ranks) else ranks
-        sides = [(side, set(self._awaited[side[0]]).intersection(ranks)) for side in by_call.values()]
+        sides = [(side, set(self.awaited[side[0]]).intersection(ranks)) for side in by_call.values()]
         return self._explainer.cycle(at_fault or ranks, sides, self._behind(ranks))
 
     def _losses(self, problems: list[Problem]) -> list[Problem]:
@@ -177,7 +177,9 @@ def _is_overdue(waiter: RankStatus, other: RankStatus) -> bool:
     if other.state == "running" and waiter.aligned and other.aligned and other.end_ns <= waiter.active_ns:
         return False  # its journal was read before the wait began
     busy = other.state == "running" and other.idle_ns < other.patience_ns
-    return waiter.idle_ns >= (waiter.stall_limit_ns if busy else waiter.wait_limit_ns)
+    if other.state == "running" and other.wait is None and other.idle_ns < other.allowance_ns and not busy:
+        return False
+    return waiter.idle_ns >= max(waiter.stall_limit_ns * busy, waiter.wait_limit_ns)
 
 
 def _precedes(earlier: Wait, wait: Wait) -> bool:

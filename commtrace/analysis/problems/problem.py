@@ -24,6 +24,9 @@ class Problem:
     ranks: list[int]  # those at fault
     message: str  # a sentence, then a line for each side
 
+    def as_row(self) -> dict[str, Any]:
+        return {"kind": self.kind, "ranks": self.ranks, "message": self.message}
+
     @classmethod
     def of(cls, kind: str, ranks: Iterable[int], summary: str, details: Iterable[str]) -> "Problem":
         return cls(
@@ -45,6 +48,7 @@ class CallDescriber:
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
+        self._frames = tables.stall_frames.partition_by("rank", as_dict=True)
         self._groups = {row["group"]: row for row in tables.groups.iter_rows(named=True)}
 
     def members(self, call: Call) -> list[int]:
@@ -105,22 +109,29 @@ class CallDescriber:
 
     def stacks(self, rank: int, since_ns: int) -> list[str]:
         """Where each thread was in the user's code, if the rank saved its stacks after `since_ns`."""
-        frames = self._tables.stall_frames.filter(pl.col("rank") == rank, pl.col("time_ns") >= since_ns)
-        frames = frames.filter(pl.col("time_ns") == pl.col("time_ns").max()).sort(
-            "depth", maintain_order=True
-        )
-        threads = frames.partition_by("thread")
         lines = []
-        for thread in [thread for thread in threads if thread["is_user"].any()] or threads:
-            shown = thread.filter(pl.col("is_user") | ~pl.col("is_user").any()).head(_MOST_FRAMES)
-            path = ", called from ".join(
-                f"{source} in {name}" for source, name in shown["source", "function"].rows()
-            )
-            innermost = thread.row(0, named=True)
-            if innermost["depth"] != shown["depth"][0]:
-                path += f"; inside {innermost['function']} at {innermost['source']}"
-            lines.append(f"thread {innermost['thread']} of rank {rank} was at {path}.")
+        for thread in self._threads(rank, since_ns):
+            shown = ([frame for frame in thread if frame["is_user"]] or thread)[:_MOST_FRAMES]
+            path = ", called from ".join(f"{frame['source']} in {frame['function']}" for frame in shown)
+            if thread[0] is not shown[0]:
+                path += f"; inside {thread[0]['function']} at {thread[0]['source']}"
+            lines.append(f"thread {thread[0]['thread']} of rank {rank} was at {path}.")
         return abridged(lines)
+
+    def place(self, rank: int, since_ns: int) -> str | None:
+        """The innermost line of the user's on the oldest thread that has one, and its function."""
+        frames = (frame for thread in self._threads(rank, since_ns) for frame in thread if frame["is_user"])
+        return next((f"{frame['source']} in {frame['function']}" for frame in frames), None)
+
+    def _threads(self, rank: int, since_ns: int) -> list[list[dict[str, Any]]]:
+        """The last stacks, innermost frame first. Threads in the user's code push the others out."""
+        if (frames := self._frames.get((rank,))) is None:
+            return []
+        time, threads = pl.col("time_ns"), defaultdict(list)
+        for frame in frames.filter(time == time.max(), time >= since_ns).sort("thread", "depth").to_dicts():
+            threads[frame["thread"]].append(frame)
+        own = [thread for thread in threads.values() if any(frame["is_user"] for frame in thread)]
+        return own or list(threads.values())
 
     def _cause(self, call: Call) -> str | None:
         cause = " ".join(filter(None, [call["cause"], call["cause_detail"]]))

@@ -15,15 +15,16 @@ from commtrace.analysis.calls import (
     is_op,
     on_backend,
 )
+from commtrace.analysis.problems.activity import SECOND, Activity
 from commtrace.analysis.problems.problem import Call, CallDescriber
 from commtrace.tables.schema import Tables
 
-SECOND = 10**9
 _PATIENCE_NS = 5 * SECOND
 _DEFAULT_STALL_NS = 60 * SECOND
 _MOST_CALLS_A_RANK = 16
 # The last is the tracer's own, for a call that NCCL's watchdog ended.
 _GIVING_UP = ("timed out", "timeout", "failed to pass", "aborted before it had finished")
+_NETWORK = ("connect", "peer", "socket", "pipe", "remote", "network", "transport", "abort", "nccl error")
 
 
 @dataclass
@@ -39,9 +40,15 @@ class Wait:
 
     @property
     def broken(self) -> bool:
-        """It failed, and not because its own rank gave up on it."""
+        """It failed, and neither because its own rank gave up on it nor because the backend refused it."""
         error = (self.call["error"] or "").lower()
-        return self.failed and not any(words in error for words in _GIVING_UP)
+        return self.failed and not any(words in error for words in _GIVING_UP) and not is_refused(self.call)
+
+
+def is_refused(call: Call) -> bool:
+    """Whether it failed with an error that speaks of neither time nor the network, and so of no peer."""
+    error = (call["error"] or "").lower()
+    return call["status"] == "failed" and bool(error) and not any(w in error for w in _GIVING_UP + _NETWORK)
 
 
 @dataclass
@@ -61,7 +68,8 @@ class RankStatus:
     complete: bool  # no record is dropped or lost
     last_call: Call | None
     wait: Wait | None = None
-    usual_wait_ns: int = 0  # the longest that calls from the line of `wait` have taken more than once
+    usual_wait_ns: int = 0  # the longest that calls from the line of `wait` have taken before
+    activity: Activity = field(default_factory=Activity)
 
     @property
     def idle_ns(self) -> int:
@@ -74,7 +82,12 @@ class RankStatus:
     @property
     def wait_limit_ns(self) -> int:
         """The patience, or more where the job has been through long waits at this call before."""
-        return max(self.patience_ns, min(2 * self.usual_wait_ns, self.stall_limit_ns))
+        return max(self.patience_ns, 2 * self.usual_wait_ns)
+
+    @property
+    def allowance_ns(self) -> int:
+        """How long it may go without a call, given what it is doing instead."""
+        return self.activity.allowance_ns(self.stall_limit_ns)
 
     @property
     def stall_limit_ns(self) -> int:
@@ -93,6 +106,7 @@ def last_activity(tables: Tables) -> dict[int, int]:
         (tables.ranks, ["start_ns"]),
         (tables.steps, ["start_ns"]),
         (tables.redistributions, ["start_ns", "end_ns"]),
+        (tables.group_creations, ["start_ns", "end_ns"]),
         *((batch, ["issue_ns", "done_ns"]) for batch in batches(tables.collectives)),
     ]
     latest = (
@@ -108,6 +122,9 @@ def rank_statuses(
     """Of the ranks whose journals are open, those neither `running` nor `frozen` are dead."""
     calls, active = by_rank(tables.collectives), last_activity(tables)
     found = {}
+    samples, frames = (
+        table.partition_by("rank", as_dict=True) for table in (tables.stall_samples, tables.stall_frames)
+    )
     for row in tables.ranks.iter_rows(named=True):
         rank, state = row["rank"], row["state"] or "closed"
         if state == "open":
@@ -126,6 +143,8 @@ def rank_statuses(
             complete=not (row["dropped_collectives"] or row["lost_collectives"]),
             last_call=calls[rank].row(-1, named=True) if rank in calls else None,
         )
+        if state != "closed" and ((rank,) in samples or (rank,) in frames):
+            found[rank].activity = Activity.of(samples.get((rank,)), frames.get((rank,)), active.get(rank, 0))
     unfinished = _unfinished(tables)
     arrivals = _Arrivals(tables, describer, found, unfinished)
     for rank, own in by_rank(unfinished).items():
@@ -143,12 +162,12 @@ def rank_statuses(
 
 
 def _usual_duration(calls: pl.DataFrame, call: Call) -> int:
-    """The second longest of the calls like this one, since the longest may have waited for start-up."""
+    """The longest of the calls like this one, but for those that may have waited for start-up."""
     alike = IS_DONE & pl.col("source").eq_missing(call["source"]) & pl.col("op").eq_missing(call["op"])
-    longest = calls.select(
-        (pl.col("done_ns") - pl.col("start_ns")).filter(alike).drop_nulls().top_k(2)
-    ).to_series()
-    return min(longest) if len(longest) == 2 else 0
+    is_start_up = (pl.col("seq") == 0) | ((pl.col("step") == 0) & (pl.col("step").max() > 0)).fill_null(False)
+    return (
+        calls.select((pl.col("done_ns") - pl.col("start_ns")).filter(alike & ~is_start_up).max()).item() or 0
+    )
 
 
 def _unfinished(tables: Tables) -> pl.DataFrame:
@@ -217,6 +236,8 @@ class _Arrivals:
     def wait_in(self, call: Call) -> Wait:
         match_id, peer = call["match_id"], call["peer"]
         present = self._present.get(match_id, [call])
+        if is_refused(call):
+            return Wait(call, [], [], present)
         others = [rank for rank in self._describer.members(call) if rank != call["rank"]]
         if call["op"] == "recv" and peer is None:
             return Wait(call, *self._absent(call, others, present), present)

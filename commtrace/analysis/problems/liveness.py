@@ -1,0 +1,99 @@
+"""Watch a run's open journals, to tell working from hung and hung from dead.
+
+Changes decide, and not the age of a heartbeat: this machine's clock need not agree with the hosts'.
+"""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from commtrace.analysis.problems.waits import SECOND, last_activity, patience_ns
+from commtrace.errors import CommtraceError
+from commtrace.tables.journal.header import Header, read_header
+from commtrace.tables.schema import Tables
+
+_MISSED_BEATS = 5
+_POLL_SECONDS = 0.05
+_LARGEST_SKEW_NS = 24 * 3600 * SECOND
+
+
+@dataclass(frozen=True)
+class Liveness:
+    running: set[int]
+    frozen: set[int]  # the process is there, but its heartbeat has stopped
+    outdated: bool  # the tables must be read again to say what happened meanwhile
+
+
+def glance(tables: Tables) -> Liveness:
+    """Who is alive, for judging the tables as they were read. Journals that are a day old are not watched."""
+    before = _open_headers(tables)
+    ages = (time.time_ns() - header.end_ns - header.to_unix_ns for header in before.values())
+    if all(age > _LARGEST_SKEW_NS for age in ages) and not any(map(_is_mapped, before.values())):
+        return Liveness(set(), set(), False)
+    return _listen(before, [])
+
+
+def watch(tables: Tables) -> Liveness:
+    """Returns once every rank has moved on, or has been silent or still for long enough to judge it."""
+    before = _open_headers(tables)
+    return _listen(before, _patience_left(tables)) if before else Liveness(set(), set(), False)
+
+
+def _open_headers(tables: Tables) -> dict[int, Header]:
+    ranks = tables.ranks.filter(pl.col("state") == "open", pl.col("path").is_not_null())
+    return {
+        rank: header for rank, path in ranks.select("rank", "path").iter_rows() if (header := _look(path))
+    }
+
+
+def _listen(before: dict[int, Header], remaining: list[int]) -> Liveness:
+    period = min(max(header.heartbeat_period_ns for header in before.values()), 2 * SECOND)
+    # The extra periods let the heartbeat show the time that has passed, and the stacks be saved.
+    stillness = max(remaining) + 3 * period if remaining else 0
+    running: set[int] = set()
+    moved: set[int] = set()
+    closed = False
+    began = time.monotonic_ns()
+    while len(moved) < len(before):
+        elapsed = time.monotonic_ns() - began
+        silence = 0 if len(running) == len(before) else _MISSED_BEATS * period
+        if elapsed >= max(silence, stillness if running else 0):
+            break
+        time.sleep(_POLL_SECONDS)
+        for rank in before.keys() - moved:
+            now = _look(before[rank].path) or before[rank]
+            if now.written != before[rank].written or now.state != "open":
+                moved.add(rank)
+                closed |= now.state != "open"
+            if rank in moved or now.end_ns != before[rank].end_ns:
+                running.add(rank)
+    present = {rank for rank in before.keys() - running if _is_mapped(before[rank])}
+    if not running and len(present) == len(before):
+        # A copy of a running job's journals, or a job that was suspended as a whole.
+        return Liveness(present, set(), False)
+    plainly_healthy = len(moved) == len(before) and min(remaining, default=1) > 0 and not closed
+    return Liveness(running, present, bool(running) and not plainly_healthy)
+
+
+def _patience_left(tables: Tables) -> list[int]:
+    """How much longer each open rank must stand still to count as hung."""
+    active = last_activity(tables)
+    ranks = tables.ranks.filter(state="open").select("rank", "end_ns", "stall_after_ns")
+    return [patience_ns(stall) - max(end - active[rank], 0) for rank, end, stall in ranks.iter_rows()]
+
+
+def _look(path: str | Path) -> Header | None:
+    try:
+        return read_header(Path(path))
+    except CommtraceError:
+        return None
+
+
+def _is_mapped(header: Header) -> bool:
+    """Whether the journal's writer is a process on this machine. Unlike a pid, its name is never reused."""
+    try:
+        return header.path.name in Path(f"/proc/{header.pid}/maps").read_text(errors="replace")
+    except OSError:
+        return False
