@@ -154,7 +154,7 @@ RANKS = pl.Schema(
         "host": _TEXT,
         "pid": pl.Int64,
         "clock": pl.Int32,  # ranks with the same number read the same clock
-        "state": _TEXT,  # open, closed, raised or stopped
+        "state": _TEXT,  # open, closed, raised or stopped; dumped for a Flight Recorder dump
         "message": _TEXT,  # what the job raised, or why tracing stopped
         "start_ns": pl.Int64,
         "end_ns": pl.Int64,  # the last heartbeat
@@ -175,6 +175,10 @@ RANKS = pl.Schema(
 # and receives, so it is a hint for aligning ranks that began at different calls, not a proof.
 GROUP_STARTS = pl.Schema({"rank": pl.Int32, "group": _TEXT, "backend_seq": pl.Int64})
 
+# How many collectives a rank had issued in a group at the end, where it has no rows for the last of them.
+# Those had ended. Only Flight Recorder's dumps, which may leave out finished calls, have such counts.
+GROUP_ENDS = pl.Schema({"rank": pl.Int32, "group": _TEXT, "calls": pl.Int64})
+
 # Every thread's Python stack, saved when a rank made no progress. Depth 0 is the innermost frame.
 STALL_FRAMES = pl.Schema(
     {
@@ -194,7 +198,7 @@ STALL_SAMPLES = pl.Schema(
     {
         "rank": pl.Int32(),
         "time_ns": pl.Int64(),
-        "thread": pl.UInt32(),  # a Python thread, or null for the whole process
+        "thread": pl.UInt32(),  # the main thread, or null for the whole process
         "cpu_ns": pl.Int64(),
         "read_bytes": pl.Int64(),  # through read() and its kin, which leaves out recv() and mapped files
         "written_bytes": pl.Int64(),
@@ -218,13 +222,14 @@ SPANS = pl.Schema(
 GROUP_CREATIONS = pl.Schema(
     {
         "rank": pl.Int32,
+        "id": pl.Int64,  # counts from 0, so a gap shows that earlier ones were dropped or not traced
         "function": _TEXT,  # init_process_group, new_group or split_group
         "start_ns": pl.Int64,
         "end_ns": pl.Int64,
         "status": _TEXT,
         "error": _TEXT,
         "world_size": pl.Int32,  # that init_process_group was told of
-        "ranks": pl.List(pl.Int32),  # the global ranks asked for, in order; null for the whole world
+        "ranks": pl.List(pl.Int32),  # the global ranks asked for, in order; null for all, empty if unknown
         "members_only": pl.Boolean,  # use_local_synchronization: other ranks need not make the call
         "name": _TEXT,  # of the group that it returned, as in `groups`; null for a rank that is no member
         **{name: _CAUSE[name] for name in ("step", "thread", "source", "stack")},
@@ -268,6 +273,7 @@ class Tables:
     steps: pl.DataFrame = field(default_factory=STEPS.to_frame)
     ranks: pl.DataFrame = field(default_factory=RANKS.to_frame)
     group_starts: pl.DataFrame = field(default_factory=GROUP_STARTS.to_frame)
+    group_ends: pl.DataFrame = field(default_factory=GROUP_ENDS.to_frame)
     stall_frames: pl.DataFrame = field(default_factory=STALL_FRAMES.to_frame)
     kernels: pl.DataFrame = field(default_factory=KERNELS.to_frame)
     replays: pl.DataFrame = field(default_factory=REPLAYS.to_frame)
