@@ -44,7 +44,6 @@ def write(
     tables = selected.tables
     with _runs.progress("Reading the profile") as advance:
         overlay = Overlay() if profile is None else read_overlay(profile, tables, selected.whole, advance)
-    del selected
     for note in (*tables.notes, *overlay.notes):
         _runs.tell(f"Note: {note}")
     if is_timeline(output) and (warning := size_warning(tables, overlay.tracks)):
@@ -56,5 +55,6 @@ def write(
             table=table,
             extra_tracks=overlay.tracks,
             extra_inputs=overlay.files,
+            whole=selected.whole,
             progress=advance,
         )

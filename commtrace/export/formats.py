@@ -67,7 +67,7 @@ def size_warning(tables: Tables, extra_tracks: Iterable[Track] = ()) -> str | No
     # Each item of a list is an argument too, and a large all-to-all has thousands.
     items = pl.sum_horizontal(0, pl.col(pl.List(pl.Int64)).list.len())
     load = 1 + items / _ARGUMENTS_A_SLICE
-    drawn = (tables.collectives, tables.redistributions, tables.replays)
+    drawn = (tables.collectives, tables.redistributions, tables.replays, tables.spans)
     parts = [rows for table in drawn for _, rows in windows(table)]
     loads = pl.concat(
         rows.select("rank", "step", load=load).group_by("rank", "step").sum()
@@ -97,15 +97,19 @@ def export(
     table: str | None = None,
     extra_tracks: Iterable[Track] = (),
     extra_inputs: Iterable[str] = (),
+    whole: Tables | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> None:
-    """Timelines show `extra_tracks` too, and call `progress(done, total)` as they go through the ranks."""
+    """Timelines show `extra_tracks` too, and call `progress(done, total)` as they go through the ranks.
+
+    `whole` is the run of which `tables` is a selection.
+    """
     suffix = format_of(path, table)
     with replacing(path, [*tables.ranks["path"].drop_nulls(), *extra_inputs]) as file:
         if suffix in _TABLE_WRITERS:
             _TABLE_WRITERS[suffix](getattr(tables, table or "collectives"), file)
             return
-        timeline = lay_out(tables, extra_tracks)
+        timeline = lay_out(tables, extra_tracks, whole)
         if progress is not None:
             timeline = replace(timeline, ranks=_reporting(timeline, progress))
         _TIMELINE_WRITERS[suffix](timeline, file)

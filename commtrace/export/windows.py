@@ -4,6 +4,8 @@ What still grows with the run:
 
 - each call's place among the members of its match: 1 byte a call, or 2 once a match has over 32 members;
 - the steps of the rank being written: about 25 bytes a step;
+- the sends whose ends are only bounds: 16 bytes each;
+- the phases and modules of the longest step, while they are pieced together;
 - the size warning, until the writing begins: about 250 bytes for each step of each rank;
 - calls that start after later ones, as on a device that lags its host, which are held until their time.
 """
@@ -25,6 +27,16 @@ _Content = TypeVar("_Content")
 def windows(table: pl.DataFrame) -> Iterator[tuple[int, pl.DataFrame]]:
     """Views of consecutive rows, each with the number of its first."""
     return ((first, window_at(table, first)) for first in range(0, table.height, _WINDOW_ROWS))
+
+
+def windows_of_steps(table: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    """The same for one rank's rows, but each view runs on to the end of a step."""
+    first = end = 0
+    for length in table["step"].rle().struct.field("len"):
+        end += length
+        if end - first >= _WINDOW_ROWS or end == table.height:
+            yield table.slice(first, end - first)
+            first = end
 
 
 def window_at(table: pl.DataFrame, first: int) -> pl.DataFrame:

@@ -64,7 +64,7 @@ def calls(trace):
 
 
 def test_every_row_with_a_time_is_one_slice_of_its_own_length(trace, calls):
-    slices = [piece for piece in trace[0] if piece["category"] != "mark"]
+    slices = [piece for piece in trace[0] if piece["category"] not in ("mark", "phase", "module")]
     assert len(slices) == 18 + 5 + 2
     for row in eventful_run().collectives.drop_nulls("done_ns").iter_rows(named=True):
         piece = calls[row["tag"]]
@@ -132,7 +132,7 @@ def test_members_that_arrive_together_are_still_chained(suffix, tmp_path):
     calls = [call(rank, 10, 20 + rank, match_id=0) for rank in range(4)]
     export(tables(calls), tmp_path / f"a.{suffix}")
     slices, arrows, _ = imported(tmp_path / f"a.{suffix}")
-    assert len(slices) == 4
+    assert sum(piece["category"] == "collective" for piece in slices) == 4
     assert sorted(sorted(end["rank"] for end in arrow) for arrow in arrows) == [[0, 1], [1, 2], [2, 3]]
 
 

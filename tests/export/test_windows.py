@@ -116,7 +116,7 @@ def test_the_first_slices_are_ready_before_the_later_windows_are_made(monkeypatc
         job.collective()
     use_windows_of(10, monkeypatch)
     (rank,) = lay_out(job.tables()).ranks
-    _, thread = rank.tracks
+    *_, thread = rank.tracks
     made, arrows = [], chains.Chains.arrows
     monkeypatch.setattr(chains.Chains, "arrows", lambda self, rows: made.extend(rows) or arrows(self, rows))
     next(iter(thread.batches))

@@ -1,6 +1,7 @@
 """Puts a track's slices in order and in lanes, a window at a time, and gives them their arguments."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import polars as pl
@@ -100,6 +101,20 @@ def in_lanes(pieces: Iterable[Piece[Slices]], arguments: Arguments, nested: bool
             yield _batch(slices, arguments, arrows, len(lanes))
         if until_ns != NEVER:
             arrows = arrows.filter(pl.col("row").is_in(pl.concat([waiting["row"], marks["row"]]).implode()))
+
+
+def table_in_lanes(
+    table: pl.DataFrame, arguments: pl.DataFrame | None, nested: bool = True, **columns: pl.Expr
+) -> Iterator[Batch]:
+    """For a table whose rows, with these `columns`, are slices that have no arrows."""
+
+    def slices(first: int, rows: pl.DataFrame) -> Slices:
+        return Slices(rows.with_columns(row=pl.int_range(pl.len()) + first, **columns))
+
+    starts = ((rows["start_ns"].min(), partial(slices, first, rows)) for first, rows in windows(table))
+    pieces = [Piece(start_ns, make) for start_ns, make in starts if isinstance(start_ns, int)]
+    if pieces:
+        yield from in_lanes(pieces, Arguments([] if arguments is None else [arguments]), nested)
 
 
 def _split(slices: pl.DataFrame, time_ns: int) -> tuple[pl.DataFrame, pl.DataFrame]:

@@ -6,6 +6,7 @@ import polars as pl
 
 from commtrace.analysis.calls import CALL_START, IS_BOUNDED
 from commtrace.analysis.totals.sums import CALL_BYTES, rows_of_rank
+from commtrace.export.timeline.bounds import BOUND_SUFFIX, ENDS_AT_A_BOUND
 from commtrace.export.timeline.chains import Chains, call_end
 from commtrace.export.timeline.lanes import ARROWS, Slices
 from commtrace.export.windows import window_at
@@ -25,10 +26,12 @@ _CALL_COLUMNS = (
         "_abandoned",
     ),
     *("issue_ns", "start_ns", "done_ns", "device_ns", "in_bytes", "out_bytes", "replay_id", "_bounded"),
+    "done_exact",
 )
 _IS_REPLAYED = pl.col("replay_id").is_not_null()
 _STATUS = pl.col("status").cast(pl.String)
 _STATUS_SUFFIX = pl.when(_STATUS != "done").then(" (" + _STATUS + ")").otherwise(pl.lit(""))
+_SUFFIX = pl.when(ENDS_AT_A_BOUND).then(pl.lit(BOUND_SUFFIX)).otherwise(_STATUS_SUFFIX)
 
 
 class TrackKey(NamedTuple):
@@ -65,7 +68,7 @@ class RankSlices:
     """Windows are named by their `first` row. A slice's `row` counts through `sources`, so that a replay
     or a cause still encloses a call with the very same times."""
 
-    def __init__(self, tables: Tables, rank: int, chains: Chains) -> None:
+    def __init__(self, tables: Tables, rank: int, chains: Chains, delivered: pl.Expr) -> None:
         self.calls = rows_of_rank(tables.collectives, rank)
         self.causes = rows_of_rank(tables.redistributions, rank)
         self.replays = rows_of_rank(tables.replays, rank)
@@ -76,7 +79,8 @@ class RankSlices:
         self._cause_shift = _position_in_replay(self.causes)
         self._row_in_run = pl.col("row") - self._first_call + tables.collectives["rank"].search_sorted(rank)
         life = tables.ranks.filter(rank=rank)
-        self._call_end = call_end(life)
+        self._call_end = pl.max_horizontal(CALL_START, pl.min_horizontal(call_end(life), delivered))
+        self._columns = sorted({*_CALL_COLUMNS, *delivered.meta.root_names()})
         last_seen = pl.lit(life["end_ns"].max(), pl.Int64)
         self._pending_end = pl.when(pl.col("status") == "pending").then(last_seen)
         self._cause_end = pl.coalesce("end_ns", self._pending_end)
@@ -104,7 +108,7 @@ class RankSlices:
             "row",
             "start_ns",
             "end_ns",
-            name=pl.col("op").cast(pl.String).fill_null("collective") + _STATUS_SUFFIX,
+            name=pl.col("op").cast(pl.String).fill_null("collective") + pl.col("suffix"),
             category=pl.lit("collective"),
         )
         calls = calls.hstack(self._chains.arrows(calls.select(self._row_in_run).to_series()))
@@ -121,7 +125,7 @@ class RankSlices:
                 row=pl.int_range(pl.len()) + first,
                 start_ns=CALL_START,
                 end_ns=pl.coalesce("done_ns", self._pending_end),
-                name=pl.format("replay of graph {}", "graph") + _STATUS_SUFFIX,
+                name=pl.format("replay of graph {}", "graph") + _SUFFIX,
                 category=pl.lit("replay"),
             )
         )
@@ -155,7 +159,7 @@ class RankSlices:
         return pl.when("outlives").then(2 * self._row_in_run + 2)
 
     def _numbered(self, calls: pl.DataFrame, first: int) -> pl.LazyFrame:
-        return calls.lazy().select(_CALL_COLUMNS).with_row_index("row", self._first_call + first)
+        return calls.lazy().select(self._columns).with_row_index("row", self._first_call + first)
 
     def _place(self, calls: pl.DataFrame) -> pl.DataFrame:
         is_inside = (
@@ -179,6 +183,7 @@ class RankSlices:
                 *("row", "op", "status", "cause_row", "cause_start", "on_thread"),
                 start_ns=pl.col("start_ns") + self._call_shift,
                 end_ns=pl.col("end_ns") + self._call_shift,
+                suffix=pl.when(IS_BOUNDED).then(_STATUS_SUFFIX).otherwise(_SUFFIX),
                 thread=pl.when(on_thread).then("thread"),
                 mesh_dim=pl.when(in_flight).then("mesh_dim"),
                 group=pl.when(in_flight & pl.col("mesh_dim").is_null()).then("group"),

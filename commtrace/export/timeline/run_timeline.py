@@ -1,4 +1,4 @@
-"""Lays a run out as a timeline: each rank's steps, threads, replays, calls in flight, and the arrows.
+"""Lays a run out as a timeline: each rank's steps, activities, threads, calls in flight, and the arrows.
 
 A first pass over a rank notes only when each window's part of each track begins. A track's slices are then
 made window by window, as the writer asks for them.
@@ -13,8 +13,11 @@ import polars as pl
 
 from commtrace.analysis.calls import CALL_START
 from commtrace.analysis.join.outside_steps import NAMES, set_apart
+from commtrace.analysis.totals.sums import rows_of_rank
+from commtrace.export.timeline.activities import activity_tracks
+from commtrace.export.timeline.bounds import delivery
 from commtrace.export.timeline.chains import Chains
-from commtrace.export.timeline.lanes import Arguments, Slices, in_lanes
+from commtrace.export.timeline.lanes import Arguments, Slices, in_lanes, table_in_lanes
 from commtrace.export.timeline.model import Counter, Lanes, Rank, Timeline, Track
 from commtrace.export.timeline.rank_slices import RankSlices, TrackKey
 from commtrace.export.windows import Piece, TrackPart, in_time_order, merged, windows
@@ -23,12 +26,13 @@ from commtrace.tables.schema import Tables
 _START = pl.col("start_ns")
 
 
-def lay_out(tables: Tables, extra_tracks: Iterable[Track] = ()) -> Timeline:
-    """`extra_tracks` go below their rank's own, in the order given."""
+def lay_out(tables: Tables, extra_tracks: Iterable[Track] = (), whole: Tables | None = None) -> Timeline:
+    """`extra_tracks` go below their rank's own, in the order given. `tables` may be a part of `whole`."""
+    whole = whole or tables
     extras = defaultdict(list)
     starts = [calls.select(CALL_START.min()).item() for _, calls in windows(tables.collectives)]
     starts += [tables.replays.select(CALL_START.min()).item()]
-    starts += [tables.redistributions["start_ns"].min(), tables.steps["start_ns"].min()]
+    starts += [table["start_ns"].min() for table in (tables.redistributions, tables.steps, tables.spans)]
     for track in extra_tracks:
         extras[track.rank].append(track)
         starts.append(track.slices["start_ns"].min())
@@ -37,16 +41,15 @@ def lay_out(tables: Tables, extra_tracks: Iterable[Track] = ()) -> Timeline:
     ranks = sorted({*extras, *seen})
 
     def each_rank() -> Iterator[Rank]:
-        chains = Chains(tables)
+        chains, delivered = Chains(tables), delivery(whole.collectives)
         for rank in ranks:
-            yield _rank(tables, rank, chains, extras[rank])
+            yield _rank(tables, rank, RankSlices(tables, rank, chains, delivered), extras[rank])
 
     start_ns = min((start for start in starts if start is not None), default=0)
     return Timeline(start_ns, max(ranks, default=0), each_rank())
 
 
-def _rank(tables: Tables, rank: int, chains: Chains, extra_tracks: list[Track]) -> Rank:
-    slices = RankSlices(tables, rank, chains)
+def _rank(tables: Tables, rank: int, slices: RankSlices, extra_tracks: list[Track]) -> Rank:
     pieces, changes = _survey(slices)
     threads = [place for place in pieces if place.on_thread]
     threads.sort(key=lambda place: min(piece.start_ns for piece in pieces[place]))
@@ -54,6 +57,7 @@ def _rank(tables: Tables, rank: int, chains: Chains, extra_tracks: list[Track]) 
     arguments = Arguments(slices.sources)
     tracks = [
         _steps(tables, rank, slices),
+        *activity_tracks(slices.calls, rows_of_rank(tables.spans, rank)),
         *(
             Lanes(place.name, in_lanes(pieces[place], arguments, place.on_thread or place.replayed))
             for place in threads + in_flight
@@ -104,44 +108,28 @@ def _steps(tables: Tables, rank: int, slices: RankSlices) -> Lanes:
     # Only the last is unfinished, unless a period cuts the first too.
     busy = any((rows["step"] == step).any() for step in unfinished for rows in (slices.calls, slices.causes))
     ending = pl.when("complete").then(pl.lit("")).otherwise(pl.lit(" (unfinished)"))
-    pieces = _pieces(
+    batches = table_in_lanes(
         steps,
+        steps.with_columns(step=pl.when(pl.col("step") >= 0).then("step")),
+        nested=False,
         name=pl.col("step")
         .replace_strict(NAMES, default=pl.format("step {}{}", "step", ending))
         .fill_null("unnamed"),
         category=pl.lit("step"),
         start_ns=pl.when(pl.col("complete") | pl.lit(busy)).then(_START),
     )
-    return Lanes(
-        "steps",
-        in_lanes(
-            pieces,
-            Arguments([steps.with_columns(step=pl.when(pl.col("step") >= 0).then("step"))]),
-            nested=False,
-        ),
-    )
+    return Lanes("steps", batches)
 
 
 def _extra(track: Track) -> Lanes:
     category = pl.col("category") if "category" in track.slices.columns else pl.lit(None)
-    pieces = _pieces(
+    batches = table_in_lanes(
         track.slices,
+        track.arguments,
         name=pl.col("name").cast(pl.String).fill_null("unnamed"),
         category=category.cast(pl.String).fill_null(track.name),
     )
-    arguments = Arguments([] if track.arguments is None else [track.arguments])
-    return Lanes(track.name, in_lanes(pieces, arguments, nested=True))
-
-
-def _pieces(table: pl.DataFrame, **columns: pl.Expr) -> Iterator[Piece[Slices]]:
-    """For a table whose rows, with these `columns`, are slices that have no arrows."""
-
-    def slices(first: int, rows: pl.DataFrame) -> Slices:
-        return Slices(rows.with_columns(row=pl.int_range(pl.len()) + first, **columns))
-
-    for first, rows in windows(table):
-        if (start_ns := rows.select(_START.min()).item()) is not None:
-            yield Piece(start_ns, partial(slices, first, rows))
+    return Lanes(track.name, batches)
 
 
 def _byte_changes(slices: RankSlices, first: int) -> pl.DataFrame:
