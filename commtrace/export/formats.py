@@ -12,6 +12,7 @@ from commtrace.errors import CommtraceError
 from commtrace.export import table_files
 from commtrace.export.timeline import chrome
 from commtrace.export.timeline.model import Rank, Timeline, Track
+from commtrace.export.timeline.path_tracks import path_tracks
 from commtrace.export.timeline.run_timeline import lay_out
 from commtrace.export.windows import windows
 from commtrace.output import replacing
@@ -109,7 +110,9 @@ def export(
         if suffix in _TABLE_WRITERS:
             _TABLE_WRITERS[suffix](getattr(tables, table or "collectives"), file)
             return
-        timeline = lay_out(tables, extra_tracks, whole)
+        # The path needs the whole run's graph in memory, which is too much for a file that no UI can load.
+        critical = path_tracks(tables, whole or tables) if tables.collectives.height <= _MOST_SLICES else []
+        timeline = lay_out(tables, [*critical, *extra_tracks], whole)
         if progress is not None:
             timeline = replace(timeline, ranks=_reporting(timeline, progress))
         _TIMELINE_WRITERS[suffix](timeline, file)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from commtrace.analysis.select import Numbers, select
+from commtrace.analysis.join.ranks import join_ranks
+from commtrace.analysis.select import Numbers, Period, select
 from commtrace.export.formats import export
 from commtrace.tables import schema
 from tests.export.runs import AWKWARD, EPOCH, call, tables
@@ -145,3 +146,38 @@ def test_a_bound_says_so_and_a_send_ends_with_its_recv(tmp_path):
     assert {name for name, *_ in tracks[1, "thread 7"]} == {"recv"}
     alone, _ = read(select(run, Numbers.parse("0")), tmp_path / "b.pftrace", whole=run)
     assert alone == {(0, "in flight: group 0"): sends}
+
+
+def taking_turns():
+    """In each step of 1,000 ns, rank 1 is late to one all-reduce, and rank 0 to the next."""
+    calls, steps = [], []
+    for step, begin in enumerate(range(0, 3000, 1000)):
+        for rank, starts in enumerate([(100, 900), (400, 600)]):
+            for seq, (start, end) in enumerate(zip(starts, (500, 1000), strict=True), 2 * step):
+                calls.append(call(rank, begin + start, begin + end, seq=seq, step=step, mesh_dim="tp"))
+            steps.append((rank, step, begin, begin + 1000))
+    return join_ranks(tables(calls, steps=steps, end=3000))
+
+
+def path_in(tracks):
+    stretches = (
+        (*each, rank) for (rank, track), own in tracks.items() if track == "critical path" for each in own
+    )
+    return sorted(stretches, key=lambda stretch: stretch[1])
+
+
+def test_the_critical_path_runs_through_whichever_rank_is_late(tmp_path):
+    path = path_in(read(taking_turns(), tmp_path / "a.pftrace")[0])
+    step = [("computation", 0, 400), ("all_reduce on tp", 400, 500)]
+    step += [("computation", 500, 900), ("all_reduce on tp", 900, 1000)]
+    assert [each[:3] for each in path] == [
+        (name, 1000 * n + a, 1000 * n + b) for n in range(3) for name, a, b in step
+    ]
+    assert [rank for name, *_, rank in path if name == "computation"] == [1, 0] * 3
+
+
+def test_a_selection_keeps_its_own_part_of_the_whole_runs_path(tmp_path):
+    whole = taking_turns()
+    part = select(whole, Numbers.parse("1"), period=Period(EPOCH, 1200e-9, 2000e-9))
+    path = path_in(read(part, tmp_path / "a.json", whole)[0])
+    assert [each for each in path if each[0] == "computation"] == [("computation", 0, 200, 1)]

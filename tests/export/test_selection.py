@@ -48,7 +48,9 @@ def test_a_wait_for_a_rank_that_is_left_out_is_still_known(cli, job):
 def test_arrows_join_the_members_that_remain(cli, job, tmp_path, suffix):
     cli("export", job, "-o", tmp_path / f"a.{suffix}", "--ranks", "2,7", "--steps", "4")
     slices, arrows, _ = imported(tmp_path / f"a.{suffix}")
-    assert sorted(piece["name"] for piece in slices) == sorted(["step 4", "[S(0)] -> [R]", "all_gather"] * 2)
+    names = [piece["name"] for piece in slices if piece["track"] != "critical path"]
+    assert sorted(names) == sorted(["step 4", "forward", "layers.0", "[S(0)] -> [R]", "all_gather"] * 2)
+    assert {piece["rank"] for piece in slices} == {2, 7}
     assert [(source["rank"], target["rank"]) for source, target in arrows] == [(2, 7)]
 
 
@@ -88,8 +90,10 @@ def test_seconds_pick_the_rows_of_every_table_and_cut_the_steps(cli, job, tmp_pa
     assert [row["duration_ns"] for row in report["by_step"]] == [10 * MS, 10 * MS, 9500 * US]
     assert cli("report", job, *options)[1].split()[-2:] == ["--from=0.01", "--to=0.0395"]
     cli("export", job, "-o", tmp_path / "a.pftrace", "--from", "0.04", "--ranks", "0")
-    names = [piece["name"] for piece in imported(tmp_path / "a.pftrace")[0]]
-    assert sorted(names) == ["[S(0)] -> [R]", "all_gather", "step 4"]
+    names = [
+        piece["name"] for piece in imported(tmp_path / "a.pftrace")[0] if piece["track"] != "critical path"
+    ]
+    assert sorted(names) == ["[S(0)] -> [R]", "all_gather", "forward", "layers.0", "step 4"]
 
 
 def test_seconds_narrow_the_findings_and_stragglers_of_a_job_without_steps():

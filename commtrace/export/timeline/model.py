@@ -8,7 +8,7 @@ import polars as pl
 
 @dataclass(frozen=True)
 class Track:
-    """Slices to show below a rank's own, in any order.
+    """Slices to show below a rank's own, or right below its steps if the track `leads`, in any order.
 
     `slices` has `name`, `start_ns`, `end_ns` and, optionally, `category`. A slice with no start is left out,
     and one with no end is an instant. `arguments` has a row for each slice; nulls and private columns are not
@@ -19,6 +19,7 @@ class Track:
     name: str
     slices: pl.DataFrame
     arguments: pl.DataFrame | None = None
+    leads: bool = False
 
 
 @dataclass(frozen=True)

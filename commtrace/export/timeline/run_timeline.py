@@ -27,7 +27,7 @@ _START = pl.col("start_ns")
 
 
 def lay_out(tables: Tables, extra_tracks: Iterable[Track] = (), whole: Tables | None = None) -> Timeline:
-    """`extra_tracks` go below their rank's own, in the order given. `tables` may be a part of `whole`."""
+    """`extra_tracks` keep their order. `tables` may be a part of `whole`."""
     whole = whole or tables
     extras = defaultdict(list)
     starts = [calls.select(CALL_START.min()).item() for _, calls in windows(tables.collectives)]
@@ -57,12 +57,13 @@ def _rank(tables: Tables, rank: int, slices: RankSlices, extra_tracks: list[Trac
     arguments = Arguments(slices.sources)
     tracks = [
         _steps(tables, rank, slices),
+        *(_extra(track) for track in extra_tracks if track.leads),
         *activity_tracks(slices.calls, rows_of_rank(tables.spans, rank)),
         *(
             Lanes(place.name, in_lanes(pieces[place], arguments, place.on_thread or place.replayed))
             for place in threads + in_flight
         ),
-        *map(_extra, extra_tracks),
+        *(_extra(track) for track in extra_tracks if not track.leads),
     ]
     return Rank(rank, tracks, [Counter("bytes in flight", _running_total(changes))])
 
