@@ -17,6 +17,7 @@ _COMMANDS = {
     "run": "trace a script or a module",
     "exec": "trace every rank that a launcher or any other command starts",
     "report": "summarise a run",
+    "predict": "say what a change would do to the step time",
     "export": "write a run for Perfetto or Chrome, or as tables",
     "view": "open a run in Perfetto",
     "diagnose": "say why a job hangs or died, and which rank is at fault",

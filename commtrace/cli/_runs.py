@@ -29,8 +29,11 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 SELECTION_OPTIONS = ("ranks", "steps", "from", "to")
 
 
-def add_selection_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ranks", metavar="LIST", help="only these ranks, such as 0,4-7")
+def add_selection_options(parser: argparse.ArgumentParser, ranks: bool = True) -> None:
+    if ranks:
+        parser.add_argument("--ranks", metavar="LIST", help="only these ranks, such as 0,4-7")
+    else:
+        parser.set_defaults(ranks=None)
     parser.add_argument(
         "--steps", metavar="LIST", help="only these steps, such as 10-12, or 10- for the rest"
     )

@@ -23,7 +23,9 @@ _SLOWEST, _FASTEST = 1e-6, math.inf
 def configure(parser: argparse.ArgumentParser) -> None:
     _runs.add_run_options(parser)
     parser.add_argument(
-        "--no-stragglers", action="store_true", help="take away the extra work of the ranks that others wait for"
+        "--no-stragglers",
+        action="store_true",
+        help="take away the extra work of the ranks that others wait for",
     )
     parser.add_argument("--bandwidth", metavar="FACTOR", help="multiply the rate of every link, such as by 2")
     parser.add_argument(
@@ -94,9 +96,13 @@ def _render(report: Report, arguments: argparse.Namespace) -> Iterator[Renderabl
     if report["recorded_step_ns"] is not None:
         title = " and ".join(changes) or "with no change; give --no-stragglers, --bandwidth or --without"
         yield terminal.plain(title[0].upper() + title[1:], "bold")
-        rows = (_row(report, *each) for each in (("A typical step", "step_ns"), ("The mean step", "mean_step_ns")))
+        rows = (
+            _row(report, *each) for each in (("A typical step", "step_ns"), ("The mean step", "mean_step_ns"))
+        )
         yield terminal.table("", ["recorded", "predicted", "change"], rows)
-        yield terminal.plain(f"A rank's transfers would take {terminal.duration(report['transfer_ns'])} a step.")
+        yield terminal.plain(
+            f"A rank's transfers would take {terminal.duration(report['transfer_ns'])} a step."
+        )
     yield from (terminal.plain(note, "dim") for note in report["notes"])
 
 

@@ -20,7 +20,9 @@ from commtrace.analysis.findings import (
     small_calls,
     waited_at_once,
 )
+from commtrace.analysis.findings.gains import with_gains
 from commtrace.analysis.findings.rank_trace import Finding, RankTrace, representatives
+from commtrace.analysis.graph.model import Graph, build_graph
 from commtrace.analysis.totals.sums import rows_of_rank
 from commtrace.tables.schema import Tables
 
@@ -42,9 +44,10 @@ _RULES = (
 )
 
 
-def find_findings(tables: Tables, whole: Tables | None = None) -> list[Finding]:
-    """The findings in joined `tables`, which may be a part of `whole`: certain ones first, then by time."""
-    whole = whole or tables
+def find_findings(tables: Tables, graph: Graph | None = None) -> list[Finding]:
+    """The findings in joined `tables`, the graph's or a part of them: certain ones first, then by time."""
+    graph = graph or build_graph(tables)
+    whole = graph.tables
     if tables.collectives.is_empty():
         return []
     # These two need every rank. The rest is read from a few that stand for the others.
@@ -59,7 +62,8 @@ def find_findings(tables: Tables, whole: Tables | None = None) -> list[Finding]:
             key = finding.kind, finding.source, finding.variant
             # One rank's doubt holds for all, since they share the fix.
             largest[key] = max(largest.get(key, finding), finding, key=lambda f: (not f.certain, *_size(f)))
-    return sorted(largest.values(), key=lambda f: (f.certain, f.time_saved_ns or 0, *_size(f)), reverse=True)
+    findings = with_gains(list(largest.values()), graph)
+    return sorted(findings, key=lambda f: (f.certain, f.time_saved_ns or 0, *_size(f)), reverse=True)
 
 
 def _apply_rules(trace: RankTrace) -> Iterator[Finding]:

@@ -66,13 +66,17 @@ class Finding:
     fix: str
     certain: bool
     ids: pl.Series  # of its calls
+    time_shares: pl.Series  # how much of each one's time the fix saves
     calls_saved: int
     bytes_saved: int | None
     time_saved_ns: int | None
+    step_share: float | None = None
     variant: Hashable = None  # tells apart the findings of one kind on one line
 
     def as_row(self) -> dict[str, Any]:
-        row = {name: value for name, value in vars(self).items() if name not in ("ids", "variant")}
+        row = {
+            name: value for name, value in vars(self).items() if name not in ("ids", "time_shares", "variant")
+        }
         return {"kind": self.kind, "calls": len(self.ids), **row}
 
 
@@ -166,7 +170,11 @@ class RankTrace:
         ).row(0, named=True)
         at = at or calls.row(0, named=True)
         where = self.rank, at["source"], at["_code"]
-        return Finding(kind, *where, message, fix, doubt is None, calls["id"], variant=variant, **savings)
+        share = pl.col("removed") if time_share is None else time_share
+        shares = calls.with_columns(share=share)["share"].cast(pl.Float64).fill_nan(0).fill_null(0).clip(0, 1)
+        return Finding(
+            kind, *where, message, fix, doubt is None, calls["id"], shares, variant=variant, **savings
+        )
 
 
 def _typical_time(groups: pl.DataFrame) -> pl.Expr:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from commtrace.analysis.calls import CALL_START
 from commtrace.analysis.findings.rank_trace import IS_DIRECT, IS_FREE, Doubt, Finding, RankTrace, split
 
 _LONGEST_UNTIL_WAIT_NS = 1_000_000
@@ -34,6 +35,8 @@ IS_QUICK = (
     .fill_null(False)
     .alias("is_quick")
 )
+# No more of a call can be hidden than there is work between it and the next.
+_HIDDEN = ((CALL_START.shift(-1) - pl.col("done_ns")) / pl.col("cost_ns")).fill_nan(0).fill_null(0).clip(0, 1)
 
 
 def find(trace: RankTrace) -> Iterator[Finding]:
@@ -41,7 +44,9 @@ def find(trace: RankTrace) -> Iterator[Finding]:
     follows_one = _WAIT.fill_null(0).cum_max().shift() > _ISSUE
     precedes_one = _ISSUE.shift(-1) < _WAIT
     calls = (
-        trace.calls.with_columns(is_alone=~(follows_one.fill_null(False) | precedes_one.fill_null(False)))
+        trace.calls.with_columns(
+            is_alone=~(follows_one.fill_null(False) | precedes_one.fill_null(False)), hidden=_HIDDEN
+        )
         .filter(IS_FREE, IS_DIRECT, "is_async", ~pl.col("is_setup"))
         .filter(_CHOSE_ASYNC)
         .filter(_WAITS_ON_SAME_LINE | (IS_QUICK.mean().over("stack") >= _LEAST_SHARE))
@@ -55,6 +60,6 @@ def find(trace: RankTrace) -> Iterator[Finding]:
             f"An asynchronous {op} is waited on at once, so it overlaps with nothing.",
             "Move `wait()` below that work. If there is none, a blocking call says so more plainly.",
             doubt=_DOUBT,
-            time_share=1.0,
+            time_share=pl.col("hidden"),
             variant=op,
         )

@@ -7,7 +7,7 @@ import polars as pl
 
 from commtrace.analysis.graph.edges import Edges, edges_among
 from commtrace.analysis.graph.model import Graph
-from commtrace.analysis.graph.sample import MOST_POINTS
+from commtrace.analysis.graph.sample import MOST_POINTS, sample
 
 PATH = pl.Schema(
     {
@@ -30,11 +30,32 @@ def critical_path(graph: Graph, steps: Collection[int] | None = None) -> pl.Data
         wanted = batch["step"].to_list()
         # The path into a step's first call can begin in the step before it, on a rank that lags.
         rows = graph.points["step"].is_in([*wanted, *(step - 1 for step in wanted)]).arg_true()
-        parts.append(path_through(graph, edges_among(graph, rows.to_numpy().astype(np.int64)), wanted))
+        parts.append(_path_through(graph, edges_among(graph, rows.to_numpy().astype(np.int64)), wanted))
     return pl.concat(parts)
 
 
-def path_through(graph: Graph, edges: Edges, steps: Collection[int]) -> pl.DataFrame:
+def typical_path(graph: Graph, steps: Collection[int], ranks: Collection[int]) -> pl.DataFrame:
+    """The `time_ns` that each `call` adds to one step's path, from a sample of `steps`.
+
+    A transfer on a rank that is not among `ranks` is given to a member that is.
+    """
+    chosen = sample(graph, steps)
+    if not chosen.steps:
+        return pl.DataFrame(schema={"call": pl.Int32, "time_ns": pl.Float64})
+    edges = edges_among(graph, chosen.points)
+    path = _path_through(graph, edges, chosen.steps)
+    members = edges.calls.select(
+        "match", call=pl.col("row").cast(pl.Int32), is_chosen=pl.col("rank").is_in(list(ranks))
+    )
+    stand_in = pl.col("call").filter("is_chosen").first().over("match")
+    others = members.with_columns(stand_in=stand_in).filter(~pl.col("is_chosen")).drop_nulls()
+    path = path.with_columns(pl.col("call").replace(others["call"], others["stand_in"]))
+    return path.group_by("call").agg(
+        time_ns=(pl.col("end_ns") - pl.col("start_ns")).sum() / len(chosen.steps)
+    )
+
+
+def _path_through(graph: Graph, edges: Edges, steps: Collection[int]) -> pl.DataFrame:
     """Walks back from the end of each run of consecutive `steps`, always along the edge that came last."""
     table = edges.table.with_columns(left=edges.recorded[edges.table["source"].to_numpy()])
     # Of edges that came together, a rank's own work is the simplest explanation.

@@ -107,7 +107,7 @@ def _add_calls(
     np.maximum.at(opened, match, issued)
     np.maximum.at(opened, match[later], end[earlier])
     gates = build.nodes(opened)
-    build.edges(issuer, gates[match], fixed=lag, **issue)
+    build.edges(issuer, gates[match], None, fixed=lag, **issue)
     build.edges(ends[earlier], gates[match[later]])
 
     def transfer(source: Ints, where: np.ndarray, time: Floats) -> None:

@@ -71,12 +71,6 @@ def step_split(graph: Graph) -> pl.DataFrame:
     return graph._split
 
 
-def typical_steps(durations: pl.DataFrame) -> list[int]:
-    """The middle half of the rows by their `total_ns`, so that a mean over them ignores rare long steps."""
-    quarter = (durations.height + 1) // 4
-    return sorted(durations.sort("total_ns", "step")["step"][quarter : durations.height - quarter])
-
-
 def comparable_match(tables: Tables) -> pl.Expr:
     """A call's `match_id`, unless its rank's times cannot be compared with the others'."""
     aligned = tables.ranks.filter(pl.col("clock_uncertainty_ns").is_not_null())["rank"]

@@ -14,7 +14,13 @@ from commtrace.analysis.graph.step_time import middle_half
 from commtrace.errors import CommtraceError
 from commtrace.tables.schema import FRAME_SEPARATOR, Tables
 
-_KEYS = ("recorded_step_ns", "predicted_step_ns", "recorded_mean_step_ns", "predicted_mean_step_ns", "transfer_ns")
+_KEYS = (
+    "recorded_step_ns",
+    "predicted_step_ns",
+    "recorded_mean_step_ns",
+    "predicted_mean_step_ns",
+    "transfer_ns",
+)
 _SUGGESTED = 5
 
 
@@ -37,7 +43,10 @@ def predict(graph: Graph, change: Change, steps: Collection[int]) -> dict[str, A
     for statistic in (typical, mean):
         # The sample gives the ratio, and the whole run the step that it applies to.
         before = statistic(recorded, "recorded_ns")
-        figures += [before, before * statistic(sampled, "predicted_ns") / max(statistic(sampled, "recorded_ns"), 1)]
+        figures += [
+            before,
+            before * statistic(sampled, "predicted_ns") / max(statistic(sampled, "recorded_ns"), 1),
+        ]
     typical_steps = middle_half(sampled, "recorded_ns")["step"]
     issued = replayer.edges.points.filter("issues", pl.col("step").is_in(typical_steps.implode()))
     calls = replayer.edges.calls.filter(pl.col("row").is_in(issued["call"].cast(pl.Int64).implode()))
@@ -48,7 +57,11 @@ def predict(graph: Graph, change: Change, steps: Collection[int]) -> dict[str, A
 
 def _transfer_time(calls: pl.DataFrame, change: Change) -> float:
     row, service, scalable = (calls[name].to_numpy() for name in ("row", "service", "scalable"))
-    factor = change.transfer_factor[row] if isinstance(change.transfer_factor, np.ndarray) else change.transfer_factor
+    factor = (
+        change.transfer_factor[row]
+        if isinstance(change.transfer_factor, np.ndarray)
+        else change.transfer_factor
+    )
     times = service * factor * (1 - scalable + scalable / change.bandwidth)
     return float((times if change.removed is None else times[~change.removed[row]]).sum())
 

@@ -93,7 +93,9 @@ def _work(graph: Graph, points: pl.DataFrame) -> pl.DataFrame:
         if rank not in spans or own["device_ns"].count():
             parts.append(own.select("phase", "module", compute_ns="work_ns"))
             continue
-        for phase, time in _in_phases(spans[rank], own["at_ns"].to_numpy(), own["work_ns"].to_numpy()).items():
+        for phase, time in _in_phases(
+            spans[rank], own["at_ns"].to_numpy(), own["work_ns"].to_numpy()
+        ).items():
             part = own.select("module", phase=pl.lit(phase, pl.Categorical), compute_ns=time)
             parts.append(part.select("phase", "module", "compute_ns").filter(pl.col("compute_ns") > 0))
     return pl.concat(parts).group_by("phase", "module").sum()
@@ -106,7 +108,9 @@ def _in_phases(spans: pl.DataFrame, ends: Ints, work: Ints) -> dict[str, Ints]:
     for kind, phase in _PHASE_OF_SPAN.items():
         if (of_kind := spans["kind"].eq_missing(kind).to_numpy() & (end > begin)).any():
             taken |= of_kind
-            covered = _covered(begin[taken], end[taken], ends) - _covered(begin[taken], end[taken], ends - work)
+            covered = _covered(begin[taken], end[taken], ends) - _covered(
+                begin[taken], end[taken], ends - work
+            )
             phases[phase], so_far = covered - so_far, covered
     return phases | {"other": work - so_far}
 
@@ -121,7 +125,9 @@ def _covered(begins: Ints, ends: Ints, times: Ints) -> Ints:
 def _by(rows: pl.DataFrame, key: str) -> list[dict[str, Any]]:
     """Computation has a phase and a module, but no mesh dimension, and no one line."""
     has_work = key in ("phase", "module")
-    totals = (rows if has_work else rows.filter(pl.col("compute_ns").is_null())).group_by(key).agg(_sums(*PARTS))
+    totals = (
+        (rows if has_work else rows.filter(pl.col("compute_ns").is_null())).group_by(key).agg(_sums(*PARTS))
+    )
     held = pl.col("exposed_transfer_ns") + pl.col("waiting_ns")
     totals = totals.with_columns(pl.col(key).cast(pl.String), compute_ns=pl.when(has_work).then("compute_ns"))
     return totals.sort(held, "compute_ns", key, descending=[True, True, False], nulls_last=True).to_dicts()

@@ -122,7 +122,7 @@ def _in_stream_order(asked: Ints, reached: Ints, left: Ints, unknown: Flags) -> 
     times on either side is then shared out as the host's was.
     """
     order = np.lexsort((reached, asked))
-    asked, reached, left, unknown = (each[order] for each in (asked, reached, left, unknown))
+    asked, reached, left, unknown = asked[order], reached[order], left[order], unknown[order]
     latest = np.minimum.accumulate(reached[::-1])[::-1]
     positions = np.arange(len(order))
     before = np.maximum.accumulate(np.where(unknown, 0, positions))

@@ -23,6 +23,9 @@ _REPLAY_SPAN = {
 }
 _MODULES = pl.col("module").drop_nulls().unique().alias("modules")
 
+# The path goes through one rank at a time, so this is a sum over the ranks and not a mean.
+_CRITICAL = pl.sum("_critical").round().cast(pl.Int64).alias("critical_path_ns")
+
 _CALL_KEYS = ("op", "group", "mesh_dim", "cause", "cause_detail", "phase", "module", "source", "stack")
 _REDISTRIBUTION_KEYS = ("src", "dst", "kind", "aten_op", "arg_index", "mesh", "dtype", "phase", "source")
 
@@ -33,16 +36,20 @@ def rows_of_rank(table: pl.DataFrame, rank: int, last: int | None = None) -> pl.
     return table.slice(first, table["rank"].search_sorted(rank if last is None else last, "right") - first)
 
 
-def subtotals(tables: Tables) -> pl.DataFrame:
-    """The one pass over the calls: a row for each rank and kind of call, from which `totals_by` adds up."""
+def subtotals(tables: Tables, critical: pl.DataFrame | None = None) -> pl.DataFrame:
+    """The one pass over the calls: a row for each rank and kind of call, from which `totals_by` adds up.
+
+    `critical` gives some calls, by `rank` and `id`, their `_critical` time on a step's critical path.
+    """
     own_time = pl.when(~IS_BOUNDED).then(_CALL_TIME)
     measures = {"bytes": CALL_BYTES, "time_ns": own_time, "blocked_ns": pl.col("blocked_ns")}
+    measures["_critical"] = pl.col("_critical")
     if "wait_for_peers_ns" in tables.collectives.columns:
         measures["wait_for_peers_ns"] = pl.col("wait_for_peers_ns")
     return pl.concat(
         _by_rank_and(
             _CALL_KEYS,
-            block.select(
+            _with_critical(block, critical).select(
                 "rank", *_CALL_KEYS, "_code", "_function", **_REPLAY_SPAN, is_bound=_IS_BOUND, **measures
             ),
             tables.replays,
@@ -55,6 +62,13 @@ def subtotals(tables: Tables) -> pl.DataFrame:
         )
         for block in batches(tables.collectives)
     )
+
+
+def _with_critical(calls: pl.DataFrame, critical: pl.DataFrame | None) -> pl.DataFrame:
+    if critical is None:
+        return calls.with_columns(_critical=pl.lit(None, pl.Float64))
+    times = calls.select("rank", "id").join(critical, ["rank", "id"], "left", maintain_order="left")
+    return calls.with_columns(times["_critical"])
 
 
 def totals_by(subtotals: pl.DataFrame, *keys: str) -> pl.DataFrame:
@@ -71,11 +85,11 @@ def call_sites(subtotals: pl.DataFrame) -> pl.DataFrame:
     """Totals by what was called and from where. Layers, buckets and microbatches that differ only in their
     numbers share a row, which lists their `modules`."""
     alike = subtotals.with_columns(
-        _without_numbers(subtotals["module"]).alias("_layer"), _without_numbers(subtotals["cause_detail"])
+        without_numbers(subtotals["module"]).alias("_layer"), without_numbers(subtotals["cause_detail"])
     )
     alike = alike.join(_callers(subtotals), "stack", "left")
     keys = ("op", "mesh_dim", "cause", "cause_detail", "phase", "source", "caller", "_layer")
-    details = [pl.col("_code").first().alias("code"), _MODULES]
+    details = [pl.col("_code").first().alias("code"), _MODULES, _CRITICAL]
     return _for_one_rank(alike, keys, details).drop("_layer")
 
 
@@ -93,11 +107,11 @@ def _callers(subtotals: pl.DataFrame) -> pl.DataFrame:
 
 def module_totals(subtotals: pl.DataFrame) -> pl.DataFrame:
     """Totals by mesh dimension and `layer`, which stands for `modules` that differ only in numbers."""
-    alike = subtotals.with_columns(layer=_without_numbers(subtotals["module"]))
+    alike = subtotals.with_columns(layer=without_numbers(subtotals["module"]))
     return _for_one_rank(alike, ("layer", "mesh_dim"), [_MODULES])
 
 
-def redistribution_totals(tables: Tables) -> pl.DataFrame:
+def redistribution_totals(tables: Tables, critical: pl.DataFrame | None = None) -> pl.DataFrame:
     """Totals by placements and cause, with layers folded as in `call_sites`.
 
     `time_ns` is `inside_ns`, during which its collectives ran, even after it returned, plus `outside_ns`,
@@ -109,11 +123,11 @@ def redistribution_totals(tables: Tables) -> pl.DataFrame:
         calls = (
             rows_of_rank(tables.collectives, ranks[0], ranks[-1]) if len(ranks) else tables.collectives[:0]
         )
-        parts.append(_redistribution_subtotals(block, calls, tables.replays))
+        parts.append(_redistribution_subtotals(block, _with_critical(calls, critical), tables.replays))
     rows = pl.concat(parts)
-    rows = rows.with_columns(_without_numbers(rows["module"]).alias("_layer"))
+    rows = rows.with_columns(without_numbers(rows["module"]).alias("_layer"))
     has_one_shape = pl.col("_least_shape").min() == pl.col("_most_shape").max()
-    details = [pl.when(has_one_shape).then(pl.col("_row").first()).alias("_row"), _MODULES]
+    details = [pl.when(has_one_shape).then(pl.col("_row").first()).alias("_row"), _MODULES, _CRITICAL]
     totals = _for_one_rank(rows.with_row_index("_row"), (*_REDISTRIBUTION_KEYS, "_layer"), details)
     return totals.with_columns(shape=rows["shape"].gather(totals["_row"])).drop("_row", "_layer")
 
@@ -161,7 +175,7 @@ def _redistribution_subtotals(
     )
     sums = [
         pl.len().alias("count"),
-        pl.col("calls", "bytes").sum(),
+        pl.col("calls", "bytes", "_critical").sum(),
         *map(_sum, ("time_ns", "inside_ns", "outside_ns")),
         pl.col("is_bound").any(),
         pl.col("_row").first(),
@@ -177,6 +191,7 @@ def _own_costs(redistributions: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFra
     calls = calls.select(
         "rank",
         "done_ns",
+        pl.col("_critical").round(),
         id="redistribution_id",
         # A bounded call has no time of its own. Its replay's span is added later.
         start_ns=pl.when(IS_BOUNDED).then("done_ns").otherwise(CALL_START),
@@ -211,6 +226,7 @@ def _own_costs(redistributions: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFra
     return counts.with_columns(
         (pl.when(is_over).then(time).alias(name) for name, time in times.items()),
         is_bound=each(calls["is_bound"]) > 0,
+        _critical=each(calls["_critical"]).cast(pl.Float64),
         _replay=pl.when(span > 0).then(redistributions["replay_id"]),
         _span=pl.when(span > 0).then(span),
     )
@@ -239,7 +255,7 @@ def _sum(name: str) -> pl.Expr:
     return pl.when(pl.col(name).count() > 0).then(pl.col(name).sum()).alias(name)
 
 
-def _without_numbers(texts: pl.Series) -> pl.Series:
+def without_numbers(texts: pl.Series) -> pl.Series:
     distinct = texts.unique().drop_nulls()
     patterns = distinct.cast(pl.String).str.replace_all(r"\b\d+\b", "*").cast(texts.dtype)
     lookup = pl.DataFrame({"text": distinct, "pattern": patterns})

@@ -10,9 +10,11 @@ from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.text import Text
 
+from commtrace.analysis.graph.critical_path import typical_path
 from commtrace.analysis.graph.model import Graph, build_graph
+from commtrace.analysis.graph.step_time import typical_steps
 from commtrace.analysis.select import Period
-from commtrace.analysis.totals.sums import subtotals
+from commtrace.analysis.totals import sums
 from commtrace.report import terminal
 from commtrace.tables.schema import Tables, public
 
@@ -26,6 +28,7 @@ _HEADINGS = {
     "ranks": "ranks",
     "calls": "calls",
     "bytes": "bytes",
+    "critical_path_ns": "critical",
     "time_ns": "time",
     "blocked_ns": "blocked",
     "wait_for_peers_ns": "waiting",
@@ -52,14 +55,47 @@ class ReportedRun:
         return build_graph(self.whole)
 
     @cached_property
+    def steady_steps(self) -> list[int]:
+        """The steady ones among the selected steps, or else all of those."""
+        selected = {*self.tables.steps["step"], *self.tables.collectives["step"].unique().drop_nulls()}
+        steady = self.graph.steady_steps
+        return steady if self.tables is self.whole else sorted(selected.intersection(steady) or selected)
+
+    @cached_property
+    def typical_steps(self) -> list[int]:
+        return typical_steps(self.graph, self.steady_steps)
+
+    @cached_property
+    def critical_path(self) -> pl.DataFrame:
+        return typical_path(
+            self.graph, self.typical_steps, self.tables.collectives["rank"].unique().to_list()
+        )
+
+    @cached_property
+    def _critical_calls(self) -> pl.DataFrame:
+        path = self.critical_path.drop_nulls("call")
+        return self.whole.collectives.select("rank", "id")[path["call"]].with_columns(
+            _critical=path["time_ns"]
+        )
+
+    @cached_property
     def subtotals(self) -> pl.DataFrame:
-        return subtotals(self.tables)
+        return sums.subtotals(self.tables, self._critical_calls)
+
+    @cached_property
+    def call_sites(self) -> list[Row]:
+        return costliest_first(self, sums.call_sites(self.subtotals))
+
+    @cached_property
+    def redistributions(self) -> list[Row]:
+        return costliest_first(self, sums.redistribution_totals(self.tables, self._critical_calls))
 
 
 def costliest_first(reported: ReportedRun, totals: pl.DataFrame) -> list[Row]:
-    """The rows as JSON values, ordered by time, or by bytes where time means nothing."""
+    """The rows as JSON values, by their time on the critical path, their time, and their bytes."""
     totals = public(totals)
-    costs = ["time_ns", "bytes", "calls"][0 if reported.timed else 1 :]
+    times = [name for name in ("critical_path_ns", "time_ns") if reported.timed and name in totals.columns]
+    costs = [*times, "bytes", "calls"]
     ties = [name for name, kind in totals.schema.items() if not kind.is_nested() and name not in costs]
     descending = [True] * len(costs) + [False] * len(ties)
     rows = totals.sort(costs + ties, descending=descending, nulls_last=True).to_dicts()

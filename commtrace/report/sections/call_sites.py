@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from commtrace.analysis.totals.sums import call_sites
 from commtrace.report import terminal
 from commtrace.report.sections import (
     BRIEF_ROWS,
@@ -14,7 +13,6 @@ from commtrace.report.sections import (
     ReportedRun,
     Row,
     cost_table,
-    costliest_first,
     described,
     listed,
     rest_of,
@@ -22,7 +20,7 @@ from commtrace.report.sections import (
 
 
 def summarise(reported: ReportedRun) -> Report:
-    return {"call_sites": costliest_first(reported, call_sites(reported.subtotals))}
+    return {"call_sites": reported.call_sites}
 
 
 def render(report: Report) -> Iterator[RenderableType]:
@@ -39,7 +37,7 @@ def _costliest(report: Report, shown: int) -> Iterator[RenderableType]:
     rows = report["call_sites"]
     if not any(row["source"] or row["modules"] for row in rows):
         return
-    yield terminal.heading("Costliest call sites", "for one rank")
+    yield terminal.heading("Costliest call sites", "for one rank; critical: on one step's critical path")
     yield cost_table(report, "operation, cause and line", [(_label(row), row) for row in rows[:shown]])
     yield from rest_of(rows, shown)
 

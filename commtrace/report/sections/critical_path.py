@@ -17,7 +17,9 @@ def summarise(reported: ReportedRun) -> Report:
         return {"critical_path": None}
     is_work = pl.col("call").is_null()
     times = {"compute_ns": is_work, "transfer_ns": ~is_work}
-    totals = path.select(pl.col("time_ns").filter(rule).sum().round().cast(pl.Int64).alias(key) for key, rule in times.items())
+    totals = path.select(
+        pl.col("time_ns").filter(rule).sum().round().cast(pl.Int64).alias(key) for key, rule in times.items()
+    )
     return {
         "critical_path": {
             **totals.row(0, named=True),
@@ -44,13 +46,20 @@ def render(report: Report) -> Iterator[RenderableType]:
     yield from _call_sites(report, SHOWN_ROWS)
     if (path := report["critical_path"]) and (rows := path["redistributions"]):
         yield ""
-        yield from _table("redistribution", [(f"{row['src'] or '?'} -> {row['dst'] or '?'}", row) for row in rows], path, SHOWN_ROWS)
+        yield from _table(
+            "redistribution",
+            [(f"{row['src'] or '?'} -> {row['dst'] or '?'}", row) for row in rows],
+            path,
+            SHOWN_ROWS,
+        )
 
 
 def _call_sites(report: Report, shown: int) -> Iterator[RenderableType]:
     if (path := report["critical_path"]) and (rows := path["call_sites"]):
         yield terminal.heading("Critical path", _REMARK)
-        names = ((row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "") for row in rows)
+        names = (
+            (row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "") for row in rows
+        )
         yield from _table("call", list(zip(names, rows, strict=True)), path, shown)
 
 
@@ -58,7 +67,12 @@ def _table(label: str, rows: Sequence[tuple[str, Row]], path: Row, shown: int) -
     total = path["compute_ns"] + path["transfer_ns"]
     cells = (
         [
-            listed(name, row["phase"] != "other" and row["phase"], row["module"], row["source"] and terminal.short_source(row["source"])),
+            listed(
+                name,
+                row["phase"] != "other" and row["phase"],
+                row["module"],
+                row["source"] and row["source"].rpartition("/")[2],
+            ),
             terminal.duration(row["time_ns"]),
             terminal.percent(row["time_ns"] / total),
         ]

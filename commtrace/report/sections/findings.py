@@ -13,7 +13,7 @@ from commtrace.tables.text import counted
 
 
 def summarise(reported: ReportedRun) -> Report:
-    return {"findings": [finding.as_row() for finding in find_findings(reported.tables, reported.whole)]}
+    return {"findings": [finding.as_row() for finding in find_findings(reported.tables, reported.graph)]}
 
 
 def render(report: Report) -> Iterator[RenderableType]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from commtrace.analysis.totals.sums import redistribution_totals
 from commtrace.report import terminal
 from commtrace.report.sections import (
     SHOWN_ROWS,
@@ -13,7 +12,6 @@ from commtrace.report.sections import (
     ReportedRun,
     Row,
     cost_table,
-    costliest_first,
     described,
     listed,
     rest_of,
@@ -21,7 +19,7 @@ from commtrace.report.sections import (
 
 
 def summarise(reported: ReportedRun) -> Report:
-    return {"redistributions": costliest_first(reported, redistribution_totals(reported.tables))}
+    return {"redistributions": reported.redistributions}
 
 
 def render(report: Report) -> Iterator[RenderableType]:

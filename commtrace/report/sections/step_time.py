@@ -28,10 +28,15 @@ def brief(report: Report) -> Iterator[RenderableType]:
     yield from _totals(report, step)
     notable = [row for row in step["by_mesh_dim"] if _held(row) >= _NOTABLE_SHARE * step["total_ns"]]
     if any(row["mesh_dim"] for row in notable):
-        shown = (f"{_name(row, 'mesh_dim')} {_amount(_held(row), step)}" for row in notable[:_BRIEF_DIMENSIONS])
+        shown = (
+            f"{_name(row, 'mesh_dim')} {_amount(_held(row), step)}" for row in notable[:_BRIEF_DIMENSIONS]
+        )
         yield terminal.plain(f"Exposed and waiting, by mesh dimension: {', '.join(shown)}")
     if stages := sorted(step["by_stage"], key=lambda row: row["bubble_ns"] or 0):
-        least, most = (f"{_amount(row['bubble_ns'] or 0, step)} on stage {row['stage']}" for row in (stages[0], stages[-1]))
+        least, most = (
+            f"{_amount(row['bubble_ns'] or 0, step)} on stage {row['stage']}"
+            for row in (stages[0], stages[-1])
+        )
         yield terminal.plain(f"Pipeline bubble: {least}" + (f", up to {most}" if len(stages) > 1 else ""))
     yield from _unobserved(step)
 
@@ -45,7 +50,10 @@ def render(report: Report) -> Iterator[RenderableType]:
         if any(row[key] is not None for row in step[f"by_{key}"]):
             yield from _split(step[f"by_{key}"], key, label)
     if step["by_stage"]:
-        rows = ([f"{row['stage']}, on {name_ranks(row['ranks'])}", _amount(row["bubble_ns"] or 0, step)] for row in step["by_stage"])
+        rows = (
+            [f"{row['stage']}, on {name_ranks(row['ranks'])}", _amount(row["bubble_ns"] or 0, step)]
+            for row in step["by_stage"]
+        )
         yield ""
         yield terminal.table("pipeline stage", ["bubble"], rows)
 
@@ -56,19 +64,25 @@ def _totals(report: Report, step: Row) -> Iterator[RenderableType]:
     yield terminal.heading(f"Step time: {terminal.duration(step['total_ns'])}", remark)
     meanings = "computation", "exposed transfer", "waiting for others"
     yield terminal.plain(
-        ", ".join(f"{meaning} {_amount(step[part], step)}" for part, meaning in zip(PARTS, meanings, strict=True))
+        ", ".join(
+            f"{meaning} {_amount(step[part], step)}" for part, meaning in zip(PARTS, meanings, strict=True)
+        )
     )
 
 
 def _unobserved(step: Row) -> Iterator[RenderableType]:
     if step["unobserved_ns"] >= _NOTABLE_SHARE * step["total_ns"]:
         amount = _amount(step["unobserved_ns"], step)
-        yield terminal.plain(f"Waits of {amount} left no record and are inferred; some may be computation.", "dim")
+        yield terminal.plain(
+            f"Waits of {amount} left no record and are inferred; some may be computation.", "dim"
+        )
 
 
 def _split(rows: Sequence[Row], key: str, label: str) -> Iterator[RenderableType]:
     parts = [part for part in PARTS if rows[0][part] is not None]
-    cells = ([_name(row, key), *(terminal.duration(row[part]) for part in parts)] for row in rows[:SHOWN_ROWS])
+    cells = (
+        [_name(row, key), *(terminal.duration(row[part]) for part in parts)] for row in rows[:SHOWN_ROWS]
+    )
     yield ""
     yield terminal.table(label, [_HEADINGS[part] for part in parts], cells)
     yield from rest_of(rows)
