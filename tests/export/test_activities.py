@@ -132,20 +132,20 @@ def test_each_stage_has_a_track_of_microbatches(tracks):
     assert (3, "phases") not in tracks
 
 
-def test_a_bound_says_so_and_a_send_ends_with_its_recv(tmp_path):
+def test_bounds_have_a_track_of_their_own_and_a_send_ends_with_its_recv(tmp_path):
     loose = {"is_async": True, "done_exact": False, "phase": "other"}
     calls = [call(0, 100 * n, 1000, "send", match_id=n, **loose) for n in range(4)]
     calls += [call(1, 100 * n + 10, 100 * n + 30, "recv", match_id=n, phase="other") for n in range(3)]
     calls += [call(1, 500, 900, "reduce_scatter", **loose)]
     run = tables(calls)
-    sends = [("send (at most)", *times) for times in ((0, 30), (100, 130), (200, 230), (300, 1000))]
+    sends = [("send", *times) for times in ((0, 30), (100, 130), (200, 230), (300, 1000))]
 
     tracks, arrows = read(run, tmp_path / "a.pftrace")
-    assert tracks[0, "in flight: group 0"] == sends and len(arrows) == 3
-    assert tracks[1, "in flight: group 0"] == [("reduce_scatter (at most)", 500, 900)]
+    assert tracks[0, "in flight, upper bound: group 0"] == sends and len(arrows) == 3
+    assert tracks[1, "in flight, upper bound: group 0"] == [("reduce_scatter", 500, 900)]
     assert {name for name, *_ in tracks[1, "thread 7"]} == {"recv"}
     alone, _ = read(select(run, Numbers.parse("0")), tmp_path / "b.pftrace", whole=run)
-    assert alone == {(0, "in flight: group 0"): sends}
+    assert alone == {(0, "in flight, upper bound: group 0"): sends}
 
 
 def taking_turns():

@@ -36,7 +36,7 @@ def test_set_up_and_the_end_have_rows_of_their_own(two_ranks, tmp_path, capsys):
     assert report["set_up"]["ranks"] == report["after_last_step"]["ranks"] == 2
     assert run.steps.filter(rank=0).select("step", "calls").rows() == [(0, 3), (1, 3), (2, 3)]
     assert run.steps["start_ns"][0] == run.collectives["done_ns"][0]
-    text = cli(capsys, "report", tmp_path)[1]
+    text = cli(capsys, "report", tmp_path, "--all")[1]
     assert "set-up" in text
     assert "after the last step" in text
 

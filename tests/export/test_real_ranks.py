@@ -52,7 +52,11 @@ def test_the_timeline_has_every_call_and_arrow(real_job, suffix, tmp_path):
     slices, arrows, _ = imported(tmp_path / f"a.{suffix}")
 
     calls = [piece for piece in slices if piece["category"] == "collective"]
-    expected = [(c["rank"], c["op"], c["done_ns"] - c["start_ns"]) for c in run.collectives.to_dicts()]
+    rows = {(row["rank"], row["op"]): row for row in run.collectives.to_dicts()}
+    send, recv = (next(row for row in rows.values() if row["op"] == op) for op in ("send", "recv"))
+    if not send["done_exact"]:
+        send["done_ns"] = min(send["done_ns"], recv["done_ns"])
+    expected = [(*key, row["done_ns"] - row["start_ns"]) for key, row in rows.items()]
     assert sorted((piece["rank"], piece["name"], piece["dur"]) for piece in calls) == sorted(expected)
     assert [piece["parent"]["name"] for piece in calls if piece["name"] == "all_gather"] == [
         "[S(0)] -> [R]"

@@ -1,4 +1,4 @@
-"""Ends that are only upper bounds: how such a slice is named, and how far a send's can be tightened."""
+"""Ends that are only upper bounds, and how far a send's can be tightened."""
 
 import polars as pl
 
@@ -6,7 +6,6 @@ from commtrace.analysis.calls import IS_DONE, is_op
 from commtrace.export.windows import windows
 
 ENDS_AT_A_BOUND = IS_DONE & pl.col("done_exact").eq_missing(False)
-BOUND_SUFFIX = " (at most)"
 
 _IS_LOOSE_SEND = is_op("send") & ENDS_AT_A_BOUND
 

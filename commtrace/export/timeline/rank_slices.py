@@ -6,7 +6,7 @@ import polars as pl
 
 from commtrace.analysis.calls import CALL_START, IS_BOUNDED
 from commtrace.analysis.totals.sums import CALL_BYTES, rows_of_rank
-from commtrace.export.timeline.bounds import BOUND_SUFFIX, ENDS_AT_A_BOUND
+from commtrace.export.timeline.bounds import ENDS_AT_A_BOUND
 from commtrace.export.timeline.chains import Chains, call_end
 from commtrace.export.timeline.lanes import ARROWS, Slices
 from commtrace.export.windows import window_at
@@ -31,7 +31,6 @@ _CALL_COLUMNS = (
 _IS_REPLAYED = pl.col("replay_id").is_not_null()
 _STATUS = pl.col("status").cast(pl.String)
 _STATUS_SUFFIX = pl.when(_STATUS != "done").then(" (" + _STATUS + ")").otherwise(pl.lit(""))
-_SUFFIX = pl.when(ENDS_AT_A_BOUND).then(pl.lit(BOUND_SUFFIX)).otherwise(_STATUS_SUFFIX)
 
 
 class TrackKey(NamedTuple):
@@ -42,6 +41,7 @@ class TrackKey(NamedTuple):
     mesh_dim: str | None = None
     group: str | None = None
     replayed: bool = False
+    at_most: bool = False  # its calls may have ended sooner than they are drawn
 
     @property
     def name(self) -> str:
@@ -49,9 +49,10 @@ class TrackKey(NamedTuple):
             return "calls" if self.thread is None else f"thread {self.thread}"
         if self.replayed:
             return "graph replays"
+        state = "in flight, upper bound" if self.at_most else "in flight"
         if self.mesh_dim is not None:
-            return f"in flight: {self.mesh_dim}"
-        return "in flight" if self.group is None else f"in flight: group {self.group}"
+            return f"{state}: {self.mesh_dim}"
+        return state if self.group is None else f"{state}: group {self.group}"
 
     @property
     def may_hold(self) -> pl.Expr:
@@ -108,7 +109,7 @@ class RankSlices:
             "row",
             "start_ns",
             "end_ns",
-            name=pl.col("op").cast(pl.String).fill_null("collective") + pl.col("suffix"),
+            name=pl.col("op").cast(pl.String).fill_null("collective") + _STATUS_SUFFIX,
             category=pl.lit("collective"),
         )
         calls = calls.hstack(self._chains.arrows(calls.select(self._row_in_run).to_series()))
@@ -125,7 +126,8 @@ class RankSlices:
                 row=pl.int_range(pl.len()) + first,
                 start_ns=CALL_START,
                 end_ns=pl.coalesce("done_ns", self._pending_end),
-                name=pl.format("replay of graph {}", "graph") + _SUFFIX,
+                name=pl.format("replay of graph {}", "graph")
+                + pl.when(ENDS_AT_A_BOUND).then(pl.lit(" (upper bound)")).otherwise(_STATUS_SUFFIX),
                 category=pl.lit("replay"),
             )
         )
@@ -183,11 +185,11 @@ class RankSlices:
                 *("row", "op", "status", "cause_row", "cause_start", "on_thread"),
                 start_ns=pl.col("start_ns") + self._call_shift,
                 end_ns=pl.col("end_ns") + self._call_shift,
-                suffix=pl.when(IS_BOUNDED).then(_STATUS_SUFFIX).otherwise(_SUFFIX),
                 thread=pl.when(on_thread).then("thread"),
                 mesh_dim=pl.when(in_flight).then("mesh_dim"),
                 group=pl.when(in_flight & pl.col("mesh_dim").is_null()).then("group"),
                 replayed=_IS_REPLAYED,
+                at_most=in_flight & ENDS_AT_A_BOUND,
                 outlives=has_cause & ~is_inside & (pl.col("end_ns") > pl.col("cause_start") + 1),
                 bytes=CALL_BYTES,
             )

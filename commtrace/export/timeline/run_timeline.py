@@ -53,7 +53,9 @@ def _rank(tables: Tables, rank: int, slices: RankSlices, extra_tracks: list[Trac
     pieces, changes = _survey(slices)
     threads = [place for place in pieces if place.on_thread]
     threads.sort(key=lambda place: min(piece.start_ns for piece in pieces[place]))
-    in_flight = sorted((place for place in pieces if not place.on_thread), key=lambda place: place.name)
+    in_flight = sorted(
+        (place for place in pieces if not place.on_thread), key=lambda place: (place.at_most, place.name)
+    )
     arguments = Arguments(slices.sources)
     tracks = [
         _steps(tables, rank, slices),
