@@ -22,6 +22,7 @@ _FINDINGS = pl.Schema(
         **dict.fromkeys(("message", "fix", "source", "code"), pl.String()),
         "rank": pl.Int32(),
         **dict.fromkeys(("calls", "calls_saved", "bytes_saved", "time_saved_ns"), pl.Int64()),
+        "step_share": pl.Float64(),
     }
 )
 

@@ -8,7 +8,7 @@ from commtrace.analysis.graph.model import build_graph
 from commtrace.export.timeline.model import Track
 from commtrace.tables.schema import Tables
 
-_ABOUT_A_CALL = ("op", "mesh_dim", "phase", "module", "source", "cause")
+_ABOUT_A_CALL = ("op", "group", "mesh_dim", "phase", "module", "source", "cause")
 
 
 def path_tracks(tables: Tables, whole: Tables) -> list[Track]:
@@ -34,11 +34,10 @@ def path_tracks(tables: Tables, whole: Tables) -> list[Track]:
         .agg(start.first().clip(lower_bound=first_ns), end.last().clip(upper_bound=last_ns))
         .filter(end > start, pl.col("rank").is_in(tables.ranks["rank"].implode()))
     )
-    op, mesh_dim = pl.col("op").cast(pl.String).fill_null("collective"), pl.col("mesh_dim").cast(pl.String)
+    op = pl.col("op").cast(pl.String).fill_null("collective")
+    where = pl.coalesce(pl.col("mesh_dim").cast(pl.String), pl.format("group {}", "group"), pl.lit("a group"))
     path = path.hstack(whole.collectives.select(pl.col(_ABOUT_A_CALL).gather(path["call"]))).with_columns(
-        name=pl.when(call.is_null())
-        .then(pl.lit("computation"))
-        .otherwise(pl.concat_str(op, mesh_dim, separator=" on ", ignore_nulls=True))
+        name=pl.when(call.is_null()).then(pl.lit("computation")).otherwise(pl.format("{} on {}", op, where))
     )
     return [
         Track(rank, "critical path", own, own.select("step", *_ABOUT_A_CALL), leads=True)
