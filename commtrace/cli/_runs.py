@@ -19,7 +19,9 @@ from commtrace.tables.schema import Tables
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", metavar="DIR", help="a folder of journals or torch.profiler traces, or one file"
+        "path",
+        metavar="DIR",
+        help="a folder of journals, profiler traces or Flight Recorder dumps, or one file",
     )
     parser.add_argument(
         "--run", type=int, metavar="N", help="which run of the folder: 0 is the oldest (default: the latest)"

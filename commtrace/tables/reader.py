@@ -8,8 +8,11 @@ from pathlib import Path
 from commtrace.errors import CommtraceError
 from commtrace.tables import schema
 from commtrace.tables.files import list_files
+from commtrace.tables.flight_recorder.folder import read_dumps
+from commtrace.tables.flight_recorder.names import find_dumps
 from commtrace.tables.journal import layout
 from commtrace.tables.journal.folder import read_journals
+from commtrace.tables.kineto.document import NotATraceError, parts
 from commtrace.tables.kineto.folder import SUFFIXES, read_traces
 
 
@@ -20,7 +23,7 @@ def read(
     progress: Callable[[int, int], None] | None = None,
     columns: Collection[str] | None = None,
 ) -> schema.Tables:
-    """Read journals or torch.profiler traces: a folder, or one file. In a folder of both, the journals.
+    """Read a folder, or one file: its journals, or else its profiler traces, or else Flight Recorder's dumps.
 
     `run` picks among the runs in a folder: 0 is the oldest and -1, the default, the latest. `progress` is
     called with the files done and their total. `columns` are those of `collectives` to keep, by default all;
@@ -36,11 +39,17 @@ def read(
     journals = [file for file in files if file.suffix.lower() == layout.SUFFIX]
     if journals or _is_journal(path):
         return read_journals(path, journals or files, run, names, progress)
+    dumps, empty = find_dumps(files)
     traces = [file for file in files if file == path or file.suffix.lower() in SUFFIXES]
-    if not traces:
-        raise CommtraceError(f"{path} holds no commtrace journals and no torch.profiler traces{_hint(path)}")
+    if not traces and not dumps:
+        raise CommtraceError(
+            f"{path} holds no commtrace journals and no torch.profiler traces or Flight Recorder dumps"
+            + _hint(path)
+        )
     if run not in (None, 0, -1):
         raise CommtraceError(f"{path} holds no journals, so there is no run {run} for --run to pick")
+    if dumps and not any(map(_is_trace, sorted(set(traces) - set(dumps)))):
+        return read_dumps(path, dumps, empty, names, progress)
     return read_traces(path, traces, names, progress)
 
 
@@ -57,3 +66,11 @@ def _is_journal(path: Path) -> bool:
             return file.read(len(layout.MAGIC)) == layout.MAGIC
     except OSError:
         return False
+
+
+def _is_trace(path: Path) -> bool:
+    try:
+        next(parts(path), None)
+    except CommtraceError as error:
+        return not isinstance(error, NotATraceError)
+    return True

@@ -32,7 +32,9 @@ class HangExplainer:
     def absence(
         self, fate: str, ranks: list[int], first: int, waiters: list[int], behind: set[int]
     ) -> Problem:
-        """`fate` is `absent` for ranks that were alive, or else their state. `first` waited longest."""
+        """`fate` is `absent` or `stuck` for live ranks, or else their state. `first` waited longest."""
+        if fate == "stuck":
+            return self._stopped_devices(ranks, first, waiters, behind)
         call, who = self._waits[first].call, name_ranks(ranks)
         kind, did, doing = _OMISSIONS.get(call["op"], _OMISSIONS[None])
         whose = "" if kind == "never_arrived" else f"rank {first}'s "
@@ -50,6 +52,16 @@ class HangExplainer:
             summary = f"{who} {_ENDINGS[fate]} {when} {where}."
         details = [*self._about_waits(waiters, first), *self._about_ranks(ranks), *_held_up(behind)]
         return Problem.of(kind, at_fault, summary, details)
+
+    def _stopped_devices(self, ranks: list[int], first: int, waiters: list[int], behind: set[int]) -> Problem:
+        summary = f"on {name_ranks(ranks)}, a call that peers have finished never ended. Suspect the device."
+        details = []
+        for rank in ranks:
+            wait = self._waits[rank]
+            call = f"{self._describer.call(wait.call)} in {self._describer.group(wait.call)}"
+            details.append(f"rank {rank} is still in {call}, which {name_ranks(wait.finished)} finished.")
+        details = [*abridged(details), *self._about_waits(waiters, first), *_held_up(behind)]
+        return Problem.of("stuck", ranks, summary, details)
 
     def cycle(
         self, at_fault: list[int], sides: list[tuple[list[int], set[int]]], behind: set[int]
@@ -91,8 +103,11 @@ class HangExplainer:
             calls = [self._waits[rank].call for rank in ranks]
             summary = f"{what} on {name_ranks(ranks)}: {one_line(wait.call['error'])}"
             return Problem.of("failed", ranks, summary, self._describer.sides(calls, "called"))
+        if wait.left_behind:
+            return self._stopped_devices(ranks, ranks[0], [], set())
         if wait.unseen:
-            summary = f"{what}, and no journal shows whether {name_ranks(wait.unseen)} entered it."
+            record = "dump" if self._ranks[ranks[0]].state == "dumped" else "journal"
+            summary = f"{what}, and no {record} shows whether {name_ranks(wait.unseen)} entered it."
             return Problem.of("missing", wait.unseen, summary, self._about_waits(ranks, ranks[0]))
         summary = f"{what}, although all its members entered it and agree. Suspect the network or a device."
         return Problem.of(
@@ -101,8 +116,12 @@ class HangExplainer:
 
     def _about_waits(self, ranks: list[int], named: int) -> Iterator[str]:
         """The summary has told of the call of rank `named`."""
-        calls, longest = [self._waits[rank].call for rank in ranks], max(map(self.waited_ns, ranks))
-        yield from self._describer.sides(calls, f"waited {'up to ' * (len(ranks) > 1)}{seconds(longest)} in")
+        calls, longest = (
+            [self._waits[rank].call for rank in ranks],
+            max(map(self.waited_ns, ranks), default=0),
+        )
+        length = f"{'up to ' * (len(ranks) > 1)}{seconds(longest)} " * (self._ranks[named].state != "dumped")
+        yield from self._describer.sides(calls, f"waited {length}in")
         wait = self._waits[named]
         if replay := self._describer.replay(wait.call):
             idle = set(wait.absent) - {call["rank"] for call in wait.present}
@@ -145,7 +164,7 @@ def _about_rank(status: RankStatus, describer: CallDescriber) -> Iterator[str]:
     stacks = describer.stacks(rank, status.start_ns if status.wait else status.active_ns)
     yield from stacks
     if call is None:
-        yield f"rank {rank} made no call."
+        yield f"rank {rank} made no call." if status.complete else f"rank {rank} has no unfinished call."
     else:
         failure = f" It failed: {one_line(call['error'])}" if call["error"] else ""
         yield f"The last call of rank {rank} was {describer.call(call)}.{failure}"

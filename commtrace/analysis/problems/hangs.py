@@ -30,6 +30,7 @@ class Hangs:
     def problems(self) -> list[Problem]:
         problems = [*self._absences(), *map(self._cycle, _knots(self.awaited))]
         problems += self._losses(problems)
+        problems += self._unrecorded()
         return problems if problems or self._excused else self._standstill()
 
     def _forget_aftermath(self) -> None:
@@ -45,6 +46,8 @@ class Hangs:
 
     def _whom(self, waiter: RankStatus, wait: Wait) -> list[int]:
         """The ranks for want of which this one has waited too long."""
+        if wait.left_behind:
+            return []
         others = [self._ranks[rank] for rank in wait.absent]
         entered = {call["rank"] for call in wait.present} - {waiter.rank, *wait.absent}
         inside = [self._ranks[rank] for rank in entered if rank in self._ranks]
@@ -53,9 +56,10 @@ class Hangs:
             died = [s for s in inside if s.state in _GONE and not (s.wait and s.wait.failed)]
             if gone := _first_to_end([s for s in others if s.state != "running"] + died, wait):
                 return [status.rank for status in gone]
-        if not others and wait.call["device"] != "cpu":
+        if wait.call["device"] != "cpu":
             # A GPU runs its calls in order, so a member that has issued this one may be held in an earlier.
-            others = [other for other in inside if other.wait and _precedes(other.wait, wait)]
+            held = [s for s in inside if s.wait and (s.wait.left_behind or not others)]
+            others += [other for other in held if other.wait and _precedes(other.wait, wait)]
         if wait.failed or self._over:
             return [other.rank for other in others]
         overdue = [other.rank for other in others if other.state in _GONE or _is_overdue(waiter, other)]
@@ -96,6 +100,11 @@ class Hangs:
     def _is_root(self, rank: int) -> bool:
         if rank in self.awaited or rank in self._excused:
             return False
+        wait = self._waits.get(rank)
+        if wait and wait.left_behind:
+            return True
+        if wait and self._ranks[rank].state == "dumped":
+            return False
         # A live rank in a call of its own is not the cause, even if that call is not overdue yet.
         return self._ranks[rank].state != "running" or rank not in self._waits or self._waits[rank].failed
 
@@ -108,7 +117,9 @@ class Hangs:
         wait, other = self._waits[waiter], self._ranks[waiter]
         is_absent = status.rank in wait.absent
         came_later = is_absent and any(call["rank"] == status.rank for call in wait.present)
-        if status.state == "running" or came_later:
+        if status.wait and status.wait.left_behind and status.state not in _GONE:
+            return "stuck"
+        if status.state in ("running", "dumped") or came_later:
             return "absent"
         if status.state in ("closed", "frozen") or not is_absent or wait.broken:
             return status.state
@@ -155,6 +166,15 @@ class Hangs:
             return []
         return [self._explainer.loss([status.rank for status in _first_to_end(lost)])]
 
+    def _unrecorded(self) -> list[Problem]:
+        """Dumps of a collective that waits for none of the ranks that left one. A dead rank leaves none."""
+        by_unseen = defaultdict(list)
+        for rank, wait in self._waits.items():
+            is_open = wait.unseen and rank not in self.awaited and not wait.left_behind
+            if is_open and self._ranks[rank].state == "dumped" and wait.call["op"] not in ("send", "recv"):
+                by_unseen[tuple(wait.unseen)].append(rank)
+        return [self._explainer.standstill(ranks) for ranks in by_unseen.values()]
+
     def _standstill(self) -> list[Problem]:
         """A call that failed or never ends, though no journal shows a member to be absent."""
         by_match = defaultdict(list)
@@ -164,6 +184,9 @@ class Hangs:
             # Gloo's reduce-scatter looks unfinished until it is waited on.
             held = call["_waiting"] or call["op"] != "reduce_scatter" or call["device"] != "cpu"
             overdue = status.idle_ns >= (status.wait_limit_ns if small else status.stall_limit_ns)
+            if status.state == "dumped":
+                # Gloo retires a call a moment after it has ended, and a dump can fall in between.
+                overdue = rank not in self.awaited and not (wait.finished and call["device"] == "cpu")
             hung = held and overdue and status.state != "closed"
             if not wait.absent and (wait.failed or hung or status.state == "raised"):
                 by_match[call["match_id"]].append(rank)
@@ -183,9 +206,10 @@ def _is_overdue(waiter: RankStatus, other: RankStatus) -> bool:
 
 
 def _precedes(earlier: Wait, wait: Wait) -> bool:
-    """Whether the rank of `earlier` issued it before its own part of `wait`, in another group."""
+    """Whether the rank of `earlier` issued it before its own part of `wait`, and not just in its turn."""
     own = next(call for call in wait.present if call["rank"] == earlier.call["rank"])
-    return bool(earlier.call["id"] < own["id"] and earlier.call["group"] != own["group"])
+    in_turn = earlier.call["group"] == own["group"] and earlier.call["op"] not in ("send", "recv")
+    return bool(earlier.call["id"] < own["id"] and (earlier.left_behind or not in_turn))
 
 
 def _first_to_end(ranks: list[RankStatus], wait: Wait | None = None) -> list[RankStatus]:

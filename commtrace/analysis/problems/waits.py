@@ -33,10 +33,18 @@ class Wait:
     absent: list[int]  # have not entered it. For a receive from any source, one of them would do
     unseen: list[int] = field(default_factory=list)  # members whose journals cannot say
     present: list[Call] = field(default_factory=list)
+    finished: list[int] = field(default_factory=list)  # members that have long since finished it
 
     @property
     def failed(self) -> bool:
         return bool(self.call["status"] == "failed")
+
+    @property
+    def left_behind(self) -> bool:
+        """Peers cannot finish this call without its kernel, so the rank waits only for its own device."""
+        is_mutual = self.call["op"] in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
+        on_device = self.call["device"] != "cpu" and self.call["replay_id"] is None
+        return bool(self.finished) and is_mutual and on_device and not (self.absent or self.failed)
 
     @property
     def broken(self) -> bool:
@@ -56,7 +64,9 @@ class RankStatus:
     """What a rank was doing at the end of its journal."""
 
     rank: int
-    state: str  # running, dead, frozen, closed, raised, or stopped if its tracing ended before it did
+    # running, dead, frozen, closed or raised; stopped if its tracing ended before it did; dumped if all that
+    # is known is that it lived to write a Flight Recorder dump, at a time that the dump does not give
+    state: str
     host: str | None
     message: str | None
     start_ns: int
@@ -139,7 +149,8 @@ def rank_statuses(
             end_ns=max(row["end_ns"] or 0, active.get(rank, 0)),
             period_ns=row["heartbeat_period_ns"] or SECOND,
             stall_after_ns=row["stall_after_ns"] or 0,
-            aligned=row["clock_uncertainty_ns"] is not None,
+            # Dumps are compared only across a timeout, for which wall clocks will do.
+            aligned=row["clock_uncertainty_ns"] is not None or state == "dumped",
             complete=not (row["dropped_collectives"] or row["lost_collectives"]),
             last_call=calls[rank].row(-1, named=True) if rank in calls else None,
         )
@@ -155,7 +166,9 @@ def rank_statuses(
             # Calls that were merely in flight, as DDP's buckets are, did not cause the exception.
             waits = [w for w in waits if w.failed or w.call["_waiting"] or w.call["wait_ns"] is not None]
         # A call that all have entered may only be queued behind one that some have not.
-        status.wait = min(waits, key=lambda wait: (not wait.absent, not wait.call["_waiting"]), default=None)
+        status.wait = min(
+            waits, key=lambda w: (not w.left_behind, not w.absent, not w.call["_waiting"]), default=None
+        )
         if status.wait and status.state == "running":
             status.usual_wait_ns = _usual_duration(calls[rank], status.wait.call)
     return found
@@ -223,6 +236,8 @@ class _Arrivals:
         self._reached: dict[tuple[int, str], int | None] = {}
         self._known: dict[int, tuple[list[int], list[int]]] = {}
         self._cut_short = set(tables.ranks.filter(pl.col("lost_collectives") > 0)["rank"])
+        self._issued = {(rank, group): calls for rank, group, calls in tables.group_ends.iter_rows()}
+        self._ends: dict[int, dict[int, int]] = {}
         if unfinished.is_empty():
             return
         ids = unfinished["match_id"].drop_nulls().unique().implode()
@@ -248,7 +263,26 @@ class _Arrivals:
         if match_id not in self._known:
             self._known[match_id] = self._absent(call, self._describer.members(call), present)
         absent, unseen = self._known[match_id]
-        return Wait(call, [rank for rank in absent if rank != call["rank"]], unseen, present)
+        absent = [rank for rank in absent if rank != call["rank"]]
+        return Wait(call, absent, unseen, present, self._finished(call, present))
+
+    def _finished(self, call: Call, present: list[Call]) -> list[int]:
+        if (ends := self._ends.get(call["match_id"])) is None:
+            members = self._describer.members(call)
+            ends = {rank: 0 for rank in members if self._has_issued(rank, call)}
+            for other in present:
+                ends.pop(other["rank"], None)
+                if other["status"] == "done":
+                    ends[other["rank"]] = other["done_ns"] or 0
+            self._ends[call["match_id"]] = ends
+        own = self._ranks[call["rank"]]
+        if own.state == "dumped":
+            return list(ends)
+        return [rank for rank, end in ends.items() if own.aligned and 0 < end < own.end_ns - own.patience_ns]
+
+    def _has_issued(self, rank: int, call: Call) -> bool:
+        """By its own count, which holds where it has no row for the call."""
+        return bool(self._issued.get((rank, call["group"]), 0) > call["seq"])
 
     def _absent(self, call: Call, members: list[int], present: list[Call]) -> tuple[list[int], list[int]]:
         failures = [other["done_ns"] for other in present if other["status"] == "failed" and other["done_ns"]]
@@ -264,6 +298,8 @@ class _Arrivals:
                 unseen.append(rank)
             elif call["op"] in ("send", "recv", "custom"):
                 absent.append(rank)
+            elif self._has_issued(rank, call):
+                continue
             elif (reached := self._reached.get((rank, call["group"]), -1)) is None:
                 unseen.append(rank)
             elif reached < call["match_id"]:
