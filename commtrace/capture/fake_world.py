@@ -14,6 +14,18 @@ from commtrace.errors import CommtraceError
 
 # torch keeps a dictionary entry for every rank of every group.
 _LARGEST_WORLD = 1 << 20
+_RUN_ID = "fake-world"  # the journals' reader knows it by this name
+
+
+def is_entered() -> bool:
+    return os.environ.get("TORCHELASTIC_RUN_ID") == _RUN_ID
+
+
+def is_compiling() -> bool:
+    """Whether meta and fake tensors stand for a graph that is being built, and not for the job's own."""
+    import torch
+
+    return torch.compiler.is_compiling()
 
 
 def check_fake_world(size: int, processes: str | None) -> None:
@@ -34,7 +46,7 @@ def enter_fake_world(size: int) -> None:
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT="29500",
         TORCHELASTIC_MAX_RESTARTS="0",
-        TORCHELASTIC_RUN_ID="fake-world",  # the journals' reader knows it by this name
+        TORCHELASTIC_RUN_ID=_RUN_ID,
     )
     # A job that shapes its mesh by the hosts can be told how many ranks each has.
     on_a_host = os.environ.get("LOCAL_WORLD_SIZE", "")
