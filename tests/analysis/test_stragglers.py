@@ -4,9 +4,14 @@ import random
 
 import pytest
 
+from commtrace.analysis.graph.model import build_graph
 from commtrace.analysis.join.ranks import join_ranks
-from commtrace.analysis.slowdowns.stragglers import find_stragglers
+from commtrace.analysis.slowdowns import find_slowdowns, stragglers_of
 from tests.support.generated_runs import MS, SECOND, Clock, Job
+
+
+def find_stragglers(tables, steps=None):
+    return stragglers_of(find_slowdowns(build_graph(tables), steps))
 
 
 def blamed(job, **options):

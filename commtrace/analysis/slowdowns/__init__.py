@@ -1,1 +1,103 @@
-"""Who makes the others wait."""
+"""Who or what makes steps longer than they need be, and what that costs."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from commtrace.analysis.graph.model import Graph
+from commtrace.analysis.graph.replay import Change
+from commtrace.analysis.select import Period
+from commtrace.analysis.slowdowns.links import link_suspects
+from commtrace.analysis.slowdowns.losses import Loss, Losses
+from commtrace.analysis.slowdowns.own_work import OwnWork
+from commtrace.analysis.slowdowns.places import costliest_places
+from commtrace.analysis.slowdowns.suspect import Suspect
+from commtrace.analysis.slowdowns.work import work_suspects
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    kind: str
+    ranks: list[int]
+    steps: list[int]
+    source: str | None
+    message: str
+    lost_ns: int
+    step_share: float  # of the time of those steps
+    stragglers: list[dict[str, Any]]  # its ranks that are at fault, as the report lists them
+
+
+def find_slowdowns(
+    graph: Graph, steps: Collection[int] | None = None, period: Period | None = None
+) -> list[Slowdown]:
+    """Worst first. Ranks are judged on the whole run, and what they lose in `steps` and `period` counts."""
+    if graph.points.is_empty():
+        return []
+    own = OwnWork(graph)
+    losses = Losses(own, own.selected(steps, period))
+    found = [_slowdown(own, *costly) for costly in _costly_work(own, losses)]
+    blamed = {rank for slowdown in found if slowdown.stragglers for rank in slowdown.ranks}
+    for suspect in link_suspects(own, blamed):
+        if loss := losses.of(suspect, Change(transfer_factor=suspect.transfer_factor)):
+            found.append(_slowdown(own, suspect, loss, None))
+    return sorted(found, key=lambda slowdown: -slowdown.lost_ns)
+
+
+def without_stragglers(graph: Graph) -> Change:
+    """Takes off the work behind every slowdown, except for what is planned or is the same on all ranks."""
+    if graph.points.is_empty():
+        return Change()
+    own = OwnWork(graph)
+    total = np.zeros(graph.points.height, np.float32)
+    for suspect, _, less_work in _costly_work(own, Losses(own, own.selected(None, None))):
+        if suspect.kind != "one_rank_work" and suspect.place != "start":
+            total += less_work
+    return Change(less_work=total)
+
+
+def stragglers_of(slowdowns: list[Slowdown]) -> list[dict[str, Any]]:
+    """A row for each rank at fault, worst first."""
+    rows: dict[int, dict[str, Any]] = {}
+    for row in (row for slowdown in slowdowns for row in slowdown.stragglers):
+        if worse := rows.get(row["rank"]):
+            steps = sorted({*worse["steps"], *row["steps"]})
+            row = worse | {"lost_ns": worse["lost_ns"] + row["lost_ns"], "steps": steps}
+        rows[row["rank"]] = row
+    return sorted(rows.values(), key=lambda row: (-row["lost_ns"], row["rank"]))
+
+
+def _costly_work(own: OwnWork, losses: Losses) -> Iterator[tuple[Suspect, Loss, np.ndarray]]:
+    left = own.point_work()
+    for suspect in work_suspects(own):
+        less_work = own.by_point(suspect.excess, suspect.place, left)
+        left -= less_work
+        if loss := losses.of(suspect, Change(less_work=less_work)):
+            yield suspect, loss, less_work
+
+
+def _slowdown(own: OwnWork, suspect: Suspect, loss: Loss, less_work: np.ndarray | None) -> Slowdown:
+    suspect = replace(suspect, excess=suspect.excess * loss.windows)
+    source, stragglers = suspect.source, []
+    if less_work is not None and (suspect.at_fault or suspect.kind == "one_rank_work"):
+        rows = np.flatnonzero(np.isin(own.ranks, suspect.ranks) & (suspect.excess > 0).any(1))
+        totals = suspect.excess[rows].clip(0).sum(1)
+        hosts = dict(own.graph.tables.ranks.select("rank", "host").iter_rows())
+        places = costliest_places(own, rows, less_work, loss.windows)
+        for row, total, place in zip(rows, totals, places, strict=True):
+            rank = int(own.ranks[row])
+            # Ranks that are slow together lose the same time, each as far as its excess goes.
+            lost = {
+                "lost_ns": round(loss.lost_ns * total / totals.max()),
+                "steps": own.steps_of(suspect.excess[row] > 0),
+            }
+            stragglers.append({"rank": rank, "host": hosts.get(rank), **lost, **place})
+        source = source or (places[totals.argmax()]["source"] if places else None)
+    steps = own.steps_of((suspect.excess > 0).any(0))
+    where = "the run" if own.steps is None else "that step" if len(steps) == 1 else "those steps"
+    where = "the step" if len(steps) == own.work.shape[1] > 1 else where
+    bound = "at least " if suspect.is_lower_bound else "" if loss.is_replayed else "at most "
+    message = f"{suspect.description}. That costs {bound}{loss.share:.0%} of {where}."
+    stragglers = stragglers if suspect.at_fault else []
+    return Slowdown(suspect.kind, suspect.ranks, steps, source, message, loss.lost_ns, loss.share, stragglers)

@@ -1,0 +1,47 @@
+"""Tell work that one rank does by design, such as a checkpoint or an evaluation, from a slow rank."""
+
+import numpy as np
+import polars as pl
+
+from commtrace.analysis.calls import Floats, Ints, by_rank
+from commtrace.analysis.slowdowns.own_work import OwnWork
+
+
+def is_planned(own: OwnWork, row: int, columns: Ints, excess: Floats) -> bool:
+    """It is occasional, and either ends at a call that only such steps make, or is rank 0's between steps."""
+    if own.steps is None or 2 * len(columns) > len(own.steps) + 1:
+        return False
+    gaps, is_first_rank = np.diff(own.steps[columns]), own.ranks[row] == 0
+    if (gaps == 1).any() or not (is_first_rank or len(columns) > 1):
+        return False
+    column = columns[excess[row, columns].argmax()]
+    points = own.graph.points.slice(own.first[row, column], own.counts[row, column])
+    longest = int(points["work_ns"].arg_max() or 0)
+    if _is_occasional(own, row, points["call"][longest], len(columns)):
+        return True
+    if not is_first_rank:
+        return False
+    passes = own.spans("forward", "backward").filter(row=row)
+    if not passes.is_empty():
+        return _lies_between_steps(own, passes, own.steps[column], excess[row, column])
+    # Without spans, only its regularity sets it apart from a pause early in the forward pass.
+    return longest in (0, points.height - 1) and len(set(gaps)) == 1
+
+
+def _is_occasional(own: OwnWork, row: int, call: int | None, times: int) -> bool:
+    if call is None or own.steps is None:
+        return False
+    calls = own.graph.tables.collectives
+    op, source = calls.select("op", "source").row(call)
+    alike = by_rank(calls)[int(own.ranks[row])].filter(
+        pl.col("op").eq_missing(op), pl.col("source").eq_missing(source), pl.col("step").is_in(own.steps)
+    )
+    return alike["step"].n_unique() <= min(times + 1, len(own.steps) / 2)
+
+
+def _lies_between_steps(own: OwnWork, passes: pl.DataFrame, step: int, excess: float) -> bool:
+    """Whether that step has more passes than usual, or its excess lies before the first or after the last."""
+    steps = passes.group_by("rank", "step").agg(count=pl.len(), busy=pl.max("end_ns") - pl.min("start_ns"))
+    beyond = pl.col("count", "busy") - pl.col("count", "busy").quantile(0.5, "lower")
+    unusual = steps.with_columns(beyond).filter(step=step)
+    return unusual.is_empty() or unusual["count"].item() > 0 or unusual["busy"].item() < excess / 2

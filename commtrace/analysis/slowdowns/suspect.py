@@ -1,0 +1,26 @@
+"""What may slow a job, before a replay has said what it costs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from commtrace.analysis.calls import Floats
+from commtrace.analysis.slowdowns.own_work import Place
+
+# A slowdown costs at least this share of the steps that it is about.
+LEAST_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """`excess` is a matrix like those of `OwnWork`, without NaN. A slow link has a row for each link."""
+
+    kind: str
+    ranks: list[int]
+    excess: Floats
+    description: str
+    at_fault: bool = False
+    source: str | None = None  # None: the call to which its ranks were latest
+    place: Place = "unusual"
+    transfer_factor: np.ndarray | float = 1.0  # by call, for a slow link
+    is_lower_bound: bool = False

@@ -1,0 +1,184 @@
+"""Explain the differences in ranks' own work. Each cause takes its part, and the next sees what is left."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from commtrace.analysis.calls import Flags, Floats
+from commtrace.analysis.slowdowns import outliers
+from commtrace.analysis.slowdowns.outliers import quantile
+from commtrace.analysis.slowdowns.own_work import OwnWork
+from commtrace.analysis.slowdowns.planned import is_planned
+from commtrace.analysis.slowdowns.suspect import LEAST_SHARE, Suspect
+from commtrace.tables.text import name_ranks
+
+# Shares of a usual window.
+_SHORTEST_PAUSE = 0.1
+_LONG_LOADING = 0.1
+_FEWEST_COLLECTIONS = 3  # on one rank, before it is "always the same rank"
+_FEWEST_UNEVEN_WINDOWS = 8
+
+
+def work_suspects(own: OwnWork) -> Iterator[Suspect]:
+    """In the order in which they took their parts."""
+    left = own.work.copy()
+    for cause in (_garbage_collection, _slow_ranks, _shared_loading, _heavy_stages, _uneven_work):
+        for suspect in list(cause(own, left)):
+            left -= suspect.excess
+            yield suspect
+
+
+def _garbage_collection(own: OwnWork, work: Floats) -> Iterator[Suspect]:
+    spans = own.spans("gc")
+    excess = _beyond_peers(own, work, own.time_in(spans))
+    excess[excess < LEAST_SHARE * own.usual_length] = 0
+    if not excess.any():
+        return
+    totals = excess.sum(1)
+    rows = np.flatnonzero(totals >= totals.max() / 10)
+    at_fault = len(rows) == 1 and np.count_nonzero(excess[rows]) >= _FEWEST_COLLECTIONS
+    ranks = own.ranks[rows].tolist()
+    text = f"Garbage collection stops {name_ranks(ranks)}"
+    text += " while the others wait" if len(rows) == 1 else " in different steps, and each time the rest wait"
+    yield Suspect("garbage_collection", ranks, excess, text, at_fault, _main_source(spans, excess))
+
+
+def _beyond_peers(own: OwnWork, work: Floats, time: Floats) -> Floats:
+    """The part of `time` that the quickest peer did not spend, as far as it made the rank's work longer.
+
+    A host can pause while its device still has work queued, and then loses nothing.
+    """
+    shared = own.of_stage(time, 0)
+    without = np.fmax(own.of_stage(work - time, 0.5) + shared, own.of_stage(work, 0))
+    for rows in own.stages.values():
+        if len(rows) == 1:
+            shared[rows], without[rows] = quantile(time[rows[0]], 0.25), quantile(work[rows[0]], 0.25)
+    return np.nan_to_num(np.minimum(time - shared, work - without)).clip(0)
+
+
+def _main_source(spans: pl.DataFrame, excess: Floats) -> str | None:
+    spans = spans.filter(excess[spans["row"].to_numpy(), spans["column"].to_numpy()] > 0)
+    totals = spans.drop_nulls("source").group_by("source", maintain_order=True).agg(pl.sum("time"))
+    return None if totals.is_empty() else totals.sort("time", maintain_order=True)["source"][-1]
+
+
+def _slow_ranks(own: OwnWork, work: Floats) -> Iterator[Suspect]:
+    expected = own.expected(work)
+    excess = work - expected
+    lasts = outliers.lasting(excess, LEAST_SHARE * own.usual_length)
+    # Work that all ranks rarely do, such as compiling, takes a very different time on each.
+    rare = expected - quantile(expected, 0.5, axis=1)[:, None]
+    candidates = np.where(lasts | (rare > np.fmax(excess, own.usual_length)), np.nan, excess)
+    pauses = outliers.pauses(candidates, _SHORTEST_PAUSE * own.usual_length, own.usual_length)
+    excess = np.nan_to_num(excess).clip(0)
+    spans = _fetches(own)
+    loading = own.time_in(spans)
+    loading = np.nan_to_num(loading - own.expected(loading))
+    found: dict[str, Flags] = {}
+    for cells in (lasts, pauses):
+        for row in np.flatnonzero(cells.any(1)):
+            columns = np.flatnonzero(cells[row])
+            if loading[row, columns].sum() >= excess[row, columns].sum() / 2:
+                kind = "data_loading"
+            else:
+                kind = "one_rank_work" if is_planned(own, row, columns, excess) else "slow_rank"
+            found.setdefault(kind, np.zeros_like(cells))[row, columns] = True
+    for kind, cells in found.items():
+        for part in _concurrent(cells):
+            ranks, amounts = own.ranks[part.any(1)].tolist(), excess * part
+            source = _main_source(spans, amounts) if kind == "data_loading" else None
+            text = _describe(own, kind, ranks, amounts[part])
+            yield Suspect(kind, ranks, amounts, text, kind != "one_rank_work", source)
+
+
+def _concurrent(cells: Flags) -> Iterator[Flags]:
+    """Ranks that are slow mostly at the same time make one slowdown, since each hides the other's cost."""
+    rows = np.flatnonzero(cells.any(1))
+    while len(rows):
+        leader = cells[rows[cells[rows].sum(1).argmax()]]
+        together = 2 * (cells[rows] & leader).sum(1) > cells[rows].sum(1)
+        yield cells & np.isin(np.arange(len(cells)), rows[together])[:, None]
+        rows = rows[~together]
+
+
+def _describe(own: OwnWork, kind: str, ranks: list[int], amounts: Floats) -> str:
+    who, (s, their) = name_ranks(ranks).capitalize(), ("s", "its") if len(ranks) == 1 else ("", "their")
+    longer = f"{np.median(amounts) / 1e6:,.4g} ms longer than {their} peers"
+    return {
+        "slow_rank": f"{who} work{s} {longer}",
+        "data_loading": f"{who} wait{s} for data {longer}",
+        "one_rank_work": f"{who} work{s} {longer} between some steps, probably on a checkpoint or an evaluation",
+    }[kind]
+
+
+def _fetches(own: OwnWork) -> pl.DataFrame:
+    """A fetch on a thread that does not train holds nothing up."""
+    spans = own.spans("data")
+    trainers = own.graph.tables.spans.filter(pl.col("kind").is_in(["forward", "optimizer"]))
+    if trainers.is_empty():
+        return spans
+    return spans.join(
+        trainers.select("rank", "thread").unique(), ["rank", "thread"], "semi", nulls_equal=True
+    )
+
+
+def _shared_loading(own: OwnWork, work: Floats) -> Iterator[Suspect]:
+    """Fetches that stall now on one rank and now on another, or that are long on all."""
+    spans = _fetches(own)
+    time = (own.time_in(spans) - (own.work - work)).clip(0)
+    # On a device, a fetch that every rank makes may be hidden behind queued work.
+    on_host = own.graph.tables.collectives["device"].eq_missing("cpu").all()
+    if on_host and quantile(quantile(time, 0.5, axis=1), 0.9) >= _LONG_LOADING * own.usual_length:
+        excess, text = np.nan_to_num(np.minimum(time, work)), "Ranks spend much of each step waiting for data"
+        yield Suspect("data_loading", [], excess, text, source=_main_source(spans, excess), place="start")
+        return
+    excess = _beyond_peers(own, work, time)
+    excess[excess < LEAST_SHARE * own.usual_length] = 0
+    if excess.any():
+        text = "Ranks wait for data in different steps, and each time the rest wait for them"
+        yield Suspect("data_loading", [], excess, text, source=_main_source(spans, excess))
+
+
+def _heavy_stages(own: OwnWork, work: Floats) -> Iterator[Suspect]:
+    if len(own.stages) < 2:
+        return
+    members = list(own.stages.values())
+    means = np.array([_mean(work[rows]) for rows in members])
+    beyond = work - _mean(means)
+    levels = np.array([_median(beyond[rows]) for rows in members])
+    residuals = np.concatenate([beyond[rows] - level for rows, level in zip(members, levels, strict=True)])
+    error = outliers.deviation(residuals) / np.sqrt(work.shape[1])
+    samples = (np.sum(~np.isnan(work)) - len(members)) * (1 - 1 / len(work))
+    if not outliers.is_significant(float(np.nan_to_num(levels).max()), error, samples, len(members)):
+        return
+    usual = np.array([_median(row) for row in means])
+    mean, excess = float(_mean(usual)), np.zeros_like(work)
+    for rows, level in zip(members, usual, strict=True):
+        excess[rows] = np.nan_to_num(work[rows] * (1 - mean / max(level, 1)))
+    heavy = [
+        stage for stage, level in zip(own.stages, levels, strict=True) if level >= np.nanmax(levels) * 0.6
+    ]
+    ranks = sorted(rank for stage in heavy for rank in own.ranks[own.stages[stage]].tolist())
+    stages = f"Stage {heavy[0]} has" if len(heavy) == 1 else f"Stages {', '.join(map(str, heavy))} have up to"
+    text = f"{stages} {np.nanmax(usual) / mean:.2f} times the mean stage's work, on {name_ranks(ranks)}"
+    yield Suspect("pipeline_imbalance", ranks, excess, text, at_fault=True, place="throughout")
+
+
+def _uneven_work(own: OwnWork, work: Floats) -> Iterator[Suspect]:
+    excess = np.zeros_like(work)
+    for rows in own.stages.values():
+        excess[rows] = np.nan_to_num(work[rows] - _mean(work[rows]))
+    if work.shape[1] >= _FEWEST_UNEVEN_WINDOWS and excess.any():
+        text = "Work is uneven: a different rank is last each time, and no rank is at fault"
+        yield Suspect("uneven_work", [], excess, text, place="levelled")
+
+
+def _mean(values: Floats) -> Floats:
+    """Of each column's known values."""
+    known = np.sum(~np.isnan(values), 0)
+    return np.where(known > 0, np.nansum(values, 0) / np.maximum(known, 1), np.nan)
+
+
+def _median(values: Floats) -> float:
+    return float(quantile(values.ravel(), 0.5) - quantile(-values.ravel(), 0.5)) / 2

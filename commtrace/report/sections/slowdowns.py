@@ -1,0 +1,71 @@
+"""Who or what slows the job, and the ranks at fault."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import polars as pl
+from rich.console import RenderableType
+from rich.text import Text
+
+from commtrace.analysis.select import Numbers
+from commtrace.analysis.slowdowns import find_slowdowns, stragglers_of
+from commtrace.report import terminal
+from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, described, listed, rest_of
+
+_BRIEF_ROWS = 3
+_SHOWN_RANGES = 6
+# The line of these kinds is where the time went. Of the others, it is the call that came next.
+_PREPOSITIONS = dict.fromkeys(("slow_link", "garbage_collection", "data_loading"), "at")
+
+
+def summarise(reported: ReportedRun) -> Report:
+    # --ranks hides no culprit: those who waited are explained by those left out.
+    found = find_slowdowns(reported.graph, reported.steady_steps, reported.period) if reported.timed else []
+    rows = [{key: value for key, value in asdict(each).items() if key != "stragglers"} for each in found]
+    return {"slowdowns": rows, "stragglers": stragglers_of(found)}
+
+
+def brief(report: Report) -> Iterator[RenderableType]:
+    yield from _slowdowns(report["slowdowns"], _BRIEF_ROWS)
+
+
+def render(report: Report) -> Iterator[RenderableType]:
+    yield from _slowdowns(report["slowdowns"], SHOWN_ROWS)
+    if rows := report["stragglers"]:
+        yield terminal.heading("Stragglers", "they made the others wait, and not because they were waiting")
+        cells = [(_straggler(row), terminal.duration(row["lost_ns"])) for row in rows[:SHOWN_ROWS]]
+        yield terminal.table("rank, and where it lost the most", ["lost"], cells)
+        yield from rest_of(rows)
+
+
+def _slowdowns(rows: list[Row], shown: int) -> Iterator[RenderableType]:
+    if not rows:
+        return
+    yield terminal.heading("Slowdowns", "worst first")
+    for row in rows[:shown]:
+        lost = listed(row["kind"].replace("_", " "), f"{terminal.duration(row['lost_ns'])} lost")
+        where = (
+            row["source"]
+            and f"{_PREPOSITIONS.get(row['kind'], 'before')} {terminal.short_source(row['source'])}"
+        )
+        yield described(row["message"], listed(lost, _steps(row["steps"]), where))
+    yield from rest_of(rows, shown)
+
+
+def _straggler(row: Row) -> Text:
+    who = f"rank {row['rank']}" + (f" on {row['host']}" if row["host"] else "")
+    source, previous = (row[key] and terminal.short_source(row[key]) for key in ("source", "previous_source"))
+    return described(
+        listed(who, _steps(row["steps"])),
+        f"late to {row['op'] or 'a call'}" + (f" at {source}" if source else ""),
+        listed(row["phase"], terminal.modules([] if row["module"] is None else [row["module"]])),
+        previous and f"after a call at {previous}",
+    )
+
+
+def _steps(steps: list[int]) -> str | None:
+    if not steps:
+        return None
+    ranges = Numbers.of(pl.Series(steps)).ranges
+    more = f" and more, {len(steps):,} in all" if len(ranges) > _SHOWN_RANGES else ""
+    return f"in step{'s' * (len(steps) > 1)} {Numbers(ranges[:_SHOWN_RANGES])}{more}"
