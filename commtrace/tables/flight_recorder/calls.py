@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import polars as pl
@@ -40,7 +41,11 @@ def calls_of(dump: Dump) -> pl.DataFrame:
         if len(messages) < len(parts):
             collectives = [part for part in parts if _op(part.profiling_name) not in ("send", "recv")]
             rows.append(_row(collectives, closing or parts[-1], status, dump))
-    return pl.DataFrame(rows, COLUMNS, orient="row").sort("id")
+    rows.sort(key=itemgetter(0))
+    columns = zip(*rows, strict=True) if rows else [()] * len(COLUMNS)
+    return pl.DataFrame(
+        [pl.Series(name, values, COLUMNS[name]) for name, values in zip(COLUMNS, columns, strict=True)]
+    )
 
 
 def has_finished_calls(dump: Dump) -> bool:

@@ -35,8 +35,8 @@ def groups_of(dumps: dict[int, RankDump]) -> tuple[list[Group], int | None]:
         for name, description in dump.descriptions.items():
             if name or name in dump.uses:  # Gloo lists one group without a name
                 listed = dump.members.get(name, ())
-                description = None if description in ("", "undefined") else description
-                group = groups.setdefault((name, listed), Group(name, description, listed))
+                given = None if description in ("", "undefined") else description
+                group = groups.setdefault((name, listed), Group(name, given, listed))
                 group.holders.append(rank)
                 if name in dump.uses:
                     group.uses[rank] = dump.uses[name]
