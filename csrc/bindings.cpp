@@ -11,6 +11,7 @@
 #include "interception/custom.h"
 #include "interception/interception.h"
 #include "interception/profiler_tag.h"
+#include "interception/python_calls.h"
 #include "lifecycle.h"
 
 namespace commtrace {
@@ -69,6 +70,13 @@ void bindSession(py::module_& module) {
              endStep(lock, session, nullptr);
              session.part<CauseTables>().nodeOrigins.stepEnded(lock);
            })
+      .def("event",
+           [](Session& session, const std::string& fields) {
+             const Lock lock;
+             for (const auto& recording : session.recordings) {
+               recording->addEvent(lock, nativeThreadId(), fields);
+             }
+           })
       .def("string",
            [](Session& session, const std::string& text) { return session.definitions.string(Lock(), text); })
       .def("layout", row(Definition::Layout))
@@ -102,6 +110,13 @@ void bindBatches(py::module_& module) {
     };
     return py::cpp_function(end, py::is_method(type));
   });
+}
+
+void bindPythonCalls(py::module_& module) {
+  module.def("hook_backward", hookBackward);
+  module.def("unhook_backward", unhookBackward);
+  module.def("wrap_future_maker", wrapFutureMaker);
+  module.def("wrap_future_wait", wrapFutureWait);
 }
 
 void bindUnseen(py::module_& module) {
@@ -175,6 +190,7 @@ PYBIND11_MODULE(_native, module) {
   commtrace::bindCauses(module);
   commtrace::bindSession(module);
   commtrace::bindBatches(module);
+  commtrace::bindPythonCalls(module);
   commtrace::bindUnseen(module);
   commtrace::bindCustom(module);
   commtrace::offerTracerToExtensions();

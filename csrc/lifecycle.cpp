@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "causes/cause_tables.h"
+#include "collectives/future_waits.h"
 #include "collectives/traced_work.h"
 #include "completion/nccl_hooks.h"
 #include "completion/stream_waits.h"
@@ -46,6 +47,7 @@ std::shared_ptr<Session> makeSession(py::object describer) {
   auto session = std::make_shared<Session>(std::move(describer));
   session->addPart<CauseTables>(Lock(), session->definitions);
   session->addPart<Devices>();
+  session->addPart<FutureWaits>(Lock(), session->definitions);
   session->addPart<Graphs>();
   session->addPart<Groups>();
   session->addPart<Sites>();
@@ -56,7 +58,7 @@ std::shared_ptr<Session> makeSession(py::object describer) {
 std::shared_ptr<Recording> openTrace(Session& session, int descriptor, JournalOptions options,
                                      bool observed) {
   interceptCollectives();
-  [[maybe_unused]] static const bool once = (hookCudaAndNccl(), true);
+  [[maybe_unused]] static const bool once = (hookCudaAndNccl(), hookSleeps(), true);
   return session.open(descriptor, std::move(options), observed);
 }
 
@@ -85,6 +87,9 @@ void closeTrace(Session& session, const std::shared_ptr<Recording>& recording, f
   }
   if (last) {
     causes.layouts.releasePython();
+    causes.spanSources.releasePython();
+    causes.reducedParameters.clear();
+    session.part<FutureWaits>().byPythonFuture.clear();
     session.describer.detach();
   }
   const py::gil_scoped_release released;

@@ -28,8 +28,10 @@ from commtrace.capture.context.names import LayoutText, Names, SourceLine
 from commtrace.capture.context.placements import TEXT_ATTRIBUTES, format_placements, format_spmd_type
 from commtrace.capture.context.spmd_axes import SpmdAxes
 from commtrace.capture.context.stacks import owner_of, read_stack, relevant_frames
+from commtrace.capture.events import Events
 from commtrace.capture.native import extension
 from commtrace.capture.observer import CollectiveTag, Observer
+from commtrace.capture.spans import describe_code
 
 
 def layout_text(src: Any, dst: Any, dtype: Any, op: Any, arg_index: int | None) -> LayoutText:
@@ -52,6 +54,7 @@ class Describer:
         self.session = extension.Session(self)
         if not (Questions.is_on and Modules.is_on and Steps.is_on):
             extension.withhold_other_phase(self.session)
+        describe_code(self.session)
         self.observers: dict[Any, Observer] = {}
         self._group_found = group_found
         self._names = Names(self.session)
@@ -59,6 +62,10 @@ class Describer:
         self._meshes = MeshNames(self._name_group, self.session.expect_meshes)
         self._axes = SpmdAxes(self._meshes)
         self._causes = Causes(self._names, self._modules, self._meshes, self._axes)
+        events = Events(self.session, self._modules)
+        self.group_creation_began = events.group_creation_began
+        self.group_creation_ended = events.group_creation_ended
+        self.reduced_parameters_changed = events.reduced_parameters_changed
         self._refiner_numbers = itertools.count()
         self._refiners: dict[int, Callable[..., Any]] = {}
         # The native caches are keyed on the addresses of these.

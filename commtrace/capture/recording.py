@@ -21,11 +21,13 @@ from commtrace.capture.compat import torch_internals
 from commtrace.capture.compat.features import Features
 from commtrace.capture.compat.versions import warn_once_if_newer
 from commtrace.capture.describer import Describer
+from commtrace.capture.events import follow_events
 from commtrace.capture.hooks import follow_torch
 from commtrace.capture.limits import check_stall_after, parse_size, refuse_unless_full
 from commtrace.capture.native import extension
 from commtrace.capture.native.loader import load_native
 from commtrace.capture.observer import Observer
+from commtrace.capture.spans import follow_spans
 from commtrace.capture.unseen import follow_unseen
 from commtrace.errors import CommtraceError
 
@@ -42,6 +44,8 @@ class _Capture:
             follow_torch(self.features)
             follow_causes(self.features)
             follow_unseen(self.features)
+            follow_spans(self.features)
+            follow_events(self.features)
             self.describer = Describer(self._learn_ranks)
             for mesh in torch_internals.existing_meshes():
                 self.describer.mesh_created(mesh)

@@ -229,6 +229,7 @@ GROUP_CREATIONS = pl.Schema(
         "status": _TEXT,
         "error": _TEXT,
         "world_size": pl.Int32,  # that init_process_group was told of
+        "launched_size": pl.Int32,  # WORLD_SIZE, as the launcher had set it then
         "ranks": pl.List(pl.Int32),  # the global ranks asked for, in order; null for all, empty if unknown
         "members_only": pl.Boolean,  # use_local_synchronization: other ranks need not make the call
         "name": _TEXT,  # of the group that it returned, as in `groups`; null for a rank that is no member

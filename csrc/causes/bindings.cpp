@@ -78,11 +78,23 @@ void bindCauses(py::module_& module) {
       .value("NODE_FORWARD", Hook::NodeForward)
       .value("MESH_INIT", Hook::MeshInit)
       .value("SPMD_TRANSITION", Hook::SpmdTransition)
+      .value("FETCH", Hook::Fetch)
+      .value("GROUP_CREATION", Hook::GroupCreation)
+      .value("REDUCTION", Hook::Reduction)
       .value("SELF_TEST", Hook::SelfTest);
   module.def("hook", hookFunction);
   module.def("unhook", unhookFunction);
   module.def("wrap_redistribute", wrapRedistribute);
   module.def("define_stack", defineStack);
+  module.def("collection_callback", collectionCallback);
+  module.def("set_span_sources",
+             [](Session& session, std::vector<std::string> libraryRoots,
+                std::vector<std::string> packageRoots, std::vector<std::string> stageMethods) {
+               SpanSources& sources = session.part<CauseTables>().spanSources;
+               sources.libraryRoots = std::move(libraryRoots);
+               sources.packageRoots = std::move(packageRoots);
+               sources.stageMethods = std::move(stageMethods);
+             });
   module.def("withhold_other_phase", [](Session& session) {
     const Lock lock;
     session.part<CauseTables>().phases.other = 0;

@@ -8,6 +8,7 @@
 #include "causes/modules.h"
 #include "causes/node_origins.h"
 #include "causes/optimizer_parts.h"
+#include "causes/spans.h"
 #include "causes/stacks.h"
 #include "causes/tensor_ids.h"
 
@@ -36,6 +37,8 @@ struct CauseTables {
   OptimizerParts optimizerParts;
   Layouts layouts;
   TensorIds tensorIds;
+  SpanSources spanSources;
+  WeakMap<uint64_t> reducedParameters;  // a hash for each unit of FSDP2's; guarded by the GIL
   std::deque<std::pair<int64_t, std::shared_ptr<Redistribution>>> compiledRedistributions;
 };
 

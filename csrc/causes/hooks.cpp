@@ -4,6 +4,7 @@
 
 #include "causes/cause.h"
 #include "causes/cause_tables.h"
+#include "causes/rare_events.h"
 #include "causes/spmd_transition.h"
 #include "graphs/graphs.h"
 #include "python/tensors.h"
@@ -37,6 +38,7 @@ class ScopeHolder {
       scopes.pop_back();
     }
     const Lock lock;
+    span_.end(lock, session_);
     const Scope* enclosing = innermostScope(session_, graphTask_);
     session_.part<CauseTables>().nodeOrigins.enter(lock, enclosing ? enclosing->origin : Origin());
   }
@@ -51,11 +53,34 @@ class ScopeHolder {
     session_.part<CauseTables>().nodeOrigins.enter(lock, scope.origin);
   }
 
+  bool hasScope() const { return depth_.has_value(); }
+
   Session& session_;
+  Span span_;  // ends with the scope at the latest
 
  private:
   std::optional<size_t> depth_;
   int graphTask_ = -1;
+};
+
+struct Fetch {
+  explicit Fetch(Session& session) : session(session) { ++depth; }
+  Fetch(const Fetch&) = delete;
+  ~Fetch() {
+    --depth;
+    span.end(Lock(), session);
+  }
+
+  void started(PyObject*) {
+    if (depth == 1) {
+      span.begin(session, format::SpanKind::Data);
+    }
+  }
+  void finished() {}
+
+  Session& session;
+  Span span;
+  static inline thread_local int depth = 0;
 };
 
 struct ModuleCall : ScopeHolder {
@@ -69,6 +94,10 @@ struct ModuleCall : ScopeHolder {
         nestedScope(innermostScope(session_, graphTask), Scope::Kind::Module, session_, graphTask);
     if (!enter(module, stack.info(), scope, false)) {
       locateAndEnter(module, stack, scope);
+    }
+    // A module that runs again in backward, or that transforms a sample, is part of that.
+    if (scope.module == nullptr && graphTask < 0 && hasScope() && Fetch::depth == 0) [[unlikely]] {
+      span_.begin(session_, format::SpanKind::Forward, threadScopes().back().origin.module);
     }
   }
 
@@ -125,6 +154,7 @@ struct OptimizerStep : ScopeHolder {
         Priming::depth == 0) {
       weak = py::reinterpret_steal<py::object>(weakReferenceOrNull(optimizer));
       stepping = optimizer;
+      span_.begin(session_, format::SpanKind::Optimizer);
     }
     const RunningNode node;
     const Lock lock;
@@ -147,6 +177,7 @@ struct OptimizerStep : ScopeHolder {
     }
     const bool continues = session_.part<CauseTables>().optimizerParts.continuesStep(stepping, weak.ptr());
     const Lock lock;
+    span_.end(lock, session_);
     if (continues) {
       return extendStep(lock, session_, weak.ptr());
     }
@@ -193,6 +224,13 @@ struct MeshInit {
   py::handle mesh{};
 };
 
+struct GradientReduction {
+  void started(PyObject* parameters) { noteReducedParameters(session, parameters); }
+  void finished() {}
+
+  Session& session;
+};
+
 template <class Handler>
 COMMTRACE_HOT PyObject* hookedCall(PyObject* function, PyObject* const* arguments, size_t count,
                                    PyObject* keywords) {
@@ -228,6 +266,10 @@ PyObject* hookedTransition(PyObject* function, PyObject* const* arguments, size_
   return callSpmdTransition(plainCall, function, arguments, count, keywords);
 }
 
+PyObject* hookedCreation(PyObject* function, PyObject* const* arguments, size_t count, PyObject* keywords) {
+  return callGroupCreation(plainCall, function, arguments, count, keywords);
+}
+
 PyObject* hookedSelfTest(PyObject*, PyObject* const*, size_t, PyObject*) { Py_RETURN_TRUE; }
 
 void setCall(py::handle function, vectorcallfunc call) {
@@ -250,8 +292,9 @@ void hookFunction(py::handle function, Hook hook) {
     plainCall = PyVectorcall_Function(function.ptr());
   }
   constexpr vectorcallfunc kCalls[] = {
-      hookedCall<ModuleCall>, hookedCall<OptimizerStep>, hookedCall<Priming>, hookedCall<Recompute>,
-      hookedForward,          hookedCall<MeshInit>,      hookedTransition,    hookedSelfTest};
+      hookedCall<ModuleCall>, hookedCall<OptimizerStep>,     hookedCall<Priming>, hookedCall<Recompute>,
+      hookedForward,          hookedCall<MeshInit>,          hookedTransition,    hookedCall<Fetch>,
+      hookedCreation,         hookedCall<GradientReduction>, hookedSelfTest};
   setCall(function, kCalls[static_cast<size_t>(hook)]);
 }
 

@@ -16,6 +16,9 @@ enum class Hook {
   NodeForward,     // the forward of an autograd function that redistributes in backward
   MeshInit,        // DeviceMesh.__init__
   SpmdTransition,  // a function of spmd_types that takes a tensor from one type to another
+  Fetch,           // a DataLoader's __iter__, or its iterator's __next__
+  GroupCreation,   // a function that makes a process group, inside its decorators
+  Reduction,       // FSDP2's reduction of a unit's gradients, inside its decorator
   SelfTest,        // any function, which then returns True without running
 };
 

@@ -117,6 +117,7 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
       compiled_ = Redistribution::compiled(lock, session, cause, *refinement);
       redistribution = compiled_.get();
     }
+    cause_ = cause.cause;
     record.context = cause.context(lock, session);
     record.issue = issued_ = now();
     record.start = site_.runsOnDevice ? 0 : issued_;
@@ -228,6 +229,10 @@ void Call::waitEnded(int64_t began, int64_t time) {
   });
 }
 
+void Call::passed(int64_t time) {
+  update(Lock(), [&](format::Collective& record) { record.wait = record.wait != 0 ? record.wait : time; });
+}
+
 void Call::abandoned(const Lock&, const Recording* only) {
   // On a device, a blocking call needs no wait, even if the backend gives it a Work.
   if (site_.runsOnDevice && !isAsync_) {
@@ -266,10 +271,12 @@ void Call::markDone(const Lock& lock, int64_t time, uint32_t flags) {
 }
 
 void Call::done(int64_t time, bool exact) {
+  ended_ = time;
   markDone(Lock(), time, exact ? uint32_t{format::kDoneExact} : 0);
 }
 
 void Call::failed(std::string_view error) {
+  ended_ = now();
   const Lock lock;
   for (const auto& row : rows_) {
     failPending(row, Attachment::Error, error);

@@ -1,6 +1,7 @@
 // One collective, from its issue to its end. It holds no tensor and no Work, so anything may hold it.
 #pragma once
 
+#include <atomic>
 #include <bit>
 #include <memory>
 #include <optional>
@@ -29,6 +30,9 @@ class Call {
   // Equal for calls that use the same connections: NCCL chooses its algorithm by the order of their size.
   uint64_t kind() const { return mixHash(wordOf(site_.id, std::bit_width(numel_)), peer_); }
   int64_t returnTime() const { return returned_; }
+  // When the host learnt of its end, or 0. It stays 0 for a call that the device times.
+  int64_t endTime() const { return ended_; }
+  Id cause() const { return cause_; }
   const Rows<format::Collective>& rows() const { return rows_; }
   // Null unless the call was only captured. It then has no rows, and nothing that it is told has any effect.
   Graph* graph() const { return graph_.get(); }
@@ -43,6 +47,8 @@ class Call {
 
   void waitBegan(int64_t time);
   void waitEnded(int64_t began, int64_t time);
+  // A wait that was over as soon as it began.
+  void passed(int64_t time);
   // In one trace, or with null in all.
   void abandoned(const Lock&, const Recording* only);
   void sourceFound(int member);
@@ -80,8 +86,10 @@ class Call {
   int64_t peer_;
   uint64_t numel_;
   bool isAsync_, timedInPart_;
+  Id cause_ = 0;
   int64_t issued_ = 0;
   int64_t returned_ = 0;
+  std::atomic<int64_t> ended_{0};
   Rows<format::Collective> rows_;
   c10::SmallVector<int64_t, 1> seqs_;
   std::shared_ptr<Redistribution> compiled_;

@@ -5,6 +5,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <unordered_set>
 
+#include "collectives/future_waits.h"
+
 namespace commtrace {
 namespace {
 
@@ -58,8 +60,17 @@ class TracedWork final : public c10d::Work {
     return completed;
   }
 
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    auto future = use().getFuture();
+    if (future) {
+      futureTaken(calls_, *future);
+    }
+    return future;
+  }
+
+  const Calls& calls() const { return calls_; }
+
   void blockCurrentStream() override { use().blockCurrentStream(); }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return use().getFuture(); }
   c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override { return use().getFutureResult(); }
   void abort() override { use().abort(); }
   bool isSuccess() const override { return inner_->isSuccess(); }
@@ -90,29 +101,19 @@ class TracedWork final : public c10d::Work {
   template <class Wait>
   bool timed(Wait&& wait) {
     use();
-    const int64_t began = now();
-    for (const auto& call : calls_) {
-      call->waitBegan(began);
-    }
-    const auto end = [&] {
-      const int64_t ended = now();
-      for (const auto& call : calls_) {
-        call->waitEnded(began, ended);
-      }
-      return ended;
-    };
+    TimedWait timing(calls_);
     completion_->beforeWait();
     bool succeeded = false;
     try {
       succeeded = wait();
     } catch (const std::exception&) {
-      end();
+      timing.end();
       completion_->waitFailed(messageOf(std::current_exception()));
       throw;
     }
-    const int64_t ended = end();
+    const int64_t ended = timing.end();
     if (succeeded) {
-      completion_->afterWait(began, ended);
+      completion_->afterWait(timing.began(), ended);
     } else {
       completion_->waitFailed("the wait was aborted");
     }
@@ -138,6 +139,11 @@ class TracedWork final : public c10d::Work {
 c10::intrusive_ptr<c10d::Work> traceWork(c10::intrusive_ptr<c10d::Work> inner, Calls calls,
                                          std::unique_ptr<Completion> completion) {
   return c10::make_intrusive<TracedWork>(std::move(inner), std::move(calls), std::move(completion));
+}
+
+Calls callsOf(const c10d::Work& work) {
+  const auto* traced = dynamic_cast<const TracedWork*>(&work);
+  return traced ? traced->calls() : Calls();
 }
 
 void abandonUnusedWorks(const Lock& lock, const Recording& ending) {

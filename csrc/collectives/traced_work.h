@@ -29,6 +29,9 @@ class Completion {
 c10::intrusive_ptr<c10d::Work> traceWork(c10::intrusive_ptr<c10d::Work> inner, Calls calls,
                                          std::unique_ptr<Completion> completion);
 
+// Empty for a Work that is not the tracer's.
+Calls callsOf(const c10d::Work& work);
+
 // A Work that is kept, but still unused when a trace ends, counts there as one that was dropped.
 void abandonUnusedWorks(const Lock& lock, const Recording& ending);
 

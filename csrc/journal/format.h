@@ -23,8 +23,14 @@ enum class Stream : uint32_t {
   Attachments,
   Definitions,
   Replays,
-  StreamWaits
+  StreamWaits,
+  Spans,
+  Samples
 };
+// A rank that writes only to these is making no progress.
+constexpr bool isAside(Stream stream) { return stream == Stream::Spans || stream == Stream::Samples; }
+
+enum class SpanKind : uint8_t { Forward, Backward, Optimizer, Collection, Data };
 enum class Status : uint8_t { Pending, Done, Failed };
 enum class Attachment : uint16_t {
   InSplits = 1,
@@ -35,7 +41,8 @@ enum class Attachment : uint16_t {
   Stacks,
   ReplaySeqs,
   ReplayTimes,
-  ReplayError
+  ReplayError,
+  Event
 };
 enum class Definition : uint16_t { String = 1, Group, Stack, Context, Site, Layout, GroupStart, Graph, Note };
 
@@ -167,6 +174,39 @@ struct StreamWait {
   uint32_t flags;
 };
 static_assert(sizeof(StreamWait) == 40);
+
+struct Span {
+  static constexpr Stream kStream = Stream::Spans;
+  int64_t start;
+  int64_t end;
+  Id source;
+  Id module;
+  uint32_t step;
+  uint32_t thread;
+  int32_t microbatch;
+  int16_t stage;
+  SpanKind kind;
+  uint8_t flags;
+};
+static_assert(sizeof(Span) == 40);
+
+struct Sample {
+  static constexpr Stream kStream = Stream::Samples;
+  int64_t time;
+  int64_t cpu;
+  int64_t read;
+  int64_t written;
+  uint32_t thread;
+  uint32_t padding;
+};
+static_assert(sizeof(Sample) == 40);
+
+// The start of an event's attachment. A JSON object follows.
+struct EventHead {
+  uint32_t step;
+  uint32_t thread;
+  uint32_t flags;
+};
 
 struct Fragment {
   static constexpr uint16_t kFirst = 1;

@@ -1,16 +1,28 @@
 #include "journal/heartbeat.h"
 
+#include <algorithm>
+
 #include "base/clock.h"
 #include "base/lock.h"
 #include "base/own_thread.h"
+#include "journal/usage.h"
 #include "python/thread_stacks.h"
 
 namespace commtrace {
+namespace {
+
+// Soon enough for a watchdog to have two stacks to compare after a few seconds.
+constexpr int64_t kFirstStacks = 2'000'000'000;
+constexpr int64_t kSamplePeriod = 1'000'000'000;
+// They fit the smallest chunk, which is then never full, and so never reused.
+constexpr size_t kMostSamples = 64;
+
+}  // namespace
 
 Heartbeat::Heartbeat(Journal& journal)
     : journal_(journal),
       progressTime_(now()),
-      patience_(journal.options().stallAfter),
+      patience_(std::min(journal.options().stallAfter, kFirstStacks)),
       thread_([this] { run(); }) {}
 
 Heartbeat::~Heartbeat() {
@@ -50,15 +62,45 @@ void Heartbeat::beat() {
     if (journal_.file()->progress != progress_) {
       progress_ = journal_.file()->progress;
       progressTime_ = time;
-      patience_ = journal_.options().stallAfter;
+      patience_ = std::min(journal_.options().stallAfter, kFirstStacks);
     }
   }
+  const int64_t stallAfter = journal_.options().stallAfter;
   if (patience_ > 0 && time - progressTime_ >= patience_) {
+    saveStacks(time);
     // Saved again now and then, in case the rank has moved on, but too rarely to push records out.
-    patience_ *= 2;
-    const std::string stacks = readThreadStacks();
-    const Lock lock;
-    journal_.attach(format::Attachment::Stacks, time, stacks);
+    patience_ = patience_ < stallAfter ? std::min(2 * patience_, stallAfter) : 2 * patience_;
+  }
+  const int64_t samplePeriod = stallAfter > 0 ? std::min(stallAfter, kSamplePeriod) : kSamplePeriod;
+  if (time - std::max(progressTime_, sampleTime_) >= samplePeriod) {
+    saveSamples(time);
+  }
+}
+
+void Heartbeat::saveStacks(int64_t time) {
+  // A job whose every step has a long quiet stretch must not fill its journal with stacks.
+  const bool isEarly = patience_ < journal_.options().stallAfter;
+  if (isEarly && earlyStackBytes_ > journal_.options().maxSize / 64) {
+    return;
+  }
+  const std::string stacks = readThreadStacks();
+  earlyStackBytes_ += isEarly ? stacks.size() : 0;
+  const Lock lock;
+  journal_.attach(format::Attachment::Stacks, time, stacks);
+}
+
+void Heartbeat::saveSamples(int64_t time) {
+  sampleTime_ = time;
+  const auto samples = sampleUsage(time);
+  const Lock lock;
+  for (const format::Sample& sample : samples) {
+    if (samples_.size() < kMostSamples) {
+      samples_.push_back(journal_.append(sample));
+    } else {
+      samples_.push_back(samples_.front());
+      samples_.pop_front();
+      samples_.back().update([&](format::Sample& oldest) { oldest = sample; });
+    }
   }
 }
 

@@ -35,6 +35,10 @@ size_t recordSize(Stream stream) {
       return sizeof(format::Replay);
     case Stream::StreamWaits:
       return sizeof(format::StreamWait);
+    case Stream::Spans:
+      return sizeof(format::Span);
+    case Stream::Samples:
+      return sizeof(format::Sample);
     default:
       return 0;
   }

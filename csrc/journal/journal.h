@@ -24,7 +24,7 @@ struct Slot {
     if (chunk && chunk->writable()) [[likely]] {
       change(*record);
       chunk->commit(record, sizeof(Record));
-      ++chunk->file().progress;
+      chunk->file().progress += !format::isAside(Record::kStream);
     }
   }
 
@@ -53,6 +53,9 @@ class Journal {
   template <class Record>
   Slot<Record> append(const Record& record) {
     constexpr size_t stream = static_cast<size_t>(Record::kStream);
+    if (format::isAside(Record::kStream) && options_.maxSize < kLeastSizeForAsides) {
+      return {};
+    }
     char* place = reserve(Record::kStream, sizeof(Record));
     if (place == nullptr) {
       return {};
@@ -65,7 +68,7 @@ class Journal {
     uint64_t& written = header().written[stream - 1];
     const auto id = static_cast<int64_t>(written++);
     headerRegion_->commit(&written, sizeof(written));
-    ++file_->progress;
+    file_->progress += !format::isAside(Record::kStream);
     return {current_[stream].region, reinterpret_cast<Record*>(place), id};
   }
 
@@ -104,6 +107,9 @@ class Journal {
   const std::shared_ptr<File>& file() const { return file_; }
 
  private:
+  // Each stream holds on to a chunk, and a smaller journal needs all of its own for the calls.
+  static constexpr uint64_t kLeastSizeForAsides = 128 << 10;
+
   struct OpenChunk {
     std::shared_ptr<Region> region;
     uint32_t used = 0;

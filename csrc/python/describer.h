@@ -22,6 +22,7 @@ struct AttributeNames {
   PyObject* const meshStack = PyUnicode_InternFromString("mesh_stack");
   PyObject* const op = PyUnicode_InternFromString("op");
   PyObject* const placements = PyUnicode_InternFromString("placements");
+  PyObject* const stageIndex = PyUnicode_InternFromString("stage_index");
   PyObject* const tensorMeta = PyUnicode_InternFromString("tensor_meta");
 };
 // Made while Python imports the library, and never released.

@@ -46,6 +46,29 @@ void Recording::explicitStep(const Lock&) {
   endStep();
 }
 
+void Recording::addSpan(const Lock& lock, format::Span span) {
+  // While no call is made and no step ends, a span must be ever longer to be kept: after each 64, twice as
+  // long. A loop of a million module calls then leaves a few hundred.
+  constexpr uint32_t kSpansBetweenDoublings = 64;
+  constexpr int64_t kShortest = 4000;
+  if (std::exchange(progressAtLastSpan_, journal.file()->progress) != journal.file()->progress) {
+    spansSinceProgress_ = 0;
+  }
+  const uint32_t doublings = spansSinceProgress_ / kSpansBetweenDoublings;
+  if (span.start >= start_ && (doublings == 0 || span.end - span.start >= kShortest << doublings)) {
+    ++spansSinceProgress_;
+    stamp(lock, span, false);
+    journal.append(span);
+  }
+}
+
+void Recording::addEvent(const Lock& lock, uint32_t thread, std::string_view fields) {
+  format::EventHead head{0, thread, 0};
+  stamp(lock, head, false);
+  journal.attach(format::Attachment::Event, now(),
+                 std::string(reinterpret_cast<const char*>(&head), sizeof(head)).append(fields));
+}
+
 SeqCounters& Recording::startGroup(Id group, int64_t backendSequence) {
   const auto [entry, isNew] = counters.emplace(group, SeqCounters());
   if (isNew) {

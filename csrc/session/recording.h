@@ -43,6 +43,10 @@ class Recording {
   void optimizerContinued(const Lock&, const PyObject* optimizer);
   void explicitStep(const Lock&);
 
+  void addSpan(const Lock& lock, format::Span span);
+  // `fields` is a JSON object.
+  void addEvent(const Lock& lock, uint32_t thread, std::string_view fields);
+
   // Notes the backend's own count, unless this trace has met the group before.
   SeqCounters& startGroup(Id group, int64_t backendSequence);
   // Says once what could not be traced.
@@ -62,6 +66,8 @@ class Recording {
   uint32_t step_ = 0;
   int64_t stepStart_, lastStepStart_ = 0;
   const int64_t start_;
+  uint64_t progressAtLastSpan_ = 0;
+  uint32_t spansSinceProgress_ = 0;
   bool explicitSteps_ = false;
   bool justCounted_ = false;
   PyObject* countedOptimizer_ = nullptr;

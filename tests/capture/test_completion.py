@@ -37,7 +37,7 @@ def test_blocked_time_is_the_wait_and_an_early_end_is_exact(two_ranks):
     assert held["done_ns"] >= late["issue_ns"] - 1e6
     assert held["blocked_ns"] > DELAY_NS / 2
     assert overlapped["done_exact"]
-    assert overlapped["wait_ns"] - overlapped["done_ns"] > DELAY_NS / 2
+    assert overlapped["blocked_ns"] < overlapped["done_ns"] - overlapped["issue_ns"] + DELAY_NS / 2
 
 
 def trace_works_without_futures():

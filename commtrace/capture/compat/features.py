@@ -21,6 +21,7 @@ class Features:
             self._patches[feature] = Patches(functools.partial(self.turn_off, feature))
         self._checks = Patches(lambda reason: self.note(f"commtrace could not check torch's code: {reason}."))
         self.when_imported = self._checks.when_imported
+        self.on_undo = self._checks.on_undo
         self._check_below("", [piece for feature in manifest.FEATURES for piece in feature.pieces()])
 
     def patches(self, feature: type[Feature]) -> Patches:

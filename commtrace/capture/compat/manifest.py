@@ -110,6 +110,32 @@ class SymmetricMemory(Feature):
     handle = Attribute("torch._C", "_distributed_c10d._SymmetricMemory")
 
 
+class BackwardSpans(Feature):
+    loss = "Backward passes are not timed, and neither are some of DDP's waits"
+    run = Attribute("torch._C", "_ImperativeEngine.run_backward")
+
+
+class DataSpans(Feature):
+    loss = "Time spent fetching from a DataLoader is unknown"
+    loader = Attribute("torch.utils.data.dataloader", "DataLoader")
+    iterator = Attribute("torch.utils.data.dataloader", "_BaseDataLoaderIter")
+
+
+class FutureWaits(Feature):
+    loss = "Waits on a call's future are not timed"
+    of_work = Attribute("torch._C", "_distributed_c10d.Work.get_future")
+    of_all = Attribute("torch._C", "_collect_all")
+    then = Attribute("torch._C", "Future.then")
+    wait = Attribute("torch._C", "Future.wait")
+
+
+class GroupCreations(Feature):
+    loss = "The calls that make process groups are missing"
+    default = Attribute(_C10D, "init_process_group")
+    new = Attribute(_C10D, "new_group")
+    split = Attribute(_C10D, "split_group")
+
+
 class Cause(Feature):
     """A source of calls. While any is off, no call that torch made for the user has the cause `user`."""
 
@@ -211,6 +237,17 @@ class Fsdp2(Cause):
     owner = Field(_PARAMETER, "_module_info")
 
 
+class MissingGradients(Feature):
+    loss = "The parameters that FSDP2 finds without a gradient are not named"
+    _PACKAGE = _FSDP + "._fully_shard"
+    # The decorator calls what it wraps with *args, which a hook needs.
+    reduce = Attribute(_PACKAGE + "._fsdp_collectives", "foreach_reduce.__wrapped__")
+    caller = Code(_PACKAGE + "._fsdp_param_group", "post_backward", "self")
+    parameters = Field(_PACKAGE + "._fsdp_param_group", "fsdp_params")
+    name = Field(_PACKAGE + "._fsdp_param", "_param_fqn")
+    sharded = Field(_PACKAGE + "._fsdp_param", "sharded_param")
+
+
 class Fsdp1(Cause):
     loss = "FSDP1's calls have no cause"
     _RUNTIME = _FSDP + "._runtime_utils"
@@ -264,6 +301,15 @@ class Pipelines(Cause):
     batch = Code(_C10D, "batch_isend_irecv", "p2p_op")
     one_by_one = Code(_PACKAGE + ".schedules", "_batch_p2p", "p", since="2.12")
     package = Code(_PACKAGE)
+
+
+class StageSpans(Feature):
+    loss = "A pipeline's forward and backward passes may have no stage or microbatch"
+    _STAGE = "torch.distributed.pipelining.stage"
+    forward = Code(_STAGE, "forward_one_chunk", "self", "fwd_chunk_id")
+    backward = Code(_STAGE, "backward_one_chunk", "self", "bwd_chunk_id")
+    backward_of_weights = Code(_STAGE, "backward_weight_one_chunk", "self", "bwd_chunk_id")
+    index = Field(_STAGE, "stage_index")
 
 
 class SetUp(Cause):

@@ -31,6 +31,9 @@ class Patches:
             extension.unhook(function)
         self._hooked.clear()
 
+    def on_undo(self, restore: Callable[[], object]) -> None:
+        self._undo.callback(restore)
+
     def when_imported(self, name: str, patch: Callable[[Any], object]) -> None:
         def patch_or_fail(module: Any) -> None:
             # This may run inside the job's own import, which must not fail.

@@ -20,7 +20,7 @@ COMMTRACE_ROOT = os.path.dirname(commtrace.__file__) + os.sep
 
 # Code that has no file: the interpreter's own, and what FX generates.
 FX_CODE = "<eval_with_key>"
-_GENERATED = ("<frozen", FX_CODE)
+GENERATED = ("<frozen", FX_CODE)
 # Inductor names a file after its hash, in a folder named after that hash's start. Its cache can be anywhere.
 _INDUCTOR_FILE = re.compile(r"/(\w\w)/c\1[a-z2-7]{49}\.py$")
 
@@ -94,7 +94,7 @@ def is_user_file(filename: str) -> bool:
     def longest(roots: list[str]) -> int:
         return max((len(root) for root in roots if filename.startswith(root)), default=-1)
 
-    is_generated = filename.startswith(_GENERATED) or is_inductor_file(filename)
+    is_generated = filename.startswith(GENERATED) or is_inductor_file(filename)
     return not is_generated and longest(library_roots() + plumbing_roots()) <= longest(package_roots())
 
 

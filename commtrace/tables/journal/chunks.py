@@ -74,15 +74,16 @@ class _Copier:
         before = self._before
         size = os.fstat(self._descriptor).st_size
         chunks = self._chunks()
-        records = {stream: self._records(chunks, stream) for stream in layout.RECORDS}
+        dtypes = layout.RECORDS | layout.ASIDES
+        records = {stream: self._records(chunks, stream, dtype) for stream, dtype in dtypes.items()}
         # What a record points to is written before it, so it must be read after it.
         chunks = self._chunks() if self._live else chunks
         attachments, definitions = (self._values(chunks, s) for s in (Stream.ATTACHMENTS, Stream.DEFINITIONS))
         after = self._header() if self._live else before
-        expected = {stream: before.written[stream] - before.dropped[stream] for stream in records}
+        expected = {stream: before.written[stream] - before.dropped[stream] for stream in layout.RECORDS}
         if (after.written, after.dropped) != (before.written, before.dropped):
             # The counters of a file that moved on say nothing about what the copy should hold.
-            expected = {stream: len(found.ids) for stream, found in records.items()}
+            expected = {stream: len(records[stream].ids) for stream in expected}
         # A chunk is written whole before the header counts it.
         ends = [chunk.offset + layout.CHUNK_HEADER.size + chunk.used for chunk in chunks]
         needed = max([layout.HEADER_SIZE + before.chunks * before.chunk_size, *ends])
@@ -125,8 +126,7 @@ class _Copier:
         now = self._chunk_at(chunk.offset)
         return now is None or now.used < chunk.used or now._replace(used=chunk.used) != chunk
 
-    def _records(self, chunks: list[_Chunk], stream: Stream) -> Records:
-        dtype = layout.RECORDS[stream]
+    def _records(self, chunks: list[_Chunk], stream: Stream, dtype: np.dtype) -> Records:
         ids, bodies, next_id = [np.empty(0, np.int64)], [], 0
         for chunk in sorted((c for c in chunks if c.stream == stream), key=lambda chunk: chunk.first_id):
             body = self._settled_body(chunk, dtype)

@@ -11,9 +11,11 @@ import polars as pl
 from commtrace.errors import CommtraceError
 from commtrace.tables import schema
 from commtrace.tables.journal import layout
+from commtrace.tables.journal.asides import Spans, stall_samples
 from commtrace.tables.journal.chunks import read_contents
 from commtrace.tables.journal.definitions import Definitions
 from commtrace.tables.journal.device_records import Launches, StreamWaits
+from commtrace.tables.journal.events import Events
 from commtrace.tables.journal.graphs import read_graphs
 from commtrace.tables.journal.header import Header
 from commtrace.tables.journal.layout import Attachment, Stream
@@ -38,6 +40,7 @@ def decode(
     redistributions = Redistributions(_capacity(headers, Stream.REDISTRIBUTIONS))
     launches = Launches(_capacity(headers, Stream.REPLAYS))
     stream_waits = StreamWaits(_capacity(headers, Stream.STREAM_WAITS))
+    spans, events, samples = Spans(), Events(), []
     ranks, steps, frames, losses, errors = [], [], list[tuple](), [], []
     for done, header in enumerate(headers):
         progress(done, len(headers))
@@ -63,6 +66,9 @@ def decode(
         ranks.append(_rank_row(source, clock, loss))
         steps.append(own_steps.matrix(rank, to_unix, kept, last_is_known=not loss.lost[Stream.STEPS]))
         frames.extend(_stall_frames(source))
+        samples.extend(stall_samples(source))
+        spans.add(source)
+        events.add(source)
     if not ranks:
         raise errors[0]
     tables = schema.Tables(
@@ -76,6 +82,10 @@ def decode(
         ranks=schema.from_rows(schema.RANKS, ranks),
         group_starts=definitions.group_starts(),
         stall_frames=pl.DataFrame(frames, schema.STALL_FRAMES, orient="row"),
+        stall_samples=pl.DataFrame(samples, schema.STALL_SAMPLES, orient="row"),
+        spans=spans.table(),
+        group_creations=events.group_creations(),
+        missing_gradients=events.missing_gradients(),
         notes=tuple(describe(losses)),
     )
     progress(len(headers), len(headers))

@@ -69,6 +69,7 @@ class Ids:
     sites: IdMap
     contexts: IdMap
     layouts: IdMap
+    strings: dict[int, str]
 
 
 class Definitions:
@@ -108,7 +109,7 @@ class Definitions:
         for key, (src, dst, kind, op, index, dtype, mesh, *shape) in _rows(values, Definition.LAYOUT, 7):
             how = (text(src), text(dst), text(kind), text(op), index if 0 <= index < 1 << 31 else None)
             layouts[key] = self._layouts[(*how, text(dtype), text(mesh), tuple(shape) or None)]
-        return Ids(IdMap(sites), IdMap(contexts), IdMap(layouts))
+        return Ids(IdMap(sites), IdMap(contexts), IdMap(layouts), strings)
 
     def _add_groups(self, rank: int, values: Values, strings: dict[int, str]) -> dict[int, _GroupKey]:
         defined = dict(values.items(Definition.GROUP))

@@ -17,10 +17,12 @@ HEADER_TAILS = {1: struct.Struct("<3Q3Q896s"), 2: struct.Struct("<Q16Q16Q680s")}
 PROCESS = slice(1024, HEADER_SIZE)
 CHUNK_HEADER = struct.Struct("<IIQQQ")
 FRAGMENT_HEADER = struct.Struct("<IHHq")
+EVENT_HEAD = struct.Struct("<III")
 
 STATES = ("open", "closed", "raised", "stopped")
 STATUSES = ("pending", "done", "failed")
 PENDING, DONE, FAILED = range(3)
+SPAN_KINDS = ("forward", "backward", "optimizer", "gc", "data")
 
 EXPLICIT_STEP, EXACT_END, DEVICE_TIMES, WAITING, ABANDONED = (1 << bit for bit in range(5))
 BOUNDED = 1 << 7  # the reader's own: a replayed call that has only its replay's times
@@ -45,6 +47,8 @@ class Stream(IntEnum):
     DEFINITIONS = 5
     REPLAYS = 6
     STREAM_WAITS = 7
+    SPANS = 8
+    SAMPLES = 9
 
 
 class Attachment(IntEnum):
@@ -57,6 +61,7 @@ class Attachment(IntEnum):
     REPLAY_SEQS = 7
     REPLAY_TIMES = 8
     REPLAY_ERROR = 9
+    EVENT = 10
 
 
 class Definition(IntEnum):
@@ -149,6 +154,34 @@ STREAM_WAIT = np.dtype(
     ]
 )
 
+SPAN = np.dtype(
+    [
+        ("start_ns", "<i8"),
+        ("end_ns", "<i8"),
+        ("source", "<u4"),
+        ("module", "<u4"),
+        ("step", "<u4"),
+        ("thread", "<u4"),
+        ("microbatch", "<i4"),
+        ("stage", "<i2"),
+        ("kind", "u1"),
+        ("flags", "u1"),
+    ]
+)
+
+SAMPLE = np.dtype(
+    [
+        ("time_ns", "<i8"),
+        ("cpu_ns", "<i8"),
+        ("read_bytes", "<i8"),
+        ("written_bytes", "<i8"),
+        ("thread", "<u4"),
+        ("unused", "<u4"),
+    ]
+)
+
+# Writing these is no sign of progress, and the writer keeps only some, so a reader counts no losses.
+ASIDES = {Stream.SPANS: SPAN, Stream.SAMPLES: SAMPLE}
 RECORDS = {
     Stream.COLLECTIVES: COLLECTIVE,
     Stream.REDISTRIBUTIONS: REDISTRIBUTION,
