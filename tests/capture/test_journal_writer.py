@@ -59,7 +59,7 @@ def test_a_forked_worker_writes_nothing_to_its_parents_journal(fake_world, mappe
     assert rows(tracer, "seq") == [(0,), (1,)]
 
 
-@pytest.mark.parametrize(("room", "traces_some"), [(200_000, True), (1000, False)])
+@pytest.mark.parametrize(("room", "traces_some"), [(300_000, True), (1000, False)])
 def test_a_full_disk_stops_the_tracing_with_one_warning(
     fake_world, tmp_path, capfd, mapped, room, traces_some
 ):
