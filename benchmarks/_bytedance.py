@@ -25,6 +25,9 @@ _COLLECTIVES = {"all-reduce": "all_reduce", "all-gather": "all_gather", "reduce-
 _PASSES = {"forward": 1, "backward": -1}  # and the way in which each moves through the stages
 # Times are 32-bit floats from several streams, so an operation can seem to start before its input ends.
 _TOLERANCE_NS = 500_000
+# The `source` of a call that stands for a wait which the trace did not record.
+UNTRACED = "untraced wait"
+_LEAST_UNTRACED_SHARE = 0.01  # of a step
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,13 @@ class _Layout:
 
 
 def read(path):
-    operations = _operations(path)
+    operations = _with_untraced_waits(_operations(path))
     layout = _Layout(operations)
     calls, spans = [], []
     for _, part in operations.group_by("rank", "step", maintain_order=True):
         rows = part.to_dicts()
         own_spans = [_span(row) for row in rows if row["optype"] in _SPAN_KINDS]
-        own_calls = [*_collectives(rows, layout), *_messages(rows, layout)]
+        own_calls = [*_collectives(rows, layout), *_messages(rows, layout), *_untraced_waits(rows)]
         calls += _with_waits(own_calls, own_spans)
         spans += own_spans
     _number(calls)
@@ -121,6 +124,26 @@ def _operations(path):
     offset = (lengths.cum_sum() - lengths).gather(table["step"])
     table = table.with_columns(pl.col("start_ns") + offset, pl.col("end_ns") + offset)
     return table.sort("rank", "step", "start_ns", "seq_id")
+
+
+def _with_untraced_waits(operations):
+    """Ranks can stand idle before an operation, in a call that was not traced, such as the sum of the loss.
+
+    The pause that even the quicker ranks make there is work. Where others pause much longer, the rest is a wait.
+    """
+    step_ns = operations["end_ns"].max() / operations["step"].n_unique()
+    pause = pl.col("start_ns") - pl.col("end_ns").cum_max().shift().over("rank", "step")
+    operations = operations.with_columns(pause=pause.fill_null(0).clip(lower_bound=0))
+    wait = (pl.col("pause") - pl.col("pause").quantile(0.25)).clip(lower_bound=0).cast(pl.Int64)
+    wait = pl.when(wait.mean() >= _LEAST_UNTRACED_SHARE * step_ns).then(wait)
+    return operations.with_columns(untraced_ns=wait.over("optype", "seq_id"))
+
+
+def _untraced_waits(rows):
+    for row in rows:
+        if row["untraced_ns"] is not None:
+            times = {"start_ns": row["start_ns"] - row["untraced_ns"], "end_ns": row["start_ns"]}
+            yield _call(row | times | {"optype": UNTRACED}, "barrier", None, None)
 
 
 def _span(row):

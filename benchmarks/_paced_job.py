@@ -151,6 +151,7 @@ def main(folder, platform, *layouts):
     side_group, control_group = dist.new_group(), dist.new_group(backend="gloo")
     for layout in layouts:
         training = _Training(layout, device, side_group)
+        _set_links(device, _Variant.megabits)
         training.run(_Variant(), _WARM_UP_STEPS)
         variants = _VARIANTS | (_VARIANTS_OF_PP if layout == "pp" else {})
         for number, (name, variant) in itertools.product(range(_ROUNDS), variants.items()):

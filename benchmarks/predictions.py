@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import io
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -20,9 +21,9 @@ from pathlib import Path
 
 from commtrace import cli
 from tests.mock_gpu.library import environment as mock_environment
-from tests.support.ranks import environment
+from tests.support.ranks import environment, free_port
 
-_RANKS = "4"
+_RANKS = 4
 _LAYOUTS = ("ddp", "fsdp", "tp", "fsdp_tp", "pp", "pp_fsdp")
 
 
@@ -58,17 +59,18 @@ class Outcome:
 
 
 def record(folder, platform, layouts):
-    job = ["-m", "benchmarks._paced_job", folder, platform, *layouts]
+    """Returns the exit status."""
+    job = [sys.executable, "-m", "benchmarks._paced_job", folder, platform, *layouts]
     if platform == "hosts":
         hosts = Path(__file__).with_name("hosts")
-        subprocess.run([hosts, _RANKS, sys.executable, *job], env=environment(), check=True)
-        return
-    launcher = ["-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--standalone"]
-    with tempfile.TemporaryDirectory() as meeting_place:
-        settings = environment(**mock_environment(meeting_place), MOCK_GPU_GBPS="0.05")
-        subprocess.run(
-            [sys.executable, *launcher, "--nproc-per-node", _RANKS, *job], env=settings, check=True
-        )
+        return subprocess.run([hosts, str(_RANKS), *job], env=environment()).returncode
+    # Not torchrun, which puts each rank in a session of its own, where it loses this command's priority.
+    with tempfile.TemporaryDirectory() as meeting_place, contextlib.ExitStack() as cleanup:
+        shared = environment(**mock_environment(meeting_place), WORLD_SIZE=str(_RANKS))
+        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        for rank in range(_RANKS):
+            cleanup.callback(subprocess.Popen(job, env=shared | {"RANK": str(rank)}).kill)
+        return any(os.wait()[1] for _ in range(_RANKS))
 
 
 def outcomes(folder):
@@ -138,7 +140,7 @@ def main():
     if options.command == "record":
         if unknown := set(options.layouts) - set(_LAYOUTS):
             parser.error(f"no layout is named {min(unknown)}")
-        record(options.folder, options.platform, options.layouts or _LAYOUTS)
+        sys.exit(record(options.folder, options.platform, options.layouts or _LAYOUTS))
     elif not options.folder.is_dir():
         parser.error(f"{options.folder} is not a folder")
     else:
