@@ -5,14 +5,18 @@ import os
 import shutil
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 from commtrace.analysis.join.ranks import join_ranks
+from commtrace.analysis.select import Numbers, select
 from commtrace.report import terminal
 from commtrace.report.document import summarise
 from commtrace.report.html.page import write_page
+from commtrace.report.html.step_charts import step_charts
 from commtrace.report.sections import ReportedRun
 from tests.export.runs import AWKWARD, call, redistribution, tables, write_job
+from tests.support.simulated_jobs import Fault, Job
 
 MARKUP = AWKWARD + '<!--<script><img src=x onerror="document.title=1"><a href="#">$x$ %{y}</a>'
 
@@ -36,7 +40,7 @@ def browser():
 def opened(browser, path):
     """The page once its charts are drawn. It must ask for nothing else, and raise no error."""
     troubles = []
-    with browser.new_context(offline=True) as context:
+    with browser.new_context(offline=True, viewport={"width": 1300, "height": 900}) as context:
         page = context.new_page()
         page.on("pageerror", lambda error: troubles.append(error.message))
         page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
@@ -57,7 +61,8 @@ def write(run, path, **keys):
 def plotted(page, chart):
     """Each trace's name and values, as Plotly holds them."""
     return page.locator(f"[data-chart={chart}]").evaluate(
-        """chart => Object.fromEntries(chart._fullData.map(trace => [trace.name,
+        """chart => Object.fromEntries(chart._fullData.filter(trace => trace.visible).map(trace => [
+            trace.name,
             trace.z ? trace.z.map(row => [...row]) : [...(trace.orientation == "h" ? trace.x : trace.y)]]))"""
     )
 
@@ -71,7 +76,14 @@ def test_the_charts_show_the_runs_numbers(browser, cli, job, tmp_path):
     status, output, _ = cli("report", job, "--json", "--html", tmp_path / "a.html")
     assert status == 0 and json.loads(output)["ranks"] == 2
     with opened(browser, tmp_path / "a.html") as page:
-        assert plotted(page, "steps") == {"exposed": [0.002] * 3, "whole step": [0.01] * 3}
+        assert page.locator(".verdict").inner_text().startswith("10% of the 10.0 ms step is exposed comm")
+        assert page.locator("h2").all_text_contents()[:2] == ["Step time: 10.0 ms", "Ranks by steps"]
+        bars = {"computation": 0.008, "exposed transfer": 0.001, "waiting for others": 0.001}
+        assert plotted(page, "steps") == {name: pytest.approx([time] * 3) for name, time in bars.items()}
+        assert plotted(page, "heat_map") == {"computation": [pytest.approx([t] * 3) for t in (0.007, 0.009)]}
+        page.locator("#ranks").get_by_text("waiting for others").click(force=True)
+        page.wait_for_function("() => !document.querySelector('[data-chart=heat_map]').data[0].visible")
+        assert plotted(page, "heat_map") == {"waiting for others": [pytest.approx([0.002] * 3), [0] * 3]}
         assert plotted(page, "modules") == {"tp": [12_000]}
         assert list(plotted(page, "traffic").values()) == [[[0, 6000], [6000, 0]]]
         assert column(page, "redistributions", "outside") == ["900 us"]
@@ -89,26 +101,97 @@ def test_a_table_sorts_by_value_and_keeps_unknowns_last(browser, tmp_path):
         assert column(page, "redistributions", "source") == list(lengths)
 
 
-def test_findings_and_stragglers_lead_and_users_text_stays_text(browser, tmp_path):
+def test_problems_lead_and_users_text_stays_text(browser, tmp_path):
     label = '<b>&amp;</b><a href="#">$x$ %{y}</a></script>'
     calls = [call(0, 1, 9, module=label, mesh_dim=label, source=MARKUP, _code=MARKUP, redistribution_id=0)]
     run = tables(calls, [redistribution(0, 0, 10, module=MARKUP, mesh=MARKUP)], notes=[MARKUP])
     finding = {"kind": "repeated", "calls": 90, "calls_saved": 60, "bytes_saved": 7680, "time_saved_ns": None}
+    finding |= {"rank": 0, "step_share": 0.12}
     finding |= dict.fromkeys(["source", "message", "fix"], MARKUP)
-    straggler = {"rank": 3, "lost_ns": 300_000_000, "steps": [2, 3, 4], "host": MARKUP, "source": MARKUP}
-    path = write(run, tmp_path / "a.html", findings=[finding], stragglers=[straggler])
+    slowdown = {
+        "kind": "slow_rank",
+        "ranks": [3],
+        "lost_ns": 300_000_000,
+        "message": MARKUP,
+        "source": MARKUP,
+    }
+    problem = {"kind": "never_issued", "ranks": [1], "message": f"{label}\n{label}"}
+    path = write(run, tmp_path / "a.html", findings=[finding], slowdowns=[slowdown], problems=[problem])
     shown = terminal.printable(MARKUP)
     with opened(browser, path) as page:
         assert page.title() == "commtrace: runs/a"
-        assert page.locator("h2").all_text_contents()[:2] == ["Findings", "Stragglers"]
+        assert page.locator("h2").first.inner_text() == "Problems"
+        assert page.locator("#problems h3").inner_text() == "Never issued: rank 1 at fault"
+        assert page.locator("#problems article").locator("p, li").all_text_contents() == [label, label]
         assert page.locator("#findings").inner_text().count(shown) == 3
-        assert "could save 60 of 90 calls, 7.68 kB" in page.locator("#findings").inner_text()
-        assert page.locator("#stragglers td").all_text_contents()[:3] == ["rank 3", shown, "2-4"]
-        assert column(page, "stragglers", "time lost") == ["300 ms"]
+        assert "90 calls; the fix could save 60 calls, 7.68 kB (12% of a step)" in page.inner_text(
+            "#findings"
+        )
+        assert page.locator("#slowdowns").inner_text().count(shown) == 2
+        assert "Slow rank: rank 3" in page.inner_text("#slowdowns") and "300 ms" in page.inner_text(
+            "#slowdowns"
+        )
         assert page.locator(".note").first.text_content() == shown
-        assert column(page, "redistributions", "module") == [shown]
+        assert column(page, "redistributions", "module") == [shown + "forward"]
         assert page.locator("#modules .ytick, #modules .legendtext").all_text_contents() == [label, label]
         assert page.locator("img, b, text a").count() == 0
+
+
+def test_long_paths_break_between_their_parts_and_leave_the_times_in_sight(browser, tmp_path):
+    source = "/site-packages/framework/experiments/mixture_of_experts/expert_parallel.py:1234"
+    module = "model.language_model.layers.12.block_sparse_moe.shared_experts.gate_up_projection"
+    about = {"source": source, "module": module, "cause_detail": "gradient reduction"}
+    code = "hidden_states=self.post_attention_layernorm(residual_hidden_states);" + "x" * 300
+    calls = [
+        call(
+            0,
+            10**8,
+            10**9,
+            "reduce_scatter",
+            _code=code,
+            mesh_dim="dp_shard_cp",
+            redistribution_id=0,
+            **about,
+        )
+    ]
+    causes = [
+        redistribution(0, 0, 10**9, kind="implicit", aten_op="aten._foreach_addcdiv_.ScalarList", **about)
+    ]
+    run = tables([*calls, call(1, 0, 10)], causes, notes=["Set `drop_last`."])
+    broken_words = """() => [...document.querySelectorAll("td")].flatMap(cell => [...cell.childNodes])
+        .filter(node => node.nodeType == Node.TEXT_NODE && !/[ -]/.test(node.data))
+        .filter(node => { const range = new Range(); range.selectNode(node); return range.getClientRects().length > 1; })
+        .map(node => node.data)"""
+    with opened(browser, write(run, tmp_path / "a.html")) as page:
+        hidden = page.locator("html, .scroll").evaluate_all(
+            "all => all.map(e => e.scrollWidth - e.clientWidth)"
+        )
+        assert set(hidden) == {0} and page.evaluate(broken_words) == []
+        assert "mixture_of_experts/<wbr>expert_parallel.py:1234" in page.inner_html("#call-sites")
+        assert page.locator(".note code").inner_text() == "drop_last" and "`" not in page.inner_text("body")
+
+
+def charts_of(job, ranks=None, steps=None):
+    whole = join_ranks(job.tables())
+    return step_charts(ReportedRun(select(whole, ranks, steps), whole))
+
+
+def test_one_slow_rank_stands_out_among_many_and_warm_up_sets_no_scale(monkeypatch):
+    monkeypatch.setattr("commtrace.report.html.step_charts._MOST_ROWS", 4)
+    monkeypatch.setattr("commtrace.report.html.step_charts._MOST_COLUMNS", 8)
+    job = Job(replicas=16, steps=16, layers=1, faults=(Fault.on("slow_rank", 0.2, [9], range(10, 16)),))
+    charts = charts_of(job)
+    cells = charts["heat_map"].data[0]
+    shade = (np.array(cells.z) - cells.zmin) / (cells.zmax - cells.zmin)
+    dark = [(cells.y[y], cells.x[x], cells.customdata[y][x]) for y, x in np.argwhere(shade > 0.4) if x > 0]
+    assert dark == [("8-11", steps, 9) for steps in ("10-11", "12-13", "14-15")]
+    first, *steady = job.step_ns()
+    assert max(steady) < charts["steps"].layout.yaxis.range[1] * 1e9 < 1.5 * max(steady) < first
+
+
+def test_the_heat_map_shows_only_the_selection():
+    cells = charts_of(Job(), Numbers.parse("0,3"), Numbers.parse("2,7-8"))["heat_map"].data[0]
+    assert (cells.y, cells.x) == (("0", "3"), ("2", "7", "8"))
 
 
 def test_a_thousand_ranks_stay_a_small_page(browser, tmp_path):

@@ -49,7 +49,7 @@ def test_every_finished_step_has_a_row_on_each_rank(job):
 def test_a_run_without_calls_or_times_can_be_shown(tmp_path):
     empty, fake = commtrace.Run(Job(1).tables()), commtrace.load(write_job(tmp_path, backend="fake"))
     assert empty.steps.is_empty() and empty.findings.is_empty() and "0 calls" in empty._repr_html_()
-    assert fake.steps["exposed_ns"].is_null().all() and "Stragglers" not in fake._repr_html_()
+    assert fake.steps["exposed_ns"].is_null().all() and "Slowdowns" not in fake._repr_html_()
 
 
 def test_the_summary_keeps_to_its_cell_and_users_text_stays_text(browser, tmp_path):  # noqa: F811
@@ -57,7 +57,9 @@ def test_the_summary_keeps_to_its_cell_and_users_text_stays_text(browser, tmp_pa
     summary = wasteful(source=MARKUP, _code=MARKUP)._repr_html_()
     path.write_text(f"<meta charset=utf-8><h2>Mine</h2>{summary}", encoding="utf-8")
     with opened(browser, path) as page:
-        assert page.locator("h2").all_text_contents() == ["Mine", "Findings", "Stragglers", "Totals"]
+        assert [title.partition(":")[0] for title in page.locator("h2").all_text_contents()] == [
+            *("Mine", "Step time", "Slowdowns", "Findings", "Critical path", "Totals")
+        ]
         assert page.locator("article.question").inner_text().count(terminal.printable(MARKUP)) == 2
         assert page.locator("script, img, a").count() == 0
         sizes = page.locator("h2").evaluate_all("all => all.map(each => getComputedStyle(each).fontSize)")

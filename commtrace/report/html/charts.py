@@ -1,14 +1,11 @@
-"""The page's charts. Each is None when the run has nothing to show in it."""
+"""The charts of bytes. Each is None when the run has nothing to show in it."""
 
 import html
-import math
 from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
-import polars as pl
 
-from commtrace.analysis.graph.exposure import exposure_by_step
 from commtrace.analysis.totals.sums import module_totals
 from commtrace.analysis.totals.traffic import traffic_matrix
 from commtrace.report import terminal
@@ -16,52 +13,9 @@ from commtrace.report.sections import ReportedRun, costliest_first
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#999999"]
-_MOST_BARS = 500
 _MOST_MODULES = 20
 _LONGEST_LABEL = 48
 _BYTES_AXIS = {"tickformat": "~s", "ticksuffix": "B"}
-
-
-def time_by_step(reported: ReportedRun) -> go.Figure | None:
-    if not reported.timed:
-        return None
-    steps = exposure_by_step(reported.tables).filter(pl.col("step") >= 0)
-    if steps.is_empty():
-        return None
-    first, last = steps.select(first=pl.col("step").min(), last=pl.col("step").max()).row(0)
-    width = math.ceil((last - first + 1) / _MOST_BARS)
-    bars = (
-        steps.group_by(first + (pl.col("step") - first) // width * width)
-        .agg(pl.col("^.*_ns$").mean() / 1e9)
-        .rename(lambda name: name if name.endswith("_ns") else "step")
-        .sort("step")
-    )
-    parts = {
-        "exposed_ns": "exposed",
-        "overlapped_ns": "overlapped" if steps["time_exact"].all() else "overlapped, at most",
-        "unobserved_ns": "unobserved: may be either",
-    }
-    hover = "%{y:.3s}s"
-    chart = _chart(
-        barmode="stack",
-        hovermode="x unified",
-        xaxis={"title": "step" if width == 1 else f"step (means of {width:,})", **_whole(last - first)},
-        yaxis={"tickformat": "~s", "ticksuffix": "s", "rangemode": "tozero"},
-    )
-    x = bars["step"].to_list()
-    for (column, name), colour in zip(parts.items(), ("#D55E00", "#0072B2", "#999999"), strict=True):
-        if bars[column].sum():
-            chart.add_bar(x=x, y=bars[column].to_list(), name=name, marker_color=colour, hovertemplate=hover)
-    if bars["duration_ns"].count():
-        y = bars["duration_ns"].to_list()
-        chart.add_scatter(x=x, y=y, name="whole step", line_color="#222222", hovertemplate=hover)
-    if len(x) > 1:
-        # The first step holds the job's warm-up, which would flatten all the rest.
-        top = bars.select(
-            pl.max_horizontal(pl.col("communication_ns").max(), pl.col("duration_ns").slice(1).max())
-        )
-        chart.update_yaxes(range=[0, 1.1 * top.item()])
-    return chart
 
 
 def bytes_by_module(reported: ReportedRun) -> go.Figure | None:
@@ -79,7 +33,7 @@ def bytes_by_module(reported: ReportedRun) -> go.Figure | None:
     ]
     labels = [terminal.modules(alike) or "(outside any module)" for alike in names]
     title = f"the largest {len(shown)} of {len(largest):,}" if len(largest) > len(shown) else None
-    chart = _chart(
+    chart = new_chart(
         barmode="stack",
         height=130 + 26 * len(shown),
         xaxis={"title": title, **_BYTES_AXIS},
@@ -115,7 +69,7 @@ def traffic(reported: ReportedRun) -> go.Figure | None:
     blocks = "" if matrix.block == 1 else f" (blocks of {matrix.block:,})"
     axis = {"constrain": "domain", **_whole(len(cells) * matrix.block)}
     side = 420 if len(cells) <= 16 else 760
-    chart = _chart(
+    chart = new_chart(
         height=side,
         width=side + 100,
         plot_bgcolor="#dddddd",
@@ -135,7 +89,7 @@ def traffic(reported: ReportedRun) -> go.Figure | None:
     )
 
 
-def _chart(**layout: Any) -> go.Figure:
+def new_chart(**layout: Any) -> go.Figure:
     shared = {
         "template": "simple_white",
         "colorway": _COLOURS,

@@ -37,7 +37,8 @@ def _costliest(report: Report, shown: int) -> Iterator[RenderableType]:
     rows = report["call_sites"]
     if not any(row["source"] or row["modules"] for row in rows):
         return
-    yield terminal.heading("Costliest call sites", "for one rank; critical: on one step's critical path")
+    legend = "; critical: on one step's critical path" if "critical_path_ns" in rows[0] else ""
+    yield terminal.heading("Costliest call sites", f"for one rank{legend}")
     yield cost_table(report, "operation, cause and line", [(_label(row), row) for row in rows[:shown]])
     yield from rest_of(rows, shown)
 

@@ -11,20 +11,28 @@ _NOTABLE_SHARE = 0.05
 
 
 def verdict(report: Report) -> str:
-    if report.get("problems"):
+    if report["problems"]:
         return _problem(report["problems"])
     if not report["all_ranks"]["calls"]:
         return "No collective was recorded."
-    if (report.get("step_time") or {}).get("total_ns"):
-        return _step(report["step_time"], report["steps"]) + _slowdown(report.get("slowdowns", [])) + "."
-    return _volume(report)
+    if (report["step_time"] or {}).get("total_ns"):
+        sentence = _step(report["step_time"], report["steps"]) + _slowdown(report.get("slowdowns", []))
+    else:
+        sentence = _volume(report)
+    if report["suspicions"]:
+        sentence += f"; something looks wrong ({_kind(report['suspicions'][0])})"
+    return sentence + "."
+
+
+def _kind(row: Row) -> str:
+    return str(row["kind"]).replace("_", " ")
 
 
 def _problem(problems: Sequence[Row]) -> str:
     first = problems[0]
     how_many = "a problem:" if len(problems) == 1 else f"{len(problems):,} problems, the first being"
     who = f", with {name_ranks(first['ranks'])} at fault" if first["ranks"] else ""
-    return f"The job has {how_many} {first['kind'].replace('_', ' ')}{who}."
+    return f"The job has {how_many} {_kind(first)}{who}."
 
 
 def _step(step: Row, finished_steps: int) -> str:
@@ -49,7 +57,7 @@ def _slowdown(slowdowns: Sequence[Row]) -> str:
         return ""
     worst = slowdowns[0]
     who = f" ({name_ranks(worst['ranks'])})" if worst["ranks"] else ""
-    return f"; the worst slowdown is {worst['kind'].replace('_', ' ')}{who}"
+    return f"; the worst slowdown is {_kind(worst)}{who}"
 
 
 def _volume(report: Report) -> str:
@@ -60,7 +68,7 @@ def _volume(report: Report) -> str:
     )
     where = _mostly(_over_all_ranks(report["by_mesh_dim"]), "bytes", "mesh_dim", "on")
     where = where or _mostly(_over_all_ranks(report["by_op"]), "bytes", "op", "in")
-    return f"A rank makes {calls} and moves {size} in this run{where}."
+    return f"A rank makes {calls} and moves {size} in this run{where}"
 
 
 def _over_all_ranks(rows: Sequence[Row]) -> list[Row]:
@@ -68,8 +76,10 @@ def _over_all_ranks(rows: Sequence[Row]) -> list[Row]:
 
 
 def _mostly(rows: Sequence[Row], figure: str, key: str, preposition: str) -> str:
-    """Names the row that has more than half of the figure, if one does."""
-    total = sum(row[figure] for row in rows)
-    named = (row for row in rows if row[key] is not None and 2 * row[figure] > total)
-    row = next(named, None)
-    return "" if row is None else f", {'all' if row[figure] == total else 'mostly'} {preposition} {row[key]}"
+    """Names the row with the most of the figure."""
+    most = max(rows, key=lambda row: row[figure], default=None)
+    if most is None or most[key] is None or not most[figure]:
+        return ""
+    share = most[figure] / sum(row[figure] for row in rows)
+    how_much = "all" if share == 1 else "mostly" if share > 0.5 else "the largest part"
+    return f", {how_much} {preposition} {most[key]}"
