@@ -160,7 +160,11 @@ def test_long_paths_break_between_their_parts_and_leave_the_times_in_sight(brows
     run = tables([*calls, call(1, 0, 10)], causes, notes=["Set `drop_last`."])
     broken_words = """() => [...document.querySelectorAll("td")].flatMap(cell => [...cell.childNodes])
         .filter(node => node.nodeType == Node.TEXT_NODE && !/[ -]/.test(node.data))
-        .filter(node => { const range = new Range(); range.selectNode(node); return range.getClientRects().length > 1; })
+        .filter(node => {
+            const range = new Range();
+            range.selectNode(node);
+            return range.getClientRects().length > 1;
+        })
         .map(node => node.data)"""
     with opened(browser, write(run, tmp_path / "a.html")) as page:
         hidden = page.locator("html, .scroll").evaluate_all(

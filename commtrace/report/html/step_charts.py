@@ -49,7 +49,7 @@ class _Axis(NamedTuple):
 
     def layout(self, merging: str) -> dict[str, object]:
         title = self.title if self.width == 1 else f"{self.title} ({merging} {self.width:,})"
-        return {"title": title, "type": "category", "nticks": 17, "tickangle": 0}
+        return {"title": title, "type": "category", "nticks": 17 if self.width == 1 else 10, "tickangle": 0}
 
 
 def step_charts(reported: ReportedRun) -> dict[str, go.Figure]:
@@ -61,8 +61,11 @@ def step_charts(reported: ReportedRun) -> dict[str, go.Figure]:
         return {}
     steps = _Axis.of(split["step"], _MOST_COLUMNS)
     steady = split.filter(pl.col("step").is_in(reported.steady_steps))
-    typical = (steady if steady.height else split).select(pl.col(*_TIMES).median() / 1e9).row(0, named=True)
-    return {"heat_map": _heat_map(split, steps, typical), "steps": _bars(split, steps, typical["total_ns"])}
+    steady = steady if steady.height else split
+    typical = steady.select(pl.col(*_TIMES).median() / 1e9).row(0, named=True)
+    lengths = steady.group_by("step").agg(pl.mean("total_ns") / 1e9)["total_ns"]
+    tallest = max([typical["total_ns"], *lengths.filter(lengths <= _TALLEST * typical["total_ns"])])
+    return {"heat_map": _heat_map(split, steps, typical), "steps": _bars(split, steps, 1.15 * tallest)}
 
 
 def _shown(reported: ReportedRun) -> pl.DataFrame:
@@ -138,7 +141,7 @@ def _heat_map(split: pl.DataFrame, steps: _Axis, typical: dict[str, float]) -> g
     return chart
 
 
-def _bars(split: pl.DataFrame, steps: _Axis, typical_seconds: float) -> go.Figure:
+def _bars(split: pl.DataFrame, steps: _Axis, top: float) -> go.Figure:
     each = split.lazy().group_by("step").agg(pl.col(*_TIMES).mean() / 1e9)
     bars = (
         each.group_by(x=steps.block)
@@ -146,8 +149,6 @@ def _bars(split: pl.DataFrame, steps: _Axis, typical_seconds: float) -> go.Figur
         .sort("x")
         .collect()
     )
-    usual = bars["longest"].filter(bars["longest"] <= _TALLEST * typical_seconds)
-    top = 1.15 * max([typical_seconds, *usual])
     chart = new_chart(
         height=280,
         barmode="stack",
