@@ -49,7 +49,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _next_command(report: Report, arguments: argparse.Namespace) -> tuple[str, list[str]]:
-    if report.get("problems"):
+    if report["problems"]:
         return "Next, see the problems in full:", _runs.same_run("diagnose", arguments, ["run"])
     if report["all_ranks"]["pending"] or report["all_ranks"]["failed"]:
         return "Next, find out why calls did not finish:", _runs.same_run("diagnose", arguments, ["run"])

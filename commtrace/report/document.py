@@ -6,25 +6,49 @@ has `brief(report)`, which yields what matters most first, since the screen may 
 """
 
 from collections.abc import Callable
-from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 from rich.console import Console
 
 from commtrace.report.screen import print_within
-from commtrace.report.sections import Report, ReportedRun
+from commtrace.report.sections import (
+    Report,
+    ReportedRun,
+    call_sites,
+    clocks,
+    critical_path,
+    exposure,
+    findings,
+    notes,
+    overlap,
+    overview,
+    problems,
+    redistributions,
+    slowdowns,
+    step_time,
+    totals,
+    traffic,
+)
 
 SCREEN_LINES = 45
 
 # From the top down.
-_NAMES = (
-    *("overview", "notes", "step_time", "problems", "slowdowns", "findings", "critical_path", "stragglers"),
-    *("totals", "redistributions", "call_sites", "exposure", "overlap", "traffic", "clocks"),
-)
-_SECTIONS: tuple[ModuleType, ...] = tuple(
-    import_module(name) for name in map("commtrace.report.sections.{}".format, _NAMES) if find_spec(name)
+_SECTIONS: tuple[ModuleType, ...] = (
+    overview,
+    notes,
+    step_time,
+    problems,
+    slowdowns,
+    findings,
+    critical_path,
+    totals,
+    redistributions,
+    call_sites,
+    exposure,
+    overlap,
+    traffic,
+    clocks,
 )
 
 

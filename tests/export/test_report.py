@@ -63,7 +63,8 @@ def test_totals_are_the_mean_over_the_ranks_that_called(key, columns, monkeypatc
 
     rows = report_of(tables(calls))[key]
     assert len(rows) == len(alike)
-    assert [row["time_ns"] for row in rows] == sorted((row["time_ns"] for row in rows), reverse=True)
+    costs = [(row.get("critical_path_ns"), row["time_ns"]) for row in rows]
+    assert costs == sorted(costs, reverse=True)
     for row in rows:
         members = alike[tuple(row[name] for name in columns)]
         ranks = len({member["rank"] for member in members})
@@ -130,7 +131,9 @@ def test_the_terminal_and_json_give_the_same_numbers(cli, job):
     status, text, errors = cli("report", job, "--all")
     assert (status, errors) == (0, "")
     assert "All ranks together: 6 calls, 24.0 kB" in text
-    assert line_with(text, "->").endswith("[R] on tp, float32[10, 100] 3 12.0 kB 6.90 ms 6.00 ms 900 us")
+    assert line_with(text, "3 x").endswith(
+        "[R] on tp, float32[10, 100] 3 12.0 kB 1.00 ms 6.90 ms 6.00 ms 900 us"
+    )
     assert "3 12.0 kB 6.00 ms 6.00 ms" in line_with(text, "all_gather on group 0")
     assert text.endswith(f"commtrace view {job}\n")
 
@@ -147,7 +150,7 @@ def test_long_and_hostile_text_stays_text_within_100_columns(cli, tmp_path):
     module = AWKWARD + "\x9b\u202e" + "模型.very_long_name" * 20
     folder = tmp_path / ("it's a long\n\x1b[1mname " * 9)
     job = write_job(folder, module=module, source="/deep" * 60 + "/[red]train.py:7", state="open")
-    text = cli("report", job)[1]
+    text = cli("report", job, "--all")[1]
     assert max(map(cell_len, text.splitlines())) <= 100
     assert text.replace("\n", "").isprintable()
     assert r"[boldred]x[/]\x1b[2J" in "".join(text.split())

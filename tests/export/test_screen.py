@@ -2,11 +2,11 @@
 
 import io
 import json
-import os
 
 import pytest
 from rich.cells import cell_len
 from rich.console import Console
+from rich.text import Text
 
 from commtrace.report.document import render_screen
 from commtrace.report.screen import print_within
@@ -67,9 +67,9 @@ def test_the_command_counts_towards_a_terminals_45_lines(
 ):
     job = write_job(tmp_path.joinpath(*["folder " * 30] * folders))
     monkeypatch.setattr("commtrace.cli.report.summarise", lambda *_: crowded)
-    monkeypatch.setattr(os, "environ", {"COLUMNS": str(columns), "TTY_COMPATIBLE": "1", "TERM": "unknown"})
-    monkeypatch.setattr("commtrace.report.terminal._Console._environ", os.environ)
-    lines = cli("report", job)[1].splitlines()
+    for name, value in {"COLUMNS": str(columns), "FORCE_COLOR": "1", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    lines = Text.from_ansi(cli("report", job)[1]).plain.splitlines()
     assert len(lines) <= 45 and max(map(cell_len, lines)) <= columns
     assert any(line.startswith("  commtrace diagnose") for line in lines)
 
@@ -98,7 +98,7 @@ def test_the_verdict_gives_the_share_of_the_step_and_where():
     steps = [(rank, step, 1000 * step, 1000 * step + 1000) for rank in range(2) for step in range(4)]
     assert verdict(report_of(tables(calls, steps=steps))) == (
         "38% of the 1.00 us step is exposed communication, mostly on tp, "
-        "and 10% is waiting for other ranks, all on dp."
+        "and 10% is waiting for other ranks, all on dp; the worst slowdown is a slow rank (rank 1)."
     )
 
 
@@ -106,7 +106,7 @@ def test_the_verdict_names_a_slowdown_and_a_suspicion(crowded):
     slowdown, suspicion = {"kind": "slow_rank", "ranks": [3]}, {"kind": "never_waited", "ranks": [0]}
     sentence = verdict(crowded | {"problems": [], "slowdowns": [slowdown], "suspicions": [suspicion]})
     assert sentence.endswith(
-        "; the worst slowdown is slow rank (rank 3); something looks wrong (never waited)."
+        "; the worst slowdown is a slow rank (rank 3); something looks wrong (never waited)."
     )
 
 

@@ -29,7 +29,7 @@ def render(report: Report) -> Iterator[RenderableType]:
 
 def brief(report: Report) -> Iterator[RenderableType]:
     """Stands in for the critical path where a run has none."""
-    if not (report.get("critical_path") or {}).get("call_sites"):
+    if not (report["critical_path"] or {}).get("call_sites"):
         yield from _costliest(report, BRIEF_ROWS)
 
 

@@ -51,7 +51,7 @@ def render(report: Report) -> Iterator[RenderableType]:
 
 def brief(report: Report) -> Iterator[RenderableType]:
     """Stands in for the step's time where a run has none."""
-    if report["by_group"] and not report.get("step_time"):
+    if report["by_group"] and not report["step_time"]:
         rows = [(f"{row['op'] or 'unknown'} on {group_label(row)}", row) for row in report["by_group"]]
         yield terminal.heading("Totals", "for one rank: the mean over the ranks that made such calls")
         yield cost_table(report, "operation and group", rows[:BRIEF_ROWS])

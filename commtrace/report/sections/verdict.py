@@ -8,6 +8,7 @@ from commtrace.tables.text import counted, name_ranks
 
 # Less of a step than this is not worth a clause.
 _NOTABLE_SHARE = 0.05
+_PHRASES = {"slow_rank": "a slow rank", "slow_link": "a slow link", "one_rank_work": "work on one rank"}
 
 
 def verdict(report: Report) -> str:
@@ -16,7 +17,7 @@ def verdict(report: Report) -> str:
     if not report["all_ranks"]["calls"]:
         return "No collective was recorded."
     if (report["step_time"] or {}).get("total_ns"):
-        sentence = _step(report["step_time"], report["steps"]) + _slowdown(report.get("slowdowns", []))
+        sentence = _step(report["step_time"], report["steps"]) + _slowdown(report["slowdowns"])
     else:
         sentence = _volume(report)
     if report["suspicions"]:
@@ -25,14 +26,14 @@ def verdict(report: Report) -> str:
 
 
 def _kind(row: Row) -> str:
-    return str(row["kind"]).replace("_", " ")
+    return _PHRASES.get(row["kind"], row["kind"].replace("_", " "))
 
 
 def _problem(problems: Sequence[Row]) -> str:
     first = problems[0]
-    how_many = "a problem:" if len(problems) == 1 else f"{len(problems):,} problems, the first being"
+    how_many = "a problem (" if len(problems) == 1 else f"{len(problems):,} problems (the first: "
     who = f", with {name_ranks(first['ranks'])} at fault" if first["ranks"] else ""
-    return f"The job has {how_many} {_kind(first)}{who}."
+    return f"The job has {how_many}{_kind(first)}){who}."
 
 
 def _step(step: Row, finished_steps: int) -> str:
