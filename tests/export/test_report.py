@@ -131,9 +131,7 @@ def test_the_terminal_and_json_give_the_same_numbers(cli, job):
     status, text, errors = cli("report", job, "--all")
     assert (status, errors) == (0, "")
     assert "All ranks together: 6 calls, 24.0 kB" in text
-    assert line_with(text, "3 x").endswith(
-        "[R] on tp, float32[10, 100] 3 12.0 kB 1.00 ms 6.90 ms 6.00 ms 900 us"
-    )
+    assert line_with(text, "3 x").endswith("[R] on tp 3 12.0 kB 1.00 ms 6.90 ms 6.00 ms 900 us")
     assert "3 12.0 kB 6.00 ms 6.00 ms" in line_with(text, "all_gather on group 0")
     assert text.endswith(f"commtrace view {job}\n")
 
@@ -157,7 +155,7 @@ def test_long_and_hostile_text_stays_text_within_100_columns(cli, tmp_path):
     assert "/[red]train.py:7" in text and "Note: Tracing never closed" in text
     assert json.loads(cli("report", job, "--json")[1])["call_sites"][0]["modules"] == [module]
 
-    pasted = text[text.index("  commtrace view") :].replace("commtrace view", "printf %s")
+    pasted = text[text.rindex("  commtrace diagnose") :].replace("commtrace diagnose", "printf %s")
     assert subprocess.run(["bash", "-c", pasted], capture_output=True).stdout == os.fsencode(job)
 
 

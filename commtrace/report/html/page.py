@@ -13,6 +13,7 @@ from commtrace.report.sections import Report, ReportedRun
 from commtrace.report.sections.findings import savings
 from commtrace.report.sections.overview import headline
 from commtrace.report.sections.verdict import verdict
+from commtrace.report.wait_picture import svg
 from commtrace.tables.text import counted, name_ranks
 
 _FILTERS = (
@@ -69,6 +70,7 @@ def write_page(report: Report, reported: ReportedRun, name: str, path: str | os.
             reported,
             name=name,
             sortable=True,
+            wait_picture=report["problems"] and svg.draw(reported.whole, reported.diagnosis),
             charts={key: json.loads(chart.to_json()) for key, chart in drawn.items() if chart is not None},
             plotly=get_plotlyjs(),
         )

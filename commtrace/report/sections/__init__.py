@@ -13,6 +13,8 @@ from rich.text import Text
 from commtrace.analysis.graph.critical_path import typical_path
 from commtrace.analysis.graph.model import Graph, build_graph
 from commtrace.analysis.graph.step_time import typical_steps
+from commtrace.analysis.problems.diagnosis import Diagnosis
+from commtrace.analysis.problems.liveness import glance
 from commtrace.analysis.select import Period
 from commtrace.analysis.totals import sums
 from commtrace.report import terminal
@@ -53,6 +55,12 @@ class ReportedRun:
     @cached_property
     def graph(self) -> Graph:
         return build_graph(self.whole)
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        """No selection hides a problem: it concerns the whole job."""
+        liveness = glance(self.whole)
+        return Diagnosis.of(self.whole, liveness.running, liveness.frozen)
 
     @cached_property
     def steady_steps(self) -> list[int]:

@@ -45,7 +45,8 @@ def tensor(row: Row) -> str:
 def _label(row: Row) -> Text:
     placements = f"{terminal.count(row['count'])} x {row['src'] or '?'} -> {row['dst'] or '?'}"
     return described(
-        listed(placements + (f" on {row['mesh']}" if row["mesh"] else ""), tensor(row)),
+        placements + (f" on {row['mesh']}" if row["mesh"] else ""),
+        tensor(row),
         row["source"] and terminal.short_source(row["source"]),
         listed(row["phase"], terminal.modules(row["modules"])),
         " in ".join(filter(None, ["implicit", forced_by(row)])) if row["kind"] == "implicit" else None,
