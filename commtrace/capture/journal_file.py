@@ -46,6 +46,7 @@ def describe_process(folder: Path, torch_version: str, labels: Mapping[str, obje
     parent = None if labels.get("is_root") else labels.get("command")
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    ranks_per_host = os.environ.get("LOCAL_WORLD_SIZE", "")
     job = [os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
     process = {
         "host": socket.gethostname(),
@@ -57,6 +58,7 @@ def describe_process(folder: Path, torch_version: str, labels: Mapping[str, obje
         # torchrun makes a folder for each launch, and within it one for each attempt and rank.
         "launcher": _short_hash(error_file.rsplit("/", 3)[0]) if error_file else parent,
         "attempt": int(attempt) if attempt.isdecimal() else 0,
+        "ranks_per_host": int(ranks_per_host) if ranks_per_host.isdecimal() else None,
         "ordinal": _opened[series],
         "process_start_ns": time.time_ns() - _process_age_ns(),
         **labels,

@@ -153,6 +153,7 @@ RANKS = pl.Schema(
         "rank": pl.Int32,
         "host": _TEXT,
         "pid": pl.Int64,
+        "ranks_per_host": pl.Int32,  # LOCAL_WORLD_SIZE, as the launcher set it
         "clock": pl.Int32,  # ranks with the same number read the same clock
         "state": _TEXT,  # open, closed, raised or stopped; dumped for a Flight Recorder dump
         "message": _TEXT,  # what the job raised, or why tracing stopped

@@ -36,7 +36,10 @@ _REDISTRIBUTION = np.dtype(
     + [("status", "u1"), ("flags", "u1"), ("dimensions", "<i2"), ("shape", "<u4", (6,))]
 )
 _COLLECTIVES, _REDISTRIBUTIONS, _STEPS, _ATTACHMENTS, _DEFINITIONS, _REPLAYS, _STREAM_WAITS = range(1, 8)
-_RECORD_SIZES = {_COLLECTIVES: 104, _REDISTRIBUTIONS: 88, _STEPS: 24, _REPLAYS: 88, _STREAM_WAITS: 40}
+_SPANS, _SAMPLES = 8, 9
+_RECORD_SIZES = {_COLLECTIVES: 104, _REDISTRIBUTIONS: 88, _STEPS: 24, _REPLAYS: 88}
+_RECORD_SIZES |= dict.fromkeys((_STREAM_WAITS, _SPANS, _SAMPLES), 40)
+_SPAN_KINDS = {"forward": 0, "backward": 1, "optimizer": 2, "gc": 3, "data": 4}
 
 
 def _encode(text):
@@ -345,6 +348,23 @@ class JournalWriter:
         """`frames` are (thread, file, line, function), innermost first."""
         value = b"".join(_encode(str(field)) + b"\0" for frame in frames for field in frame)
         self._fragments(_ATTACHMENTS, 6, time_ns, value)
+
+    def span(self, kind, start_ns, end_ns, *, step=0, source=None, module=None, stage=-1, microbatch=-1):
+        where = self._string(source), self._string(module), step, self.process["pid"], microbatch, stage
+        record = struct.pack(
+            "<2q4IihBB", start_ns, end_ns, *where, _SPAN_KINDS.get(kind, kind), self.explicit_steps
+        )
+        self._records(_SPANS, record, [end_ns])
+
+    def sample(self, time_ns, *, cpu_ns=0, read_bytes=0, written_bytes=0, thread=0):
+        record = struct.pack("<4qI4x", time_ns, cpu_ns, read_bytes, written_bytes, thread)
+        self._records(_SAMPLES, record, [time_ns])
+
+    def event(self, time_ns, fields, *, step=0):
+        """`fields` are a dict, or the bytes that stand in place of its JSON."""
+        text = fields if isinstance(fields, bytes) else json.dumps(fields).encode()
+        head = struct.pack("<3I", step, self.process["pid"], self.explicit_steps)
+        self._fragments(_ATTACHMENTS, 10, time_ns, head + text)
 
     def drop_oldest(self, chunks):
         """Gives up the chunks that were finished first, as the size limit does."""

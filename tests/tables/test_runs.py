@@ -63,6 +63,14 @@ def test_a_reused_folder_gives_the_latest_run_and_says_how_to_pick_another(tmp_p
         read(tmp_path, run=-4)
 
 
+def test_ranks_of_one_launch_that_were_told_of_different_sizes_are_one_run(tmp_path):
+    for run, start, launcher in [("a", 0, "one"), ("b", 10, None)]:
+        for rank, size in enumerate([2, 3]):
+            write(tmp_path, run, rank, size, start + rank, start + 5, job="node:29500", launcher=launcher)
+    assert runs(tmp_path) == ["a0 a1", "b0", "b1"]
+    assert read(tmp_path, run=0).world_size == 3
+
+
 @pytest.mark.parametrize("job", ["", "node:29500"])
 def test_a_missing_rank_is_not_filled_from_another_run(tmp_path, job):
     write(tmp_path, "a", 0, 2, 0, 5, job=job, pid=7)

@@ -87,6 +87,8 @@ def _fit_clocks(tables: Tables, clocks: dict[int, int], origin: int) -> dict[int
         members[clocks[rank]].append(rank)
     if len(members) < 2:
         return dict.fromkeys(members, _NO_OFFSET)
+    if not (tables.collectives["start_ns"].count() and tables.collectives["done_ns"].count()):
+        return {next(iter(members)): _NO_OFFSET}
     supplies, depends = dependencies(tables.groups)
     start, done = pl.col("start_ns") - origin, pl.col("done_ns") - origin
     columns = {

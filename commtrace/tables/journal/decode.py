@@ -123,6 +123,7 @@ def _rank_row(source: RankJournal, clock: int, losses: Losses) -> dict[str, Any]
         "rank": source.rank,
         "host": header.host,
         "pid": header.pid,
+        "ranks_per_host": header.ranks_per_host,
         "clock": clock,
         "state": header.state,
         "message": header.message,

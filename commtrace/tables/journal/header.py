@@ -45,6 +45,7 @@ class Header:
     command: str | None
     is_root: bool
     attempt: int
+    ranks_per_host: int | None
     ordinal: int
     process_start_ns: int
     library_roots: tuple[str, ...]
@@ -101,6 +102,7 @@ def parse_header(path: Path, data: bytes) -> Header:
         raise CommtraceError(f"{path} has a damaged header")
     to_unix = unix_start - start
     process_start = _number(process.get("process_start_ns")) or unix_start
+    ranks_per_host = _number(process.get("ranks_per_host")) or 0
     return Header(
         path=path,
         chunk_size=chunk_size,
@@ -127,6 +129,7 @@ def parse_header(path: Path, data: bytes) -> Header:
         command=_string(process.get("command")),
         is_root=process.get("is_root") is True,
         attempt=_number(process.get("attempt")) or 0,
+        ranks_per_host=ranks_per_host if 0 < ranks_per_host <= layout.MAX_RANKS else None,
         ordinal=_number(process.get("ordinal")) or 0,
         process_start_ns=min(start, process_start - to_unix),
         library_roots=_strings(process.get("library_roots")) + _plumbing_roots(process),

@@ -8,7 +8,7 @@ and a launch whose processes traced several times is split.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import TypeVar
 
@@ -63,7 +63,7 @@ def split_runs(headers: Iterable[Header]) -> list[list[Header]]:
     journals = ranks_among(_without_copies(headers))
     runs: list[tuple[int, list[Header]]] = []
     busy = [header for header in journals if not is_idle(header)]
-    for job in _grouped(busy or journals, lambda header: (header.job, header.world_size)):
+    for job in _grouped(_of_one_size(busy or journals), lambda header: (header.job, header.world_size)):
         clocks = _grouped(sorted(job, key=lambda header: header.rank), lambda header: header.clock)
         launches: list[_Launch] = []
         for on_one in clocks:
@@ -111,6 +111,19 @@ def _grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[l
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
+
+
+def _of_one_size(journals: list[Header]) -> list[Header]:
+    """Ranks of one launch that were told of different world sizes never meet, but they are one run."""
+    resized = {}
+    launched = (header for header in journals if header.job and header.launcher and header.world_size > 1)
+    for launch in _grouped(launched, lambda header: (header.job, header.launcher, header.attempt)):
+        model = max(launch, key=lambda header: (header.calls > 0, header.world_size))
+        for header in launch:
+            is_peer = header.rank != model.rank and header.rank < model.world_size and header.overlaps(model)
+            if is_peer and not header.calls:
+                resized[header] = replace(header, world_size=model.world_size)
+    return [resized.get(header, header) for header in journals]
 
 
 def _identity(header: Header) -> Hashable:
