@@ -5,9 +5,9 @@ import shlex
 import shutil
 
 import numpy as np
-from commtrace.analysis.problems.liveness import Liveness
 
 from commtrace import cli
+from commtrace.analysis.problems.liveness import Liveness
 from tests.support.journal_writer import T0, JournalWriter
 from tests.support.manual import PAGES, blocks, lines_not_printed
 from tests.support.ranks import ROOT, command

@@ -78,7 +78,10 @@ def edges_among(graph: Graph, rows: Ints) -> Edges:
     row, issues = integers(points["call"], -1), points["issues"].to_numpy()
     by_row = np.argsort(row[issues])
     issuers, call_rows = np.flatnonzero(issues)[by_row], row[issues][by_row]
-    calls = transfers(graph, call_rows, origin).with_columns(row=call_rows)
+    # No edge joins two windows of consecutive steps, so that they can be replayed side by side.
+    steps, of_point = np.unique(points["step"].to_numpy(), return_inverse=True)
+    window = np.cumsum(np.diff(steps, prepend=0) > 1)[of_point]
+    calls = transfers(graph, call_rows, origin).with_columns(row=call_rows, window=window[issuers])
     lag = calls["issue"].to_numpy() - at[issuers]
     issue = {"point": rows[issuers], "work": work[issuers], "call": call_rows, "needs_call": True}
     ends = _add_calls(build, graph, calls, before[issuers], issue, lag)
@@ -146,7 +149,9 @@ def _queues(graph: Graph, calls: pl.DataFrame) -> tuple[Ints, Ints]:
         pairs, position = streams.queue(own, stream_waits.get(rank)), own["position"].to_numpy()
         later.append(position[pairs["later"].to_numpy()])
         earlier.append(position[pairs["earlier"].to_numpy()])
-    return np.concatenate(later), np.concatenate(earlier)
+    pair, window = np.array([np.concatenate(later), np.concatenate(earlier)]), calls["window"].to_numpy()
+    pair = pair[:, window[pair[0]] == window[pair[1]]]
+    return pair[0], pair[1]
 
 
 def _batch_gates(build: _Builder, calls: pl.DataFrame, gate: Ints, opened: Floats) -> tuple[Ints, Floats]:
@@ -173,9 +178,9 @@ def _turns(
     served = service.cum_sum()
     turns = (
         last.with_columns(opened=opened[last["match"].to_numpy()])
-        .sort(pl.col("group").to_physical(), "opened", "row")
-        .with_columns(time=(served + (gate - served + service).cum_max()).over("group"))
-        .with_columns(free=pl.col("time").shift().over("group"))
+        .sort("window", pl.col("group").to_physical(), "opened", "row")
+        .with_columns(time=(served + (gate - served + service).cum_max()).over("window", "group"))
+        .with_columns(free=pl.col("time").shift().over("window", "group"))
     )
     match, time = turns["match"].to_numpy(), turns["time"].to_numpy()
     nodes = build.nodes(time)

@@ -108,7 +108,8 @@ def _points(holds: Holds, steps: pl.DataFrame, is_whole: bool) -> pl.DataFrame:
         [np.where(holds.blocking, holds.done, holds.issue + holds.launch), holds.done[later], ends]
     )
     # Of several waits that begin together, each is charged with the time since the one before it ended.
-    order = np.lexsort((np.where(call < 0, NEVER, np.where(np.arange(len(at)) < count, 0, until)), at))
+    turn = np.concatenate([np.zeros(count, np.int64), holds.done[later], np.full(len(ends), NEVER)])
+    order = np.lexsort((turn, np.concatenate([call_steps, call_steps[later], numbers]), at))
     issues, call, at, until = order < count, call[order], at[order], until[order]
     left = np.maximum.accumulate(np.maximum(at, until))
     began = steps["start_ns"][0] if is_whole and ended.height else None

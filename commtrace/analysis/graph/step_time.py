@@ -54,7 +54,7 @@ def step_time(graph: Graph, steps: Collection[int], ranks: Collection[int]) -> d
         **totals,
         "steps": counted.len(),
         **{f"by_{key}": _by(rows, key) for key in _KEYS},
-        "by_stage": _stages(points, counted.len()),
+        "by_stage": _stages(graph, points, counted.len()),
     }
 
 
@@ -133,7 +133,7 @@ def _by(rows: pl.DataFrame, key: str) -> list[dict[str, Any]]:
     return totals.sort(held, "compute_ns", key, descending=[True, True, False], nulls_last=True).to_dicts()
 
 
-def _stages(points: pl.DataFrame, steps: int) -> list[dict[str, Any]]:
+def _stages(graph: Graph, points: pl.DataFrame, steps: int) -> list[dict[str, Any]]:
     """A stage's bubble is its wait for other stages. A rank that runs several is listed under the first."""
     between_stages = pl.col("stage").is_not_null() | (
         IS_POINT_TO_POINT & pl.col("cause_detail").cast(pl.String).str.contains("pipeline").fill_null(False)
@@ -144,8 +144,10 @@ def _stages(points: pl.DataFrame, steps: int) -> list[dict[str, Any]]:
     # Where a framework does not number its stages, they are in the order of their ranks.
     place = pl.col("rank").rank("dense").over("group").cast(pl.Int32) - 1
     stages = messages.with_columns(pl.coalesce("stage", place)).group_by("rank").agg(pl.min("stage"))
+    members = graph.tables.groups.select("group", rank="ranks").explode("rank").join(stages, "rank")
+    across = members.filter(pl.col("stage").n_unique().over("group") > 1)["group"]
     bubbles = (
-        points.join(messages.select("rank", "group").unique(), ["rank", "group"], "semi")
+        points.filter(pl.col("group").is_in(pl.concat([across, messages["group"]]).unique().implode()))
         .group_by("rank")
         .agg(bubble_ns=pl.sum("waiting_ns") / steps)
     )

@@ -13,6 +13,7 @@ from commtrace.analysis.calls import (
     NEVER,
     Ints,
     batches,
+    dependencies,
     group_size,
     integers,
     is_op,
@@ -90,8 +91,10 @@ def _split(calls: pl.DataFrame, groups: pl.DataFrame, errors: ClockErrors) -> pl
     )
     known = (pl.col("seen") == _SIZE) & ~on_backend(groups, "fake") & pl.col("start_ns").is_not_null()
     done = pl.when(IS_DONE).then("done_ns")
-    # A member that ended before the last one began did not wait for it.
-    left_early = (known & (done + pl.col("error") < pl.col("last_ns"))).fill_null(False)
+    # A member that ended before the last one began did not wait for it. Where the operation does not allow
+    # that, the cause is the error in placing a device's times on the host's clock.
+    may_leave = ~pl.all_horizontal(dependencies(groups)) & ~is_op("recv")
+    left_early = (known & may_leave & (done + pl.col("error") < pl.col("last_ns"))).fill_null(False)
     gate = pl.when(known).then(pl.min_horizontal("last_ns", "done_ns"))
     calls = calls.with_columns(gate=gate, left_early=left_early, dequeued=_dequeued(calls, groups))
     return calls.select(*_cost_columns(pl.col("dequeued")), "left_early")
