@@ -107,7 +107,7 @@ def _holds(
 def _inferred_waits(calls: pl.DataFrame, issue: Ints, done: Ints) -> tuple[Ints, Flags]:
     """A wait that left no record cannot have begun before the last call issued in the meantime."""
     issued = np.sort(issue)
-    wait = issued[np.searchsorted(issued, done, "right") - 1]
+    wait = issued[(np.searchsorted(issued, done) - 1).clip(0)]
     is_bucket = calls["bucket"].is_not_null().to_numpy()
     if is_bucket.any():
         # DDP waits once a backward pass, as soon as it has issued its last bucket.

@@ -107,8 +107,9 @@ def _points(holds: Holds, steps: pl.DataFrame, is_whole: bool) -> pl.DataFrame:
     until = np.concatenate(
         [np.where(holds.blocking, holds.done, holds.issue + holds.launch), holds.done[later], ends]
     )
-    # Of several waits that begin together, each is charged with the time since the one before it ended.
-    turn = np.concatenate([np.zeros(count, np.int64), holds.done[later], np.full(len(ends), NEVER)])
+    # At one instant: waits that are over, then new calls, then waits in the order in which they will end.
+    to_wait = (np.maximum(holds.done, holds.issue + 1) - holds.wait)[later]
+    turn = np.concatenate([np.full(count, 0.5), to_wait, np.full(len(ends), np.inf)])
     order = np.lexsort((turn, np.concatenate([call_steps, call_steps[later], numbers]), at))
     issues, call, at, until = order < count, call[order], at[order], until[order]
     left = np.maximum.accumulate(np.maximum(at, until))
