@@ -35,7 +35,7 @@ native_folders = [f"commtrace.csrc.{path.name}" for path in (HERE / "csrc").iter
 setup(
     packages=[*find_packages(include=["commtrace*"]), "commtrace.csrc", *native_folders],
     package_dir={"commtrace": "commtrace", "commtrace.csrc": "csrc"},
-    package_data={"": ["*.h", "*.c", "*.cpp", "templates/*", "py.typed", "*.pyi"]},
+    package_data={"": ["*.h", "*.c", "*.cpp", "templates/*", "presets/*", "py.typed", "*.pyi"]},
     include_package_data=False,
     ext_modules=[Extension("commtrace._native", [])] if prebuild else [],
     cmdclass={"build_ext": BuildNativeTracer},

@@ -7,10 +7,15 @@ from dataclasses import replace
 import polars as pl
 import pytest
 
+from commtrace.analysis.graph.critical_path import critical_path
 from commtrace.analysis.graph.exposure import exposure_by_step
+from commtrace.analysis.graph.model import build_graph
+from commtrace.analysis.graph.prediction import predict
+from commtrace.analysis.graph.replay import Change
+from commtrace.analysis.graph.step_time import step_time
 from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.problems.diagnosis import diagnose
-from commtrace.analysis.slowdowns.stragglers import find_stragglers
+from commtrace.analysis.slowdowns import find_slowdowns, stragglers_of
 from commtrace.analysis.totals.traffic import traffic_matrix
 from tests.analysis.test_join import hosts, mixed_calls
 from tests.support.generated_runs import SECOND, Job
@@ -34,7 +39,14 @@ def tables():
 def assert_analysed(tables):
     joined = join_ranks(tables)
     assert joined.collectives.height == tables.collectives.height
-    assert json.dumps(find_stragglers(joined), allow_nan=False)
+    graph = build_graph(joined)
+    answers = [
+        stragglers_of(find_slowdowns(graph)),
+        predict(graph, Change(bandwidth=2), graph.steady_steps),
+        step_time(graph, graph.steady_steps, joined.ranks["rank"].drop_nulls().to_list()),
+        critical_path(graph).rows(),
+    ]
+    assert json.dumps(answers, allow_nan=False)
     assert (exposure_by_step(joined)["exposed_ns"] >= 0).all()
     assert len(traffic_matrix(joined).known) <= 1024
     assert all(problem.ranks and problem.message for problem in diagnose(joined, running=[3]))

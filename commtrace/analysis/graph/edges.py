@@ -29,10 +29,19 @@ _EDGES = pl.Schema(
         "call": pl.Int32(),  # the row of the call that the rest of its time belongs to, or -1
         "fixed": pl.Float64(),
         "moving": pl.Float64(),  # the time that falls as bandwidth rises
+        "service": pl.Float64(),  # what grows if the call's transfer is made longer
         "needs_call": pl.Boolean(),  # without the call, it would not be there at all
     }
 )
-_NOTHING = {"point": -1, "work": 0.0, "call": -1, "fixed": 0.0, "moving": 0.0, "needs_call": False}
+_NOTHING = {
+    "point": -1,
+    "work": 0.0,
+    "call": -1,
+    "fixed": 0.0,
+    "moving": 0.0,
+    "service": 0.0,
+    "needs_call": False,
+}
 
 
 @dataclass(frozen=True)
@@ -113,16 +122,17 @@ def _add_calls(
     build.edges(issuer, gates[match], None, fixed=lag, **issue)
     build.edges(ends[earlier], gates[match[later]])
 
-    def transfer(source: Ints, where: np.ndarray, time: Floats) -> None:
+    def transfer(source: Ints, where: np.ndarray, time: Floats, service: Floats | float) -> None:
         moving = time * scalable
-        build.edges(source, ends, where, call=row, fixed=time - moving, moving=moving)
+        build.edges(source, ends, where, call=row, fixed=time - moving, moving=moving, service=service)
 
     gate, gate_time = _batch_gates(build, calls, gates[match], opened[match])
     turn, turn_time, takes_turn = _turns(build, calls, gates, opened)
     takes_turn &= joins
     taken = end - gate_time
-    transfer(gate, joins, np.where(takes_turn, np.minimum(calls["service"].to_numpy(), taken), taken))
-    transfer(turn, takes_turn, end - turn_time)
+    service = calls["service"].to_numpy().clip(1)
+    transfer(gate, joins, np.where(takes_turn, np.minimum(service, taken), taken), service)
+    transfer(turn, takes_turn, end - turn_time, 0)
 
     # A member that left before the last one came depends only on itself, and on a broadcast's root.
     positions = calls.with_row_index().select(pl.col("index").filter("is_source").first().over("match"))
@@ -132,7 +142,15 @@ def _add_calls(
     for member in (np.arange(len(row)), root):
         theirs = {name: np.asarray(issue[name])[member] for name in ("point", "work")}
         fixed = lag[member] + taken * (1 - scalable)
-        build.edges(issuer[member], ends, ~joins, fixed=fixed, moving=taken * scalable, **issue | theirs)
+        build.edges(
+            issuer[member],
+            ends,
+            ~joins,
+            fixed=fixed,
+            moving=taken * scalable,
+            service=service,
+            **issue | theirs,
+        )
     return ends
 
 
@@ -186,6 +204,7 @@ def _turns(
     nodes = build.nodes(time)
     moving = (turns["service"] * turns["scalable"]).to_numpy()
     own = {"call": turns["row"].to_numpy(), "fixed": turns["service"].to_numpy() - moving, "moving": moving}
+    own["service"] = turns["service"].to_numpy().clip(1)
     build.edges(gates[match], nodes, **own)
     build.edges(nodes - 1, nodes, turns["free"].is_not_null().to_numpy(), **own)
     node, ended, free = np.zeros(len(gates), np.int64), np.zeros(len(gates)), np.full(len(gates), np.inf)

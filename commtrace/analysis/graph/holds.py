@@ -58,7 +58,7 @@ class Holds:
     issue: Ints  # when the rank let it go, which for a queued kernel is before its start
     launch: Ints  # how long an asynchronous call kept its caller before it returned
     wait: Ints  # it held the rank from here until `done`; NEVER if the rank did not wait for it
-    blocking: Flags
+    blocking: Flags  # it was issued and waited for in one go
     observed: Flags  # False where `wait` is inferred
 
 
@@ -101,7 +101,10 @@ def _holds(
     aside = _in_background(calls, pid) & ~on_device
     wait = np.where(aside | calls["done"].is_null().to_numpy(), NEVER, np.maximum(wait, issue))
     launch = np.where(aside, 0, integers(calls["launch"], 0).clip(0, np.minimum(wait, done) - issue))
-    return Holds(rank, calls, start, done, issue, launch, wait, blocking & (wait < NEVER), observed)
+    # A call that is issued during a blocking one, as in a batch, does not follow from that one's end.
+    issued = np.sort(issue)
+    alone = np.searchsorted(issued, done) - np.searchsorted(issued, issue) <= 1
+    return Holds(rank, calls, start, done, issue, launch, wait, blocking & alone & (wait < NEVER), observed)
 
 
 def _inferred_waits(calls: pl.DataFrame, issue: Ints, done: Ints) -> tuple[Ints, Flags]:
@@ -113,7 +116,8 @@ def _inferred_waits(calls: pl.DataFrame, issue: Ints, done: Ints) -> tuple[Ints,
         # DDP waits once a backward pass, as soon as it has issued its last bucket.
         rows = np.flatnonzero(is_bucket)
         bucket, step = integers(calls["bucket"], -1)[rows], integers(calls["step"], 0)[rows]
-        last = rows[np.append((np.diff(bucket) <= 0) | (np.diff(step) != 0), True)]
+        begins_again = np.where(bucket[1:] < 0, np.diff(rows) > 1, np.diff(bucket) <= 0)
+        last = rows[np.append(begins_again | (np.diff(step) != 0), True)]
         wait[rows] = np.maximum(wait[rows], issue[last[np.searchsorted(last, rows)]])
     return np.where(calls["is_send"].to_numpy(), NEVER, wait), is_bucket
 

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from commtrace.analysis.calls import Flags, Floats, Ints
+from commtrace.analysis.graph.crowding import uncrowded_factors
 from commtrace.analysis.graph.edges import Edges, edges_among
 from commtrace.analysis.graph.model import Graph, step_split
 from commtrace.analysis.graph.sample import sample
@@ -86,11 +87,16 @@ class Replayer:
         if change.less_work is not None:
             work = np.where(point < 0, 0, np.maximum(work - change.less_work[point], 0))
         factor = change.transfer_factor
+        if change.removed is not None and self.edges is not None:
+            rows, factor = self.edges.calls["row"].to_numpy(), np.full(len(change.removed), factor, float)
+            factor[rows] *= uncrowded_factors(self.edges.calls, change.removed[rows])
         if isinstance(factor, np.ndarray):
             factor = np.where(call < 0, 1, factor[call])
         # An edge that holds work holds no transfer but that of a member which left early.
         scaled = np.where((point < 0) | (table["moving"] != 0), factor, 1)
-        weights: Floats = work + scaled * (table["fixed"] + table["moving"] / change.bandwidth)
+        weights: Floats = work + np.minimum(scaled, 1) * (table["fixed"] + table["moving"] / change.bandwidth)
+        # A longer transfer does not multiply the noise around it too.
+        weights += np.maximum(np.subtract(factor, 1), 0) * table["service"]
         if change.removed is not None:
             gone = change.removed[call] & (call >= 0)
             weights = np.where(gone, np.where(table["needs_call"], -np.inf, work), weights)

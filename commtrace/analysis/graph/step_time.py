@@ -33,7 +33,7 @@ def typical_steps(graph: Graph, steps: Collection[int]) -> list[int]:
 
 
 def middle_half(steps: pl.DataFrame, column: str) -> pl.DataFrame:
-    quarter = (steps.height + 1) // 4
+    quarter = min((steps.height + 3) // 4, max(steps.height - 1, 0) // 2)
     return steps.sort(column, "step")[quarter : steps.height - quarter]
 
 

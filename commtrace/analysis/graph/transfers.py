@@ -61,28 +61,39 @@ def _with_ends(calls: pl.DataFrame) -> pl.DataFrame:
 
 
 def _services(calls: pl.DataFrame) -> Floats:
-    """Gloo runs several calls of a group at once. Each is charged an equal share of the time in common."""
-    begin = pl.coalesce(pl.col("done") - pl.col("transfer_ns"), "entered")
+    """Gloo runs several calls of a group at once, and each gets a share of the time for which any ran."""
     shares_links = ~pl.col("on_device") & ~pl.col("is_message")
+    link = pl.when(shares_links.all()).then(pl.col("group").to_physical().cast(pl.Int64).first())
     matches = (
         calls.group_by("match")
         .agg(
-            begin=begin.max(),
+            pl.first("op"),
+            pl.mean("bytes"),
+            begin=pl.coalesce(pl.col("done") - pl.col("transfer_ns"), "entered").max(),
             end=pl.col("end").filter("joins").mean(),
-            link=pl.when(shares_links.all()).then(pl.col("group").to_physical().cast(pl.Int64).first()),
+            link=link,
         )
         .sort("match")
         .with_columns(
-            pl.max_horizontal("begin", "end").alias("end"), pl.col("link").fill_null(-1 - pl.col("match"))
+            end=pl.max_horizontal("begin", "end"), link=pl.col("link").fill_null(-1 - pl.col("match"))
         )
     )
     count = matches.height
     times = np.concatenate([matches["begin"].to_numpy(), matches["end"].to_numpy()])
     order = np.lexsort((times, np.tile(matches["link"].to_numpy(), 2)))
     running = np.cumsum(np.where(order < count, 1, -1))[:-1]
-    served = np.empty(2 * count)
+    served, stretch = np.empty((2, 2 * count))
     served[order] = np.append(0, np.cumsum(np.diff(times[order]) * (running > 0) / np.maximum(running, 1)))
-    return (served[count:] - served[:count])[calls["match"].to_numpy()]
+    stretch[order] = np.append(0, np.cumsum(running == 0))
+    # Whichever of them went first, calls of one operation needed the links in proportion to their sizes.
+    matches = matches.with_columns(share=served[count:] - served[:count], stretch=stretch[:count])
+    size, share = pl.col("bytes"), pl.col("share")
+    by_size = (share.sum() * size / size.sum()).over("stretch", "op", size >= _SMALL_BYTES)
+    return (
+        matches.select(pl.when(size >= _SMALL_BYTES).then(by_size).otherwise(share))
+        .to_series()
+        .to_numpy()[calls["match"].to_numpy()]
+    )
 
 
 def _with_latency(calls: pl.DataFrame) -> pl.DataFrame:

@@ -1,5 +1,6 @@
 """The calls and redistributions that a typical step's length depends on."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 import polars as pl
@@ -32,10 +33,15 @@ def summarise(reported: ReportedRun) -> Report:
 def _on_path(rows: Sequence[Row], *keys: str) -> list[Row]:
     return [
         {key: row[key] for key in (*keys, "source")}
-        | {"module": next(iter(row["modules"]), None), "time_ns": row["critical_path_ns"]}
+        | {"module": _layer(row["modules"]), "time_ns": row["critical_path_ns"]}
         for row in rows
         if row["critical_path_ns"]
     ]
+
+
+def _layer(modules: Sequence[str]) -> str | None:
+    """A row's modules differ only in their numbers."""
+    return re.sub(r"\b\d+\b", "*", modules[0]) if len(modules) > 1 else next(iter(modules), None)
 
 
 def brief(report: Report) -> Iterator[RenderableType]:

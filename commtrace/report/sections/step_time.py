@@ -31,7 +31,7 @@ def brief(report: Report) -> Iterator[RenderableType]:
         shown = (
             f"{_name(row, 'mesh_dim')} {_amount(_held(row), step)}" for row in notable[:_BRIEF_DIMENSIONS]
         )
-        yield terminal.plain(f"Exposed and waiting, by mesh dimension: {', '.join(shown)}")
+        yield terminal.plain(f"Held, by mesh dimension: {', '.join(shown)}")
     if stages := sorted(step["by_stage"], key=lambda row: row["bubble_ns"] or 0):
         least, most = (
             f"{_amount(row['bubble_ns'] or 0, step)} on stage {row['stage']}"
