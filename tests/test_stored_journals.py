@@ -46,6 +46,21 @@ def test_every_kind_of_record_reads_back(folder):
     assert "train.py:22" in run._tables.stall_frames["source"].to_list()
 
 
+@pytest.mark.parametrize("folder", VERSIONS[1:], ids=lambda folder: folder.name)
+def test_spans_samples_and_events_read_back(folder):
+    tables = commtrace.load(folder)._tables
+    assert tables.spans.filter(kind="forward").select("rank", "step", "source").rows() == [
+        (rank, 0, "train.py:14") for rank in (0, 1)
+    ]
+    assert tables.group_creations.select("rank", "ranks", "name", "step", "source").rows() == [
+        (0, [1], None, 1, "train.py:23"),
+        (1, [1], "1", 1, "train.py:23"),
+    ]
+    samples = tables.stall_samples.filter(rank=1).drop_nulls("thread")
+    assert samples["time_ns"].max() - samples["time_ns"].min() > 2e9
+    assert samples["cpu_ns"].is_sorted()
+
+
 @pytest.mark.parametrize("folder", CUDA_VERSIONS, ids=lambda folder: folder.name)
 def test_replays_stream_waits_and_notes_read_back(folder):
     run = commtrace.load(folder)

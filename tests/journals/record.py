@@ -25,7 +25,7 @@ class Gather(torch.nn.Module):
 
 dist.init_process_group("gloo")
 rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
-with commtrace.trace(sys.argv[1], max_size="64KiB", stall_after=3):
+with commtrace.trace(sys.argv[1], max_size="128KiB", stall_after=3):
     x = DTensor.from_local(torch.ones(2, 3), mesh, [Shard(0)])
     torch.nn.Sequential(Gather())(x)
     DTensor.from_local(torch.ones([1] * 7), mesh, [Partial()]).exp()
@@ -36,6 +36,7 @@ with commtrace.trace(sys.argv[1], max_size="64KiB", stall_after=3):
     with contextlib.suppress(KeyError), commtrace.record_param_comms(name="swäp"):
         raise KeyError
     time.sleep(5)
+    dist.new_group([1])
 dist.destroy_process_group()
 """
 
