@@ -175,6 +175,13 @@ def test_long_paths_break_between_their_parts_and_leave_the_times_in_sight(brows
         assert page.locator(".note code").inner_text() == "drop_last" and "`" not in page.inner_text("body")
 
 
+def test_a_hang_leads_with_its_picture(browser, tmp_path):
+    calls = [call(rank, 0, 10, seq=0) for rank in range(3)] + [call(rank, 20, None, seq=1) for rank in (0, 2)]
+    with opened(browser, write(tables(calls, end=10**11), tmp_path / "a.html")) as page:
+        assert page.inner_text(".verdict").endswith("with rank 1 at fault.")
+        assert "rank 1" in page.locator("#waits svg").text_content()
+
+
 def charts_of(job, ranks=None, steps=None):
     whole = join_ranks(job.tables())
     return step_charts(ReportedRun(select(whole, ranks, steps), whole))

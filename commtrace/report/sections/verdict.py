@@ -8,6 +8,7 @@ from commtrace.tables.text import counted, name_ranks
 
 # Less of a step than this is not worth a clause.
 _NOTABLE_SHARE = 0.05
+_MOST_KINDS = 3
 _PHRASES = {"slow_rank": "a slow rank", "slow_link": "a slow link", "one_rank_work": "work on one rank"}
 
 
@@ -30,10 +31,11 @@ def _kind(row: Row) -> str:
 
 
 def _problem(problems: Sequence[Row]) -> str:
-    first = problems[0]
-    how_many = "a problem (" if len(problems) == 1 else f"{len(problems):,} problems (the first: "
-    who = f", with {name_ranks(first['ranks'])} at fault" if first["ranks"] else ""
-    return f"The job has {how_many}{_kind(first)}){who}."
+    how_many = "a problem" if len(problems) == 1 else f"{len(problems):,} problems"
+    kinds = list(dict.fromkeys(map(_kind, problems)))
+    named = ", ".join(kinds[:_MOST_KINDS]) + " and more" * (len(kinds) > _MOST_KINDS)
+    ranks = {rank for row in problems for rank in row["ranks"]}
+    return f"The job has {how_many} ({named})" + (f", with {name_ranks(ranks)} at fault." if ranks else ".")
 
 
 def _step(step: Row, finished_steps: int) -> str:
