@@ -95,7 +95,11 @@ class Job:
 
     def lost_ns(self) -> float:
         """What the faults cost after warm-up."""
-        return sum(self.step_ns()[1:]) - sum(replace(self, faults=()).step_ns()[1:])
+        return sum(self.step_ns()[1:]) - self._healthy_ns
+
+    @cached_property
+    def _healthy_ns(self):
+        return sum(replace(self, faults=()).step_ns()[1:])
 
     @cached_property
     def _machine(self):

@@ -14,7 +14,7 @@ from commtrace.analysis.slowdowns.losses import Loss, Losses
 from commtrace.analysis.slowdowns.own_work import OwnWork
 from commtrace.analysis.slowdowns.places import costliest_places
 from commtrace.analysis.slowdowns.suspect import Suspect
-from commtrace.analysis.slowdowns.work import work_suspects
+from commtrace.analysis.slowdowns.work import warm_up_suspects, work_suspects
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,17 @@ def find_slowdowns(
     """Worst first. Ranks are judged on the whole run, and what they lose in `steps` and `period` counts."""
     if graph.points.is_empty():
         return []
-    own = OwnWork(graph)
+    own = OwnWork(graph, graph.steady_steps)
     losses = Losses(own, own.selected(steps, period))
-    found = [_slowdown(own, *costly) for costly in _costly_work(own, losses)]
+    found = [_slowdown(own, *costly) for costly in _costly_work(own, losses, work_suspects(own))]
     blamed = {rank for slowdown in found if slowdown.stragglers for rank in slowdown.ranks}
     for suspect in link_suspects(own, blamed):
         if loss := losses.of(suspect, Change(transfer_factor=suspect.transfer_factor)):
             found.append(_slowdown(own, suspect, loss, None))
+    if 0 not in graph.steady_steps and 0 in graph.step_sizes["step"] and (steps is None or 0 in steps):
+        first = OwnWork(graph, [0])
+        pauses = _costly_work(first, Losses(first, np.array([True])), warm_up_suspects(first))
+        found += [_slowdown(first, *costly) for costly in pauses]
     return sorted(found, key=lambda slowdown: -slowdown.lost_ns)
 
 
@@ -49,9 +53,9 @@ def without_stragglers(graph: Graph) -> Change:
     """Takes off the work behind every slowdown, except for what is planned or is the same on all ranks."""
     if graph.points.is_empty():
         return Change()
-    own = OwnWork(graph)
+    own = OwnWork(graph, graph.steady_steps)
     total = np.zeros(graph.points.height, np.float32)
-    for suspect, _, less_work in _costly_work(own, Losses(own, own.selected(None, None))):
+    for suspect, _, less_work in _costly_work(own, Losses(own, own.selected(None, None)), work_suspects(own)):
         if suspect.kind != "one_rank_work" and suspect.place != "start":
             total += less_work
     return Change(less_work=total)
@@ -68,9 +72,11 @@ def stragglers_of(slowdowns: list[Slowdown]) -> list[dict[str, Any]]:
     return sorted(rows.values(), key=lambda row: (-row["lost_ns"], row["rank"]))
 
 
-def _costly_work(own: OwnWork, losses: Losses) -> Iterator[tuple[Suspect, Loss, np.ndarray]]:
+def _costly_work(
+    own: OwnWork, losses: Losses, suspects: Iterator[Suspect]
+) -> Iterator[tuple[Suspect, Loss, np.ndarray]]:
     left = own.point_work()
-    for suspect in work_suspects(own):
+    for suspect in suspects:
         less_work = own.by_point(suspect.excess, suspect.place, left)
         left -= less_work
         if loss := losses.of(suspect, Change(less_work=less_work)):

@@ -20,7 +20,7 @@ from commtrace.tables.text import name_ranks
 _LEAST_RATIO = 1.5
 # A call far smaller than the slow ones takes only latency, so it clears no host.
 _SMALLEST_WITNESS = 1 / 16
-_SITE = ("op", "bytes", "members", "hosts", "mesh_dim")
+_SITE = ("op", "bytes", "members", "hosts", "mesh_dim", "source")
 
 
 @dataclass(frozen=True)
@@ -47,15 +47,20 @@ def link_suspects(own: OwnWork, blamed: Collection[int]) -> Iterator[Suspect]:
 
 
 def _compare(transfers: Transfers, windows: int) -> _Comparison:
-    """The usual time of a call is that of the quicker links, in their quicker windows."""
-    cells = transfers.matches.group_by("link", "column", *_SITE).agg(time=pl.mean("time"), count=pl.len())
-    quick = pl.col("time").quantile(0.25, "lower")
-    usual = cells.group_by("link", *_SITE).agg(quick).group_by(_SITE).agg(usual=quick)
+    """A call's usual time is that of the quicker links, in their quicker windows.
+
+    Calls that share a link slow each other down, so each window is judged by its quickest one.
+    """
+    cells = transfers.matches.group_by("link", "column", *_SITE).agg(pl.sum("time"), quickest=pl.min("time"))
+    quick = pl.col("quickest").quantile(0.25, "lower")
+    usual = cells.group_by("link", *_SITE).agg(quick).group_by(_SITE).agg(best=quick)
     cells = cells.join(usual, _SITE, nulls_equal=True)
-    times = np.zeros((2, len(transfers.links), windows))
-    for matrix, name in zip(times, ("time", "usual"), strict=True):
-        where = cells["link"].to_numpy(), cells["column"].to_numpy()
-        np.add.at(matrix, where, (cells[name] * cells["count"]).to_numpy())
+    times, where = (
+        np.zeros((2, len(transfers.links), windows)),
+        (cells["link"].to_numpy(), cells["column"].to_numpy()),
+    )
+    np.add.at(times[0], where, cells["time"].to_numpy())
+    np.add.at(times[1], where, (cells["time"] * cells["best"] / cells["quickest"]).to_numpy())
     taken, usual_time = np.where((times > 0).all(0), times, np.nan)
     ratios = np.log(taken / usual_time)
     is_slow = np.zeros(ratios.shape, bool)

@@ -12,13 +12,14 @@ import polars as pl
 from commtrace.analysis.calls import is_op
 from commtrace.analysis.slowdowns import outliers
 from commtrace.analysis.slowdowns.own_work import OwnWork
-from commtrace.analysis.slowdowns.suspect import Suspect
+from commtrace.analysis.slowdowns.suspect import Suspect, duration
 from commtrace.analysis.slowdowns.transfers import Transfers
 
 _LEAST_LAG = 0.15  # as a share of the transfer
 _SMALLEST_BYTES = 1 << 16  # a smaller call is in the sockets' buffers at once, whatever the link
 _MOST_CALLS = 200_000
 _MOST_GROUPS = 8
+_MOST_OF_THE_RUN = 0.7
 
 
 def lopsided_groups(own: OwnWork, transfers: Transfers, numbers: list[int]) -> Iterator[Suspect]:
@@ -56,6 +57,8 @@ def _judge(own: OwnWork, transfers: Transfers, number: int, cells: pl.DataFrame)
     doubt = own.graph.tables.ranks.filter(pl.col("rank").is_in(ranks))["clock_uncertainty_ns"].max()
     shares = (lags - outliers.quantile(lags, 0) - 2 * counts * (doubt or 0)) / times
     is_last = outliers.lasting(shares, _LEAST_LAG)
+    # A link that slows down in the run is found by comparing its windows.
+    is_last[is_last.mean(1) < _MOST_OF_THE_RUN] = False
     if not is_last.any():
         return None
     row = int(np.nansum(shares * is_last, 1).argmax())
@@ -65,7 +68,7 @@ def _judge(own: OwnWork, transfers: Transfers, number: int, cells: pl.DataFrame)
     last, host = int(ranks[row]), transfers.hosts.get(int(ranks[row]))
     text = (
         f"In {link.name}, rank {last}{f' on {host}' if host else ''} always ends last, "
-        f"{np.median((lags / counts)[row, is_last[row]]) / 1e6:,.3g} ms after the first. "
+        f"{duration(np.median((lags / counts)[row, is_last[row]]))} after the first. "
         "Its link, or that of a member that sends to it, is probably slow"
     )
     return Suspect(

@@ -15,12 +15,11 @@ _SHORTEST_STRETCH = 3
 _MOST_REJECTIONS = 6  # a row's stretches are tried best first
 _FEWEST_FOR_A_SPREAD = 5
 _TIMES_THE_OTHERS = 4  # a pause is this many times the longest of any rank that has none
-_TIMES_THE_WINDOW = 3  # with too few samples to know the noise, it must be this many usual windows long
 _FEWEST_FOR_A_HABIT = 3
 
 
 def quantile(values: Floats, share: float, axis: int = 0) -> Floats:
-    """The known value at or just below that quantile, so that half can be slow and the median still is not."""
+    """The known value at or just below that quantile, so that a median is right though half are slow."""
     known = np.sum(~np.isnan(values), axis, keepdims=True)
     index = (share * np.maximum(known - 1, 0)).astype(int)
     return np.take_along_axis(np.sort(values, axis), index, axis).squeeze(axis)
@@ -66,7 +65,10 @@ def lasting(excess: Floats, least: float) -> Flags:
         rejections = 0
         for first, end in _stretches(values, unit):
             stretch, middle = values[first:end], float(np.median(values[first:end]))
-            level = float(np.mean(stretch.clip(middle - 3 * noise, middle + 3 * noise)))
+            # Noise with a long tail raises the mean, and not the median.
+            level = min(
+                float(np.mean(stretch.clip(middle - 3 * noise, middle + 3 * noise))), middle + noise / 8
+            )
             error = math.hypot(noise / math.sqrt(len(stretch)), between_rows)
             tries = len(excess) * (len(values) - len(stretch) + 1)
             if (
@@ -124,11 +126,14 @@ def _is_coincidence(excess: Floats, row: int, first: int, end: int, level: float
         return bool(rate)
     ways = math.lgamma(length + 1) - math.lgamma(hits + 1) - math.lgamma(length - hits + 1)
     chance = ways + hits * math.log(rate) + (length - hits) * math.log1p(-rate)
-    return hits <= rate * length or chance + math.log(tries) > math.log(_FALSE_ALARMS * 5)
+    return hits <= rate * length or chance + math.log(tries) > math.log(_FALSE_ALARMS)
 
 
-def pauses(excess: Floats, least: float, window: float) -> Flags:
-    """The cells, in at most half of the rows, that are far beyond anything in the other rows."""
+def pauses(excess: Floats, least: float, plenty: float) -> Flags:
+    """The cells, in at most half of the rows, that are far beyond anything in the other rows.
+
+    From few samples, noise can be bounded only loosely. A pause of `plenty` counts even so.
+    """
     if excess.shape[1] >= _FEWEST_FOR_A_SPREAD:
         excess = excess - (quantile(excess, 0.5, axis=1) - quantile(-excess, 0.5, axis=1))[:, None] / 2
     excess = np.nan_to_num(excess).clip(0)
@@ -138,7 +143,7 @@ def pauses(excess: Floats, least: float, window: float) -> Flags:
         if longest[count - 1] <= max(bar, least):
             continue
         by_noise = _beyond_an_exponential_tail(excess[(excess > 0) & (excess <= bar)])
-        found = excess > max(bar, least, min(by_noise, _TIMES_THE_WINDOW * window))
+        found = excess > max(bar, least, min(by_noise, plenty))
         # Pauses that strike here and there are nobody's fault. Ranks that pause together count as one.
         occasional = found[found.any(1) & (found.sum(1) < _FEWEST_FOR_A_HABIT)]
         if found.any() and len(np.unique(occasional, axis=0)) < _FEWEST_FOR_A_HABIT:

@@ -30,24 +30,29 @@ class OwnWork:
     A window is one of `steps`. In a job without steps, that is None, and a window is a turn of its loop.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, steps: list[int]) -> None:
         self.graph = graph
         points = by_rank(graph.points)
         self.ranks = np.array(list(points), np.int64)
-        self.steps, first, end = window_edges(graph, points)
+        self.steps, first, end = window_edges(graph, points, steps)
         self.counts = end - first
         self.offsets = np.cumsum([0, *(own.height for own in points.values())])  # of each rank's points
         self.first = first + self.offsets[:-1, None]
-        self.work, self.start_ns, lengths = np.full((3, *first.shape), np.nan)
+        self.work, self.start_ns, held, waiting = np.full((4, *first.shape), np.nan)
         for row, own in enumerate(points.values()):
-            work, held = (integers(own[name], 0) for name in ("work_ns", "held_ns"))
-            known = self.counts[row] > 0
-            for matrix, times in ((self.work, work), (lengths, work + held)):
-                sums = np.concatenate([[0], np.cumsum(times)])
-                matrix[row, known] = (sums[end[row]] - sums[first[row]])[known]
-            self.start_ns[row, known] = (integers(own["at_ns"], 0) - work)[first[row, known]]
-        self.lengths = np.nan_to_num(quantile(lengths, 0.5))
+            if not (known := self.counts[row] > 0).any():
+                continue
+            starts = first[row, known]
+            own, starts = own[starts[0] : end[row].max()], starts - starts[0]
+            work = own["work_ns"].to_numpy()
+            edges = np.column_stack([starts, starts + self.counts[row, known]]).ravel()[:-1]
+            self.start_ns[row, known] = own["at_ns"].to_numpy()[starts] - work[starts]
+            for matrix, name in ((self.work, "work_ns"), (held, "held_ns"), (waiting, "waiting_ns")):
+                matrix[row, known] = np.add.reduceat(own[name].to_numpy(), edges)[::2]
+        self.lengths = np.nan_to_num(quantile(self.work + held, 0.5))
         self.usual_length = float(quantile(self.lengths, 0.5))
+        # The same for a rank that had nobody to wait for.
+        self.unhindered_length = float(quantile(quantile(self.work + held - waiting, 0.5), 0.5))
         stages = stages_of_ranks(graph)
         numbers = np.array([stages.get(rank, 0) for rank in points])
         self.stages = {int(stage): np.flatnonzero(numbers == stage) for stage in np.unique(numbers)}
@@ -71,12 +76,26 @@ class OwnWork:
         usual = np.zeros((len(work), 1))
         for rows in self.stages.values():
             usual[rows] = quantile(quantile(work[rows], 0.5), 0.25)
+        if len(self.stages) == len(work):
+            usual -= self._single_delays(work, usual)
         shared = median_of_others(work - usual)
         expected = usual + (shared.clip(0) if len(self.stages) > 1 else shared)
         for rows in self.stages.values():
             if len(rows) >= _FEWEST_PEERS:
                 expected[rows] = median_of_others(work[rows])
         return expected
+
+    def _single_delays(self, work: Floats, usual: Floats) -> Floats:
+        """A heavy stage is longer throughout. One that has its excess in a single piece is late."""
+        pieces = np.zeros((len(work), 2))
+        for row, column in enumerate(np.nan_to_num(np.abs(work - usual), nan=np.inf).argmin(1)):
+            own = self.graph.points["work_ns"].slice(self.first[row, column], self.counts[row, column])
+            pieces[row] = np.sort([0, 0, *own.top_k(2)])[-2:]
+        second, longest, excess = pieces[:, :1], pieces[:, 1:], usual - median_of_others(usual)
+        is_single = (longest > 2 * np.fmax(second, median_of_others(longest))) & (
+            longest - second > excess / 2
+        )
+        return np.where(is_single, excess.clip(0), 0)
 
     def of_stage(self, values: Floats, share: float) -> Floats:
         """For each cell, that quantile of its stage's values in its window."""
@@ -123,6 +142,9 @@ class OwnWork:
                     float
                 )
                 profile = samples.mean(0) if place == "levelled" else quantile(samples, 0.5)
+                if place == "unusual" and count > 1 and (amounts[plain] > 0).all():
+                    # With no healthy window to go by, the longest piece is the one under suspicion.
+                    profile = profile.clip(max=np.sort(profile)[-2])
                 cells = alike[amounts[alike] != 0]
                 for batch in np.array_split(cells, len(cells) * count // _BATCH_POINTS + 1):
                     points = first[batch, None] + offsets

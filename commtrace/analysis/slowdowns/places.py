@@ -13,7 +13,7 @@ _MOST_POINTS = 200  # of each rank, the longest
 
 
 def costliest_places(own: OwnWork, rows: Ints, lost: PointTimes, windows: Flags) -> list[dict[str, Any]]:
-    """For each row, the call to which it was latest, summed over `windows`, and the line of the one before."""
+    """For each row, the call to which it was latest, summed over `windows`, and the previous line."""
     if not len(rows):
         return []
     points = pl.concat(_longest(own, row, lost, windows) for row in rows)

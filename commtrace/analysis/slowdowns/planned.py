@@ -15,9 +15,8 @@ def is_planned(own: OwnWork, row: int, columns: Ints, excess: Floats) -> bool:
     if (gaps == 1).any() or not (is_first_rank or len(columns) > 1):
         return False
     column = columns[excess[row, columns].argmax()]
-    points = own.graph.points.slice(own.first[row, column], own.counts[row, column])
-    longest = int(points["work_ns"].arg_max() or 0)
-    if _is_occasional(own, row, points["call"][longest], len(columns)):
+    position, call = longest_point(own, row, column)
+    if call is not None and steps_that_make(own, row, call) <= min(len(columns) + 1, len(own.steps) / 2):
         return True
     if not is_first_rank:
         return False
@@ -25,18 +24,26 @@ def is_planned(own: OwnWork, row: int, columns: Ints, excess: Floats) -> bool:
     if not passes.is_empty():
         return _lies_between_steps(own, passes, own.steps[column], excess[row, column])
     # Without spans, only its regularity sets it apart from a pause early in the forward pass.
-    return longest in (0, points.height - 1) and len(set(gaps)) == 1
+    return position in (0, own.counts[row, column] - 1) and len(set(gaps)) == 1
 
 
-def _is_occasional(own: OwnWork, row: int, call: int | None, times: int) -> bool:
-    if call is None or own.steps is None:
-        return False
+def longest_point(own: OwnWork, row: int, column: int) -> tuple[int, int | None]:
+    """The position in that window of the point after the most work, and its call."""
+    points = own.graph.points.slice(own.first[row, column], own.counts[row, column])
+    position = points["work_ns"].arg_max() or 0
+    return position, points["call"][position]
+
+
+def steps_that_make(own: OwnWork, row: int, call: int | None) -> int:
+    """In how many steady steps the rank makes a call like that one."""
+    if call is None:
+        return 0
     calls = own.graph.tables.collectives
     op, source = calls.select("op", "source").row(call)
-    alike = by_rank(calls)[int(own.ranks[row])].filter(
-        pl.col("op").eq_missing(op), pl.col("source").eq_missing(source), pl.col("step").is_in(own.steps)
-    )
-    return alike["step"].n_unique() <= min(times + 1, len(own.steps) / 2)
+    steps = by_rank(calls)[int(own.ranks[row])].filter(
+        pl.col("op").eq_missing(op), pl.col("source").eq_missing(source)
+    )["step"]
+    return len(set(steps.unique()).intersection(own.graph.steady_steps))
 
 
 def _lies_between_steps(own: OwnWork, passes: pl.DataFrame, step: int, excess: float) -> bool:

@@ -24,3 +24,7 @@ class Suspect:
     place: Place = "unusual"
     transfer_factor: np.ndarray | float = 1.0  # by call, for a slow link
     is_lower_bound: bool = False
+
+
+def duration(nanoseconds: float) -> str:
+    return f"{nanoseconds / 1e6:.3g} ms" if nanoseconds < 999e6 else f"{nanoseconds / 1e9:,.1f} s"

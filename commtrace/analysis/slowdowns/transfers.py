@@ -12,6 +12,7 @@ from commtrace.analysis.calls import (
     batches,
     dependencies,
     integers,
+    is_op,
     match_count,
 )
 from commtrace.analysis.slowdowns.own_work import OwnWork
@@ -57,7 +58,10 @@ def timed_transfers(own: OwnWork) -> Transfers:
     tables = own.graph.tables
     calls, count, first = tables.collectives, match_count(tables.collectives), 0
     rows, times, seen = np.zeros(count, np.int64), np.zeros(count), np.zeros(count, np.int32)
-    is_timed = dependencies(tables.groups)[1] & pl.col("done_exact") & (pl.col("transfer_ns") > 0)
+    # A send may end once its data is in a buffer.
+    is_timed = (
+        dependencies(tables.groups)[1] & ~is_op("send") & pl.col("done_exact") & (pl.col("transfer_ns") > 0)
+    )
     for batch in batches(calls):
         timed = (
             batch.lazy()

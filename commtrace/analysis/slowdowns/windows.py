@@ -10,33 +10,35 @@ _MOST_TURNS = 256
 _FEWEST_TURNS = 8
 
 
-def window_edges(graph: Graph, points: dict[int, pl.DataFrame]) -> tuple[Ints | None, Ints, Ints]:
+def window_edges(
+    graph: Graph, points: dict[int, pl.DataFrame], steps: list[int]
+) -> tuple[Ints | None, Ints, Ints]:
     """The windows' steps, and by rank and window, where each begins and ends among that rank's `points`."""
-    if len(graph.steady_steps) == 0 or graph.tables.steps.filter("complete").is_empty():
+    if not graph.tables.steps["complete"].any():
         edges = _turns(graph, points)
         return None, edges[:, :-1], edges[:, 1:]
-    steps = np.array(graph.steady_steps, np.int64)
     first, end = np.zeros((2, len(points), len(steps)), np.int64)
     for row, own in enumerate(points.values()):
         so_far = np.maximum.accumulate(integers(own["step"], -1))
         first[row], end[row] = np.searchsorted(so_far, steps), np.searchsorted(so_far, steps, "right")
-    return steps, first, end
+    return np.array(steps, np.int64), first, end
 
 
 def _turns(graph: Graph, points: dict[int, pl.DataFrame]) -> Ints:
     calls = graph.tables.collectives
     borders = _borders(calls, len(points))
-    if len(borders) == 0:
-        # No call joins all ranks. Each one's points are cut into as many equal parts.
-        counts = np.array([own["call"].count() for own in points.values()])
-        turns = int(np.clip(counts.min(), 1, _MOST_TURNS))
-        return counts[:, None] * np.arange(turns + 1) // turns
+    counts = np.array([own.height for own in points.values()])[:, None]
+    if len(borders) < min(_FEWEST_TURNS, counts.min() / _FEWEST_TURNS):
+        # Too few calls join all ranks. Each one's points are cut into as many equal parts.
+        turns = min(counts.min(), _MOST_TURNS)
+        return counts * np.arange(turns + 1) // turns
     edges = np.zeros((len(points), len(borders) + 1), np.int64)
     for row, own in enumerate(points.values()):
         ids = integers(calls["match_id"].gather(own["call"]), -1)
         ids = np.where(np.isin(ids, borders) & own["issues"].to_numpy(), ids, -1)
         edges[row, 1:] = np.searchsorted(np.maximum.accumulate(ids), borders) + 1
-    return edges.clip(max=np.array([own.height for own in points.values()])[:, None])
+    edges = np.minimum(edges, counts)
+    return np.hstack([edges, counts]) if (edges[:, -1:] < counts).any() else edges
 
 
 def _borders(calls: pl.DataFrame, ranks: int) -> Ints:

@@ -7,15 +7,16 @@ import polars as pl
 
 from commtrace.analysis.calls import Flags, Floats
 from commtrace.analysis.slowdowns import outliers
-from commtrace.analysis.slowdowns.outliers import quantile
+from commtrace.analysis.slowdowns.outliers import median_of_others, quantile
 from commtrace.analysis.slowdowns.own_work import OwnWork
-from commtrace.analysis.slowdowns.planned import is_planned
-from commtrace.analysis.slowdowns.suspect import LEAST_SHARE, Suspect
+from commtrace.analysis.slowdowns.planned import is_planned, longest_point, steps_that_make
+from commtrace.analysis.slowdowns.suspect import LEAST_SHARE, Suspect, duration
 from commtrace.tables.text import name_ranks
 
 # Shares of a usual window.
 _SHORTEST_PAUSE = 0.1
 _LONG_LOADING = 0.1
+_PLAIN_PAUSE, _PLAIN_PAUSE_IN_WARM_UP = 2, 4
 _FEWEST_COLLECTIONS = 3  # on one rank, before it is "always the same rank"
 _FEWEST_UNEVEN_WINDOWS = 8
 
@@ -27,6 +28,22 @@ def work_suspects(own: OwnWork) -> Iterator[Suspect]:
         for suspect in list(cause(own, left)):
             left -= suspect.excess
             yield suspect
+
+
+def warm_up_suspects(own: OwnWork) -> Iterator[Suspect]:
+    """Imports, loading and compiling vary so much that only a pause far beyond all of them counts."""
+    excess = own.work - median_of_others(own.work)
+    plenty = _PLAIN_PAUSE_IN_WARM_UP * float(
+        quantile(own.work[:, 0], (len(excess) - 1.5) / max(len(excess) - 1, 1))
+    )
+    plenty = max(plenty, _PLAIN_PAUSE_IN_WARM_UP * own.unhindered_length)
+    for row in np.flatnonzero(excess[:, 0] > plenty):
+        # Before a call that the job does not go on making, it is set-up.
+        if steps_that_make(own, row, longest_point(own, row, 0)[1]) > len(own.graph.steady_steps) / 2:
+            ranks, amounts = [int(own.ranks[row])], np.where(excess > plenty, excess, 0)
+            yield Suspect(
+                "slow_rank", ranks, amounts, _describe("slow_rank", ranks, excess[row]), at_fault=True
+            )
 
 
 def _garbage_collection(own: OwnWork, work: Floats) -> Iterator[Suspect]:
@@ -70,7 +87,9 @@ def _slow_ranks(own: OwnWork, work: Floats) -> Iterator[Suspect]:
     # Work that all ranks rarely do, such as compiling, takes a very different time on each.
     rare = expected - quantile(expected, 0.5, axis=1)[:, None]
     candidates = np.where(lasts | (rare > np.fmax(excess, own.usual_length)), np.nan, excess)
-    pauses = outliers.pauses(candidates, _SHORTEST_PAUSE * own.usual_length, own.usual_length)
+    pauses = outliers.pauses(
+        candidates, _SHORTEST_PAUSE * own.usual_length, _PLAIN_PAUSE * own.unhindered_length
+    )
     excess = np.nan_to_num(excess).clip(0)
     spans = _fetches(own)
     loading = own.time_in(spans)
@@ -86,9 +105,12 @@ def _slow_ranks(own: OwnWork, work: Floats) -> Iterator[Suspect]:
             found.setdefault(kind, np.zeros_like(cells))[row, columns] = True
     for kind, cells in found.items():
         for part in _concurrent(cells):
-            ranks, amounts = own.ranks[part.any(1)].tolist(), excess * part
+            amounts = excess * part
+            # Beside a far slower rank, a slightly slow one costs nothing.
+            part = part & (amounts.sum(1) >= amounts.sum(1).max() / 4)[:, None]
+            ranks = own.ranks[part.any(1)].tolist()
             source = _main_source(spans, amounts) if kind == "data_loading" else None
-            text = _describe(own, kind, ranks, amounts[part])
+            text = _describe(kind, ranks, amounts[part])
             yield Suspect(kind, ranks, amounts, text, kind != "one_rank_work", source)
 
 
@@ -102,13 +124,13 @@ def _concurrent(cells: Flags) -> Iterator[Flags]:
         rows = rows[~together]
 
 
-def _describe(own: OwnWork, kind: str, ranks: list[int], amounts: Floats) -> str:
+def _describe(kind: str, ranks: list[int], amounts: Floats) -> str:
     who, (s, their) = name_ranks(ranks).capitalize(), ("s", "its") if len(ranks) == 1 else ("", "their")
-    longer = f"{np.median(amounts) / 1e6:,.4g} ms longer than {their} peers"
+    longer = f"{duration(np.median(amounts))} longer than {their} peers"
     return {
         "slow_rank": f"{who} work{s} {longer}",
         "data_loading": f"{who} wait{s} for data {longer}",
-        "one_rank_work": f"{who} work{s} {longer} between some steps, probably on a checkpoint or an evaluation",
+        "one_rank_work": f"{who} work{s} {longer} now and then, probably on a checkpoint or an evaluation",
     }[kind]
 
 

@@ -20,7 +20,10 @@ _PREPOSITIONS = dict.fromkeys(("slow_link", "garbage_collection", "data_loading"
 
 def summarise(reported: ReportedRun) -> Report:
     # --ranks hides no culprit: those who waited are explained by those left out.
-    found = find_slowdowns(reported.graph, reported.steady_steps, reported.period) if reported.timed else []
+    tables, steps = reported.tables, None
+    if tables is not reported.whole:
+        steps = {*tables.steps["step"].unique(), *tables.collectives["step"].unique()} - {None}
+    found = find_slowdowns(reported.graph, steps, reported.period) if reported.timed else []
     rows = [{key: value for key, value in asdict(each).items() if key != "stragglers"} for each in found]
     return {"slowdowns": rows, "stragglers": stragglers_of(found)}
 
