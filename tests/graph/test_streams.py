@@ -105,7 +105,7 @@ def test_a_step_is_the_compute_streams_and_so_is_its_prediction(program, work):
     graph = device.graph()
     split = step_split(graph).filter(rank=0, step=2).row(0, named=True)
     assert (split["total_ns"], split["compute_ns"]) == (device.ends[2] - device.ends[1], work)
-    assert graph.points["observed"].all()
+    assert graph.points.filter("waits")["observed"].all()
     for factor in (0.5, 2, 4):
         ends = Device(program, factor).ends
         predicted = predict(graph, Change(bandwidth=factor), graph.steady_steps)["predicted_step_ns"]

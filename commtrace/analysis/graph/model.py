@@ -23,7 +23,7 @@ POINTS = pl.Schema(
         "work_ns": pl.Int64(),  # the rank's own time since it left the point before
         "held_ns": pl.Int64(),
         "waiting_ns": pl.Int64(),  # the part of `held_ns` for which another rank had yet to arrive
-        "observed": pl.Boolean(),  # False where the wait is inferred
+        "observed": pl.Boolean(),  # False for an inferred wait, and the issue of a queued kernel
     }
 )
 
@@ -99,7 +99,8 @@ def _points(holds: Holds, steps: pl.DataFrame, is_whole: bool) -> pl.DataFrame:
     if not is_whole:
         steps = steps.filter(pl.col("step") >= call_steps.min())
     ended = steps.filter("complete")
-    numbers, ends = integers(ended["step"], 0), _step_ends(holds, integers(ended["end_ns"], 0))
+    numbers = integers(ended["step"], 0)
+    ends = _step_ends(holds, numbers, integers(ended["end_ns"], 0))
     later = np.flatnonzero((holds.wait < NEVER) & ~holds.blocking)
     count = len(holds.issue)
     call = np.concatenate([np.arange(count), later, np.full(len(ends), -1)])
@@ -129,20 +130,20 @@ def _points(holds: Holds, steps: pl.DataFrame, is_whole: bool) -> pl.DataFrame:
         "at_ns": at,
         "work_ns": at - left_before,
         "held_ns": left - at,
-        "observed": is_end | issues | holds.observed[call],
+        "observed": is_end | np.where(issues, (holds.issue == holds.start)[call], holds.observed[call]),
     }
     return pl.DataFrame(columns)
 
 
-def _step_ends(holds: Holds, on_host: Ints) -> Ints:
+def _step_ends(holds: Holds, numbers: Ints, on_host: Ints) -> Ints:
     """A host can end a step long before its device does. The step lasts until the calls in it let go."""
     on_device = holds.calls["on_device"].to_numpy()
     if not on_device.any():
         return on_host
-    asked = integers(holds.calls["asked"], 0)[on_device]
+    step = integers(holds.calls["step"], 0)[on_device]
     issue, wait, done = (each[on_device] for each in (holds.issue, holds.wait, holds.done))
-    order = np.argsort(asked, kind="stable")
-    position = np.searchsorted(asked[order], on_host, "right")
+    order = np.argsort(step, kind="stable")
+    position = np.searchsorted(step[order], numbers, "right")
     reached = np.maximum.accumulate(np.where(wait < NEVER, np.maximum(wait, done), issue)[order])
     following = np.minimum.accumulate(issue[order][::-1])[::-1]
     ends = np.maximum(on_host, np.append(ALWAYS, reached)[position])
