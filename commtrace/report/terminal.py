@@ -85,6 +85,22 @@ class _Table:
                 yield text
 
 
+@dataclass(frozen=True)
+class Numbered:
+    """Paragraphs that hang beside a number. Rich's own padding would fill each line with spaces."""
+
+    number: int
+    paragraphs: list[Text]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        margin = f"{self.number}.".ljust(4)
+        for paragraph in self.paragraphs:
+            for line in paragraph.wrap(console, options.max_width - len(margin), overflow="fold"):
+                line.rstrip()
+                yield Text.assemble(margin, line)
+                margin = " " * len(margin)
+
+
 def count(number: float | None) -> str:
     return "-" if number is None else f"{number:,.2f}".rstrip("0").rstrip(".")
 

@@ -112,6 +112,7 @@ def test_problems_lead_and_users_text_stays_text(browser, tmp_path):
         "kind": "slow_rank",
         "ranks": [3],
         "lost_ns": 300_000_000,
+        "steps": [2, 3, 4],
         "message": MARKUP,
         "source": MARKUP,
     }
@@ -128,9 +129,9 @@ def test_problems_lead_and_users_text_stays_text(browser, tmp_path):
             "#findings"
         )
         assert page.locator("#slowdowns").inner_text().count(shown) == 2
-        assert "Slow rank: rank 3" in page.inner_text("#slowdowns") and "300 ms" in page.inner_text(
+        assert "Slow rank: rank 3" in page.inner_text(
             "#slowdowns"
-        )
+        ) and "300 ms lost in steps 2-4." in page.inner_text("#slowdowns")
         assert page.locator(".note").first.text_content() == shown
         assert column(page, "redistributions", "module") == [shown + "forward"]
         assert page.locator("#modules .ytick, #modules .legendtext").all_text_contents() == [label, label]

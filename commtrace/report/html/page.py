@@ -5,7 +5,9 @@ import os
 from typing import Any
 
 import jinja2
+import polars as pl
 
+from commtrace.analysis.select import Numbers
 from commtrace.output import replacing
 from commtrace.report import terminal
 from commtrace.report.html import markup, tables
@@ -16,6 +18,11 @@ from commtrace.report.sections.verdict import verdict
 from commtrace.report.wait_picture import svg
 from commtrace.tables.text import counted, name_ranks
 
+
+def name_steps(steps: list[int]) -> str:
+    return f"step{'s' * (len(steps) > 1)} {Numbers.of(pl.Series(steps)).abridged()}"
+
+
 _FILTERS = (
     *(
         terminal.printable,
@@ -25,7 +32,7 @@ _FILTERS = (
         markup.breakable,
         markup.prose,
     ),
-    *(counted, name_ranks, savings, tables.step_tables, tables.path_tables),
+    *(counted, name_ranks, name_steps, savings, tables.step_tables, tables.path_tables),
 )
 
 

@@ -1,10 +1,8 @@
 """What to change."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
-from rich.text import Text
+from rich.console import RenderableType
 
 from commtrace.analysis.findings import find_findings
 from commtrace.report import terminal
@@ -42,7 +40,7 @@ def _findings(report: Report, shown: int, in_full: int) -> Iterator[RenderableTy
             ]
         else:
             lines = [terminal.plain("  ".join(filter(None, [source, savings(row)])), "dim")]
-        yield _Numbered(number, [terminal.plain(row["message"], "bold"), *filter(None, lines)])
+        yield terminal.Numbered(number, [terminal.plain(row["message"], "bold"), *filter(None, lines)])
     yield from rest_of(rows, shown)
 
 
@@ -56,19 +54,3 @@ def savings(row: Row) -> str:
     share = row.get("step_share")
     gain = "" if share is None else f" ({terminal.percent(share)} of a step)"
     return f"{calls}; the fix could save {saved}{gain}." if saved else f"{calls}{gain}."
-
-
-@dataclass(frozen=True)
-class _Numbered:
-    """Paragraphs that hang beside a number. Rich's own padding would fill each line with spaces."""
-
-    number: int
-    paragraphs: list[Text]
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        margin = f"{self.number}.".ljust(4)
-        for paragraph in self.paragraphs:
-            for line in paragraph.wrap(console, options.max_width - len(margin), overflow="fold"):
-                line.rstrip()
-                yield Text.assemble(margin, line)
-                margin = " " * len(margin)

@@ -9,6 +9,7 @@ from commtrace.tables.text import counted, name_ranks
 # Less of a step than this is not worth a clause.
 _NOTABLE_SHARE = 0.05
 _MOST_KINDS = 3
+_HELD = {"exposed_transfer_ns": "exposed communication", "waiting_ns": "waiting for other ranks"}
 _PHRASES = {"slow_rank": "a slow rank", "slow_link": "a slow link", "one_rank_work": "work on one rank"}
 
 
@@ -42,16 +43,13 @@ def _step(step: Row, finished_steps: int) -> str:
     total = step["total_ns"]
     whole = f"the {terminal.duration(total)} {'step' if finished_steps else 'run'}"
     parts = [
-        (step[key] / total, meaning + _mostly(step["by_mesh_dim"], key, "mesh_dim", "on"))
-        for key, meaning in (
-            ("exposed_transfer_ns", "exposed communication"),
-            ("waiting_ns", "waiting for other ranks"),
-        )
+        (step[key] / total, meaning, _mostly(step["by_mesh_dim"], key, "mesh_dim", "on"))
+        for key, meaning in _HELD.items()
     ]
-    (share, meaning), (other_share, other) = sorted(parts, key=lambda part: -part[0])
-    sentence = f"{terminal.percent(share)} of {whole} is {meaning}"
+    (share, meaning, where), (other_share, other, elsewhere) = sorted(parts, key=lambda part: -part[0])
+    sentence = f"{terminal.percent(share)} of {whole} is {meaning}{where}"
     if other_share >= _NOTABLE_SHARE:
-        sentence += f", and {terminal.percent(other_share)} is {other}"
+        sentence += f", and {terminal.percent(other_share)} is {other}{elsewhere * (elsewhere != where)}"
     return sentence
 
 
