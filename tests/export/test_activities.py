@@ -129,6 +129,7 @@ def test_each_stage_has_a_track_of_microbatches(tracks):
     ]
     assert tracks[4, "microbatches: stage 0"] == [("F0", 0, 30), ("B0", 50, 80)]
     assert tracks[4, "microbatches: stage 2"] == [("F0", 40, 50)]
+    assert [name for name, *_ in tracks[4, "phases"]] == ["forward", "forward", "backward"]
     assert (3, "phases") not in tracks
 
 

@@ -38,7 +38,8 @@ _MODULE_LEVELS = (
 def activity_tracks(calls: pl.DataFrame, spans: pl.DataFrame) -> Iterator[Lanes]:
     """For one rank, from the top down."""
     is_pause = _KIND.is_in(list(_PAUSES))
-    phases, microbatches = (spans.filter(~is_pause, chosen) for chosen in (~_OF_MICROBATCH, _OF_MICROBATCH))
+    phases = spans.filter(~is_pause)
+    microbatches = phases.filter(_OF_MICROBATCH)
     # A device runs behind its host, and a replayed graph has no spans at all.
     on_device = calls["device_ns"].count() > 0
     yield _recorded("phases on the host" if on_device else "phases", phases, _KIND, "phase")
