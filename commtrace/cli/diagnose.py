@@ -5,10 +5,10 @@ import json
 
 from commtrace.analysis.problems.diagnosis import Diagnosis
 from commtrace.analysis.problems.liveness import watch
-from commtrace.analysis.problems.problem import Problem
 from commtrace.cli import _runs
 from commtrace.report import terminal
 from commtrace.report.sections import problems
+from commtrace.report.wait_picture import text as wait_picture
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import counted
 
@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the problems as JSON")
 
 
-def examine(arguments: argparse.Namespace) -> tuple[Tables, Diagnosis, list[Problem]]:
+def examine(arguments: argparse.Namespace) -> tuple[Tables, Diagnosis]:
     """The run, and what is wrong with it."""
     tables = _runs.read_joined(arguments)
     with _runs.progress("Watching the heartbeats"):
@@ -30,12 +30,11 @@ def examine(arguments: argparse.Namespace) -> tuple[Tables, Diagnosis, list[Prob
         tables = _runs.read_joined(arguments)
         running = running | (set(tables.ranks["rank"]) - watched)
     with _runs.progress("Comparing the ranks"):
-        diagnosis = Diagnosis.of(tables, running, liveness.frozen)
-    return tables, diagnosis, diagnosis.problems
+        return tables, Diagnosis.of(tables, running, liveness.frozen)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    tables, diagnosis, _ = examine(arguments)
+    tables, diagnosis = examine(arguments)
     found = problems.keys_of(diagnosis)
     if arguments.json:
         print(json.dumps({**found, "notes": [*tables.notes, *diagnosis.working]}, indent=2))
@@ -48,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
     console.print(terminal.plain(f"{verdict or 'No problems'} in {size}.{ending}", "bold"))
     for note in (*tables.notes, *diagnosis.working):
         console.print(terminal.plain(f"Note: {note}", "yellow"))
-    for piece in problems.render(found):
+    for piece in (*problems.render(found), *wait_picture.render(tables, diagnosis)):
         console.print(piece, soft_wrap=True)
     if not verdict:
         console.print(terminal.heading("Next, see where the time went:"))

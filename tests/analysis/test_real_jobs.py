@@ -25,7 +25,7 @@ PLANTED = Path(__file__).with_name("planted.py")
 FAULTS = {
     "absent": (3, "never_arrived", [1], "is alive"),
     "holds_the_gil": (2, "never_arrived", [1], "is alive"),
-    "briefly_hung": (2, "never_arrived", [0], "--stall-after"),
+    "briefly_hung": (2, "never_arrived", [0], "is idle"),
     "long_then_absent": (2, "never_arrived", [1], "is alive"),
     "killed": (3, "dead", [2], "Rank 2 died"),
     "suspended": (2, "dead", [1], "process is still there"),
@@ -53,7 +53,7 @@ def problems_in(folder):
     # A journal is empty for a moment after its rank has created it.
     if not any(file.stat().st_size for file in folder.glob("*.ctj")):
         return []
-    return examine(argparse.Namespace(path=str(folder), run=None))[2]
+    return examine(argparse.Namespace(path=str(folder), run=None))[1].problems
 
 
 def until(function):
@@ -129,7 +129,10 @@ def test_healthy_workload_names_nobody(finished, capsys, workload, tmp_path):
         launch(1, "-m", "tests.analysis.planted", tmp_path, "in_turn", workload)
         finished = tmp_path
     assert output_of(capsys, "report", finished / workload)[1]["stragglers"] == []
-    assert output_of(capsys, "diagnose", finished / workload) == (0, {"problems": [], "notes": []})
+    assert output_of(capsys, "diagnose", finished / workload) == (
+        0,
+        {"problems": [], "suspicions": [], "notes": []},
+    )
     assert commtrace.load(finished / workload).collectives["match_id"].null_count() == 0
 
 

@@ -6,12 +6,13 @@ import polars as pl
 import pytest
 
 from commtrace.analysis.graph.exposure import exposure_by_step
+from commtrace.analysis.graph.model import build_graph
 from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.problems.diagnosis import diagnose
-from commtrace.analysis.slowdowns.stragglers import find_stragglers
+from commtrace.analysis.problems.liveness import watch
+from commtrace.analysis.slowdowns import find_slowdowns, stragglers_of
 from commtrace.analysis.totals import sums
 from commtrace.cli import main
-from commtrace.cli._watch import watch
 from commtrace.tables.reader import read
 from tests.support.journal_writer import T0, JournalWriter
 from tests.support.perfetto import imported
@@ -110,7 +111,7 @@ def test_bounds_give_no_waits_stragglers_or_exposed_time(tmp_path):
     calls = tables.collectives
     assert calls.filter(op="all_gather").group_by("match_id").len()["len"].unique().to_list() == [2]
     assert not any(calls.select("wait_for_peers_ns", "transfer_ns", "late_rank", "algbw_gbps").count().row(0))
-    assert find_stragglers(tables) == []
+    assert stragglers_of(find_slowdowns(build_graph(tables))) == []
     steps = exposure_by_step(tables).filter(rank=0)
     assert steps.select("communication_ns", "exposed_ns", "time_exact").rows() == [(900 * MS, 0, False)] * 4
 

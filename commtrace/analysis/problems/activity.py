@@ -77,6 +77,12 @@ class Activity:
             return "is " + " and ".join(doings)
         return None if self.cpu_share is None else "is idle: it uses no CPU time and does no I/O"
 
+    def excuse(self) -> str:
+        """Why it has an allowance."""
+        if self.moves_data or self.computes:
+            return f"it {self.describe()}"
+        return f"{self.slow_function} may take long" if self.slow_function else "its stack changes"
+
 
 def _rates(samples: pl.DataFrame) -> tuple[float | None, float | None, float | None]:
     time = pl.col("time_ns")

@@ -6,8 +6,12 @@ from dataclasses import dataclass
 import polars as pl
 
 from commtrace.analysis.calls import IS_DONE, IS_POINT_TO_POINT, is_op, on_backend
+from commtrace.analysis.problems.divergence import Divergence
+from commtrace.analysis.problems.gradients import mixed_gradients
+from commtrace.analysis.problems.groups import group_mismatch, numbered_creations
 from commtrace.analysis.problems.handles import never_waited
 from commtrace.analysis.problems.hangs import Hangs
+from commtrace.analysis.problems.joining import Joining
 from commtrace.analysis.problems.mismatches import find_mismatches
 from commtrace.analysis.problems.problem import CallDescriber, Problem
 from commtrace.analysis.problems.stalls import all_stalled, long_computations, still_working
@@ -33,14 +37,30 @@ class Diagnosis:
         problems, disagreeing = find_mismatches(tables, describer)
         ranks = rank_statuses(tables, describer, running, frozen)
         hangs = Hangs(ranks, describer, disagreeing)
-        suspicions = list(never_waited(tables, ranks, describer))
-        stall, is_overdue = all_stalled(tables, ranks, describer) or (None, False)
-        problems += [stall] if stall and is_overdue else hangs.problems()
+        divergence = Divergence(tables, ranks, describer, disagreeing)
+        problems += hangs.problems()
         blamed = {rank for problem in problems for rank in problem.ranks}
         problems += [lost for lost in _lost_sends(tables, describer, ranks) if blamed.isdisjoint(lost.ranks)]
-        if not problems:
-            suspicions += [stall] if stall else long_computations(ranks, describer)
-        working = [] if problems or stall else still_working(ranks, describer)
+        suspicions = []
+
+        creations = numbered_creations(tables)
+        joining = Joining(tables, creations, ranks, describer).find()
+        # These two are suspected first, and become problems with time.
+        standstill, is_certain = joining or all_stalled(tables, ranks, describer) or (None, False)
+        if miswired := group_mismatch(tables, creations, ranks, describer):
+            waits = [problem for problem in problems if problem.kind not in ("dead", "raised")]
+            problems = [miswired.leading_to(waits[0]) if waits else miswired]
+        elif standstill:
+            # What went wrong in calls that ended is a fault of its own. The rest only shows the standstill.
+            problems = [p for p in problems if p.calls or (p.kind in ("dead", "raised") and not is_certain)]
+            (problems if is_certain else suspicions).append(standstill)
+        else:
+            problems = divergence.trace_back(problems, hangs.awaited)
+        problems += mixed_gradients(tables, describer, disagreeing)
+        is_quiet = not problems and not standstill
+        suspicions += long_computations(ranks, describer) if is_quiet else ()
+        suspicions += [*divergence.suspicions(), *never_waited(tables, ranks, describer)]
+        working = still_working(ranks, describer) if is_quiet else []
         return cls(problems, suspicions, working, ranks, hangs.awaited)
 
 

@@ -161,7 +161,7 @@ def _about_rank(status: RankStatus, describer: CallDescriber) -> Iterator[str]:
         until_then = f" Until then it was{doing.removeprefix('is')}." if doing and working else ""
         yield f"The heartbeat of {who} stopped after {idle} without a call{exists}.{until_then}"
     # A rank that came too late has moved on since it saved its stacks.
-    stacks = describer.stacks(rank, status.start_ns if status.wait else status.active_ns)
+    stacks = describer.stacks(rank, describer.last_end_ns(rank) if status.wait else status.active_ns)
     yield from stacks
     if call is None:
         yield f"rank {rank} made no call." if status.complete else f"rank {rank} has no unfinished call."

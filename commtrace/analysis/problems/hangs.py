@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from commtrace.analysis.problems.explanations import HangExplainer
 from commtrace.analysis.problems.problem import CallDescriber, Problem
-from commtrace.analysis.problems.waits import RankStatus, Wait
+from commtrace.analysis.problems.waits import RankStatus, Wait, is_refused
 
 _GONE = ("dead", "frozen", "raised")
 _SMALL_BYTES = 16 * 2**20  # no working network needs seconds for this
@@ -150,7 +150,7 @@ class Hangs:
 
     def _losses(self, problems: list[Problem]) -> list[Problem]:
         """Ranks that ended badly while nobody was seen to wait for them."""
-        if self._excused:
+        if self._excused or any(is_refused(wait.call) for wait in self._waits.values()):
             return []
         blamed = {rank for problem in problems for rank in problem.ranks}
         if not problems and (raised := self._raised()):

@@ -4,14 +4,16 @@ Changes decide, and not the age of a heartbeat: this machine's clock need not ag
 """
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
 
+from commtrace.analysis.calls import by_rank
 from commtrace.analysis.problems.waits import SECOND, last_activity, patience_ns
 from commtrace.errors import CommtraceError
 from commtrace.tables.journal.header import Header, read_header
+from commtrace.tables.journal.layout import Stream
 from commtrace.tables.schema import Tables
 
 _MISSED_BEATS = 5
@@ -32,13 +34,32 @@ def glance(tables: Tables) -> Liveness:
     ages = (time.time_ns() - header.end_ns - header.to_unix_ns for header in before.values())
     if all(age > _LARGEST_SKEW_NS for age in ages) and not any(map(_is_mapped, before.values())):
         return Liveness(set(), set(), False)
-    return _listen(before, [])
+    liveness = _listen(before, [])
+    # Whatever has become of it since, a rank that went on was alive where the tables end.
+    ahead = _ahead_of(tables, before)
+    return Liveness(liveness.running | ahead, liveness.frozen - ahead, liveness.outdated)
 
 
 def watch(tables: Tables) -> Liveness:
     """Returns once every rank has moved on, or has been silent or still for long enough to judge it."""
     before = _open_headers(tables)
-    return _listen(before, _patience_left(tables)) if before else Liveness(set(), set(), False)
+    if not before:
+        return Liveness(set(), set(), False)
+    liveness = _listen(before, _patience_left(tables))
+    # The job may have ended between the reading and the watching.
+    has_ended = not liveness.running.issuperset(before) and bool(_ahead_of(tables, before))
+    return replace(liveness, outdated=liveness.outdated or has_ended)
+
+
+def _ahead_of(tables: Tables, headers: dict[int, Header]) -> set[int]:
+    """The ranks that have closed their journals or made calls since the tables were read."""
+    counts = {rank: calls["id"][-1] + 1 for rank, calls in by_rank(tables.collectives).items()}
+    lost = dict(tables.ranks.select("rank", pl.col("lost_collectives").fill_null(0)).iter_rows())
+    return {
+        rank
+        for rank, header in headers.items()
+        if header.state != "open" or header.written[Stream.COLLECTIVES] > counts.get(rank, 0) + lost[rank]
+    }
 
 
 def _open_headers(tables: Tables) -> dict[int, Header]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -19,6 +20,7 @@ from commtrace.analysis.calls import (
     is_op,
     match_count,
 )
+from commtrace.analysis.problems.gradients import missing_gradients
 from commtrace.analysis.problems.problem import Call, CallDescriber, Problem, abridged
 from commtrace.tables.schema import Tables
 
@@ -94,7 +96,10 @@ def _disagreement(members: list[Call], tables: Tables, describer: CallDescriber)
         if _is_reordered(odd[0], other, tables):
             kind, subject = "order_mismatch", "the order of their calls"
         summary = f"{who} {describer.group(other)} disagree on {subject}."
-        return Problem.of(kind, (call["rank"] for call in odd), summary, sides)
+        details = [*sides, *missing_gradients(members, tables)]
+        return replace(
+            Problem.of(kind, (call["rank"] for call in odd), summary, details), calls=(odd[0], other)
+        )
     return None
 
 
@@ -134,6 +139,8 @@ def _unpaired_splits(tables: Tables, describer: CallDescriber) -> Ints:
 
 def _all_to_alls(tables: Tables, describer: CallDescriber) -> Iterator[tuple[int, int, pl.DataFrame]]:
     """Each member's place in its group, the group's size, and its all-to-alls there."""
+    if (tables.ranks["state"] == "dumped").any():
+        return  # a dump gives no splits, even where they are uneven
     sizes = "in_numel", "out_numel"
     for batch in batches(tables.collectives):
         calls = batch.lazy().filter(_COMPARED, is_op("all_to_all")).drop_nulls(sizes)

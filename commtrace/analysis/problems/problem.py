@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import polars as pl
@@ -23,9 +23,15 @@ class Problem:
     kind: str
     ranks: list[int]  # those at fault
     message: str  # a sentence, then a line for each side
+    calls: tuple[Call, ...] = field(default=(), compare=False, repr=False)  # two that disagree, if any do
 
     def as_row(self) -> dict[str, Any]:
         return {"kind": self.kind, "ranks": self.ranks, "message": self.message}
+
+    def leading_to(self, symptom: "Problem") -> "Problem":
+        """With the symptom told as its consequence."""
+        consequence = symptom.message[0].lower() + symptom.message[1:]
+        return replace(self, message=f"{self.message}\nAs a consequence, {consequence}")
 
     @classmethod
     def of(cls, kind: str, ranks: Iterable[int], summary: str, details: Iterable[str]) -> "Problem":
@@ -117,6 +123,11 @@ class CallDescriber:
                 path += f"; inside {thread[0]['function']} at {thread[0]['source']}"
             lines.append(f"thread {thread[0]['thread']} of rank {rank} was at {path}.")
         return abridged(lines)
+
+    def last_end_ns(self, rank: int) -> int:
+        """When the last of its calls ended well."""
+        ends = pl.col("done_ns").filter(pl.col("rank") == rank, pl.col("status") == "done")
+        return self._tables.collectives.select(ends.max()).item() or 0
 
     def place(self, rank: int, since_ns: int) -> str | None:
         """The innermost line of the user's on the oldest thread that has one, and its function."""

@@ -75,12 +75,7 @@ def still_working(ranks: dict[int, RankStatus], describer: CallDescriber) -> lis
         usual = max((waiter.usual_wait_ns for waiter in waiting.values()), default=0)
         reason = "the job has paused this long here before"
         if status.idle_ns < status.allowance_ns:
-            activity = status.activity
-            reason = (
-                f"it {activity.describe()}" if activity.computes or activity.moves_data else "it moves on"
-            )
-            if reason == "it moves on" and activity.slow_function:
-                reason = f"{activity.slow_function} may take long"
+            reason = status.activity.excuse()
         elif waiting and 2 * usual < status.idle_ns:
             continue
         line = f"Rank {status.rank} has made no call for {seconds(status.idle_ns)}"

@@ -7,7 +7,6 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from commtrace.analysis.problems.diagnosis import Diagnosis
-from commtrace.analysis.problems.liveness import glance
 from commtrace.report import terminal
 from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, rest_of
 from commtrace.tables.text import name_ranks
@@ -18,8 +17,7 @@ _BRIEF_LINES = 3
 
 def summarise(reported: ReportedRun) -> Report:
     # No selection hides a problem: it concerns the whole job.
-    liveness = glance(reported.whole)
-    return keys_of(Diagnosis.of(reported.whole, liveness.running, liveness.frozen))
+    return keys_of(reported.diagnosis)
 
 
 def keys_of(diagnosis: Diagnosis) -> Report:
