@@ -98,7 +98,7 @@ def test_the_verdict_gives_the_share_of_the_step_and_where():
     steps = [(rank, step, 1000 * step, 1000 * step + 1000) for rank in range(2) for step in range(4)]
     assert verdict(report_of(tables(calls, steps=steps))) == (
         "38% of the 1.00 us step is exposed communication, mostly on tp, "
-        "and 10% is waiting for other ranks, all on dp; the worst slowdown is a slow rank (rank 1)."
+        "and 10% is waiting for other ranks; the worst slowdown is a slow rank (rank 1)."
     )
 
 

@@ -42,14 +42,11 @@ def _problem(problems: Sequence[Row]) -> str:
 def _step(step: Row, finished_steps: int) -> str:
     total = step["total_ns"]
     whole = f"the {terminal.duration(total)} {'step' if finished_steps else 'run'}"
-    parts = [
-        (step[key] / total, meaning, _mostly(step["by_mesh_dim"], key, "mesh_dim", "on"))
-        for key, meaning in _HELD.items()
-    ]
-    (share, meaning, where), (other_share, other, elsewhere) = sorted(parts, key=lambda part: -part[0])
-    sentence = f"{terminal.percent(share)} of {whole} is {meaning}{where}"
-    if other_share >= _NOTABLE_SHARE:
-        sentence += f", and {terminal.percent(other_share)} is {other}{elsewhere * (elsewhere != where)}"
+    larger, smaller = sorted(_HELD, key=lambda part: -step[part])
+    where = _mostly(step["by_mesh_dim"], larger, "mesh_dim", "on")
+    sentence = f"{terminal.percent(step[larger] / total)} of {whole} is {_HELD[larger]}{where}"
+    if step[smaller] >= _NOTABLE_SHARE * total:
+        sentence += f", and {terminal.percent(step[smaller] / total)} is {_HELD[smaller]}"
     return sentence
 
 
