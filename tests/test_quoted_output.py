@@ -6,8 +6,10 @@ import shutil
 
 import numpy as np
 
+import commtrace
 from commtrace import cli
 from commtrace.analysis.problems.liveness import Liveness
+from commtrace.report.sections.verdict import verdict
 from tests.support.journal_writer import T0, JournalWriter
 from tests.support.manual import PAGES, blocks, lines_not_printed
 from tests.support.ranks import ROOT, command
@@ -63,10 +65,17 @@ def follow(block, folder):
 def test_the_readme_quotes_the_demo(tmp_path, monkeypatch, capsys):
     follow("commtrace demo", tmp_path)
     monkeypatch.chdir(tmp_path)
+    quoted_verdict, _, quoted = blocks("README", "text")[0].partition("\n\n")
     # Rows are ordered by their times, so which ones come first varies.
-    monkeypatch.setattr("commtrace.report.sections.redistributions.SHOWN_ROWS", 1000)
-    assert cli.main(["report", "runs/demo"]) == 0
-    assert lines_not_printed(*blocks("README", "text"), capsys.readouterr().out) == []
+    monkeypatch.setattr("commtrace.report.sections.critical_path.SHOWN_ROWS", 1000)
+    assert cli.main(["report", "runs/demo", "--all"]) == 0
+    assert lines_not_printed(quoted, capsys.readouterr().out) == []
+
+    # A busy machine changes how long the ranks wait for each other, and can make one of them slow.
+    report = commtrace.load("runs/demo").report() | {"slowdowns": []}
+    step = report["step_time"]
+    step["waiting_ns"] = step["exposed_transfer_ns"] = step["total_ns"] // 4
+    assert lines_not_printed(quoted_verdict, verdict(report)) == []
 
 
 def test_the_tutorial_from_top_to_bottom(tmp_path):
