@@ -16,6 +16,8 @@ from commtrace.analysis.slowdowns.places import costliest_places
 from commtrace.analysis.slowdowns.suspect import Suspect
 from commtrace.analysis.slowdowns.work import warm_up_suspects, work_suspects
 
+_NOTABLE = 0.1  # of the longest pause: a step with only shorter ones is not listed
+
 
 @dataclass(frozen=True)
 class Slowdown:
@@ -25,7 +27,7 @@ class Slowdown:
     source: str | None
     message: str
     lost_ns: int
-    step_share: float  # of the time of those steps
+    step_share: float  # of the time of those steps, or of all where nobody is behind it
     stragglers: list[dict[str, Any]]  # its ranks that are at fault, as the report lists them
 
 
@@ -100,9 +102,11 @@ def _slowdown(own: OwnWork, suspect: Suspect, loss: Loss, less_work: np.ndarray 
             }
             stragglers.append({"rank": rank, "host": hosts.get(rank), **lost, **place})
         source = source or (places[totals.argmax()]["source"] if places else None)
-    steps = own.steps_of((suspect.excess > 0).any(0))
-    where = "the run" if own.steps is None else "that step" if len(steps) == 1 else "those steps"
-    where = "the step" if len(steps) == own.work.shape[1] > 1 else where
+    by_window = suspect.excess.max(0)
+    is_sporadic = suspect.is_diffuse and suspect.kind != "uneven_work"
+    steps = own.steps_of(by_window > by_window.max() * _NOTABLE * is_sporadic)
+    where = "that step" if len(steps) == 1 else "every step" if (by_window > 0).all() else "those steps"
+    where = "the run" if own.steps is None or suspect.is_diffuse else where
     bound = "at least " if suspect.is_lower_bound else "" if loss.is_replayed else "at most "
     message = f"{suspect.description}. That costs {bound}{loss.share:.0%} of {where}."
     stragglers = stragglers if suspect.at_fault else []

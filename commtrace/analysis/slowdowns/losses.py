@@ -32,9 +32,8 @@ class Losses:
         own = self._own
         excess = suspect.excess.max(0).clip(0) * self._windows
         length = own.lengths[excess > 0].sum()
-        # A rank at fault is judged by the steps that it slows. A cause without one must matter to the run.
-        is_personal = suspect.at_fault or suspect.kind in ("one_rank_work", "slow_link")
-        least = LEAST_SHARE * (length if is_personal else own.lengths[self._windows].sum())
+        selected = own.lengths[self._windows].sum()
+        least = LEAST_SHARE * (selected if suspect.is_diffuse else length)
         # Where ranks work in turn, the excess of each can count.
         if not length or (suspect.place != "levelled" and suspect.excess.clip(0).sum() < least):
             return None
@@ -43,7 +42,7 @@ class Losses:
         lost = gain * excess.sum() / excess[covered].sum() if is_replayed else excess.sum()
         if lost < least:
             return None
-        whole = own.lengths[self._windows].sum() if own.steps is None else length
+        whole = selected if suspect.is_diffuse or own.steps is None else length
         return Loss(round(lost), float(min(lost / whole, 1)), self._windows, is_replayed)
 
     def _gain(self, change: Change, affected: Flags) -> tuple[float, Flags]:

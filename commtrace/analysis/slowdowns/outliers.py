@@ -129,21 +129,23 @@ def _is_coincidence(excess: Floats, row: int, first: int, end: int, level: float
     return hits <= rate * length or chance + math.log(tries) > math.log(_FALSE_ALARMS)
 
 
-def pauses(excess: Floats, least: float, plenty: float) -> Flags:
+def pauses(excess: Floats, least: float, plenty: float, explained: Flags | None = None) -> Flags:
     """The cells, in at most half of the rows, that are far beyond anything in the other rows.
 
     From few samples, noise can be bounded only loosely. A pause of `plenty` counts even so.
     """
     if excess.shape[1] >= _FEWEST_FOR_A_SPREAD:
         excess = excess - (quantile(excess, 0.5, axis=1) - quantile(-excess, 0.5, axis=1))[:, None] / 2
-    excess = np.nan_to_num(excess).clip(0)
+    excess = np.nan_to_num(excess if explained is None else excess * ~explained).clip(0)
     longest = np.sort(excess.max(1))[::-1]
     for count in range(len(excess) // 2, 0, -1):
         bar = _TIMES_THE_OTHERS * longest[count]
         if longest[count - 1] <= max(bar, least):
             continue
         by_noise = _beyond_an_exponential_tail(excess[(excess > 0) & (excess <= bar)])
-        found = excess > max(bar, least, min(by_noise, plenty))
+        bar = max(bar, least, min(by_noise, plenty))
+        # A rank that is known to pause gets less benefit of the doubt.
+        found = (excess > max(bar * 2 / 3, least)) & (excess > bar).any(1, keepdims=True)
         # Pauses that strike here and there are nobody's fault. Ranks that pause together count as one.
         occasional = found[found.any(1) & (found.sum(1) < _FEWEST_FOR_A_HABIT)]
         if found.any() and len(np.unique(occasional, axis=0)) < _FEWEST_FOR_A_HABIT:

@@ -25,6 +25,11 @@ class Suspect:
     transfer_factor: np.ndarray | float = 1.0  # by call, for a slow link
     is_lower_bound: bool = False
 
+    @property
+    def is_diffuse(self) -> bool:
+        """Nobody is behind it, so it is measured against the whole run, and not against its own steps."""
+        return not self.at_fault and self.kind not in ("one_rank_work", "slow_link")
+
 
 def duration(nanoseconds: float) -> str:
     return f"{nanoseconds / 1e6:.3g} ms" if nanoseconds < 999e6 else f"{nanoseconds / 1e9:,.1f} s"

@@ -19,6 +19,7 @@ _LONG_LOADING = 0.1
 _PLAIN_PAUSE, _PLAIN_PAUSE_IN_WARM_UP = 2, 4
 _FEWEST_COLLECTIONS = 3  # on one rank, before it is "always the same rank"
 _FEWEST_UNEVEN_WINDOWS = 8
+_FEW_RANKS = 3  # among so few, one rank's pause shifts what the others are compared with
 
 
 def work_suspects(own: OwnWork) -> Iterator[Suspect]:
@@ -83,13 +84,9 @@ def _main_source(spans: pl.DataFrame, excess: Floats) -> str | None:
 def _slow_ranks(own: OwnWork, work: Floats) -> Iterator[Suspect]:
     expected = own.expected(work)
     excess = work - expected
-    lasts = outliers.lasting(excess, LEAST_SHARE * own.usual_length)
     # Work that all ranks rarely do, such as compiling, takes a very different time on each.
     rare = expected - quantile(expected, 0.5, axis=1)[:, None]
-    candidates = np.where(lasts | (rare > np.fmax(excess, own.usual_length)), np.nan, excess)
-    pauses = outliers.pauses(
-        candidates, _SHORTEST_PAUSE * own.usual_length, _PLAIN_PAUSE * own.unhindered_length
-    )
+    lasts, pauses = _late_cells(own, np.where(rare > np.fmax(excess, own.usual_length), np.nan, excess))
     excess = np.nan_to_num(excess).clip(0)
     spans = _fetches(own)
     loading = own.time_in(spans)
@@ -112,6 +109,18 @@ def _slow_ranks(own: OwnWork, work: Floats) -> Iterator[Suspect]:
             source = _main_source(spans, amounts) if kind == "data_loading" else None
             text = _describe(kind, ranks, amounts[part])
             yield Suspect(kind, ranks, amounts, text, kind != "one_rank_work", source)
+
+
+def _late_cells(own: OwnWork, excess: Floats) -> tuple[Flags, Flags]:
+    """Those of lasting stretches, and the pauses outside them."""
+    bounds = _SHORTEST_PAUSE * own.usual_length, _PLAIN_PAUSE * own.unhindered_length
+    usable = np.ones(excess.shape[1], bool)
+    if len(excess) <= _FEW_RANKS:
+        paused = np.pad(outliers.pauses(excess, *bounds).any(0), 1)
+        usable = ~paused[1:-1] | paused[:-2] | paused[2:]
+    lasts = np.zeros(excess.shape, bool)
+    lasts[:, usable] = outliers.lasting(excess[:, usable], LEAST_SHARE * own.usual_length)
+    return lasts, outliers.pauses(excess, *bounds, explained=lasts)
 
 
 def _concurrent(cells: Flags) -> Iterator[Flags]:
