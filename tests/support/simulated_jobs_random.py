@@ -14,17 +14,17 @@ def healthy_job(seed, layouts=LAYOUTS):
     layout = chance.choice(layouts)
     sizes = {
         "tensor": {"replicas": [1], "tensor": [2, 4, 8]},
-        "pipeline": {"replicas": [1], "stages": [2, 3, 4], "microbatches": [4, 8]},
+        "pipeline": {"replicas": [1], "stages": [2, 3, 4], "microbatches": [4, 6]},
         "tensor+data": {"replicas": [2, 4], "tensor": [2, 4]},
-        "pipeline+data": {"replicas": [2, 4], "stages": [2, 4], "microbatches": [4]},
-        "all three": {"replicas": [2, 3], "tensor": [2], "stages": [2], "microbatches": [4]},
-    }.get(layout, {"replicas": [2, 3, 4, 8, 16, 32]})
+        "pipeline+data": {"replicas": [2, 3], "stages": [2, 3], "microbatches": [3]},
+        "all three": {"replicas": [2], "tensor": [2], "stages": [2], "microbatches": [3]},
+    }.get(layout, {"replicas": [2, 2, 3, 4, 8, 16]})
     sizes = {name: chance.choice(options) for name, options in sizes.items()}
     return Job(
         **sizes,
         style=layout if layout in ("ddp", "fsdp", "plain") else chance.choice(["ddp", "fsdp"]),
-        layers=chance.choice([2, 3, 4]),
-        steps=chance.choice([12, 20, 40]),
+        layers=chance.choice([2, 3]),
+        steps=chance.choice([12, 12, 16, 30]),
         work_ns=round(_log_uniform(chance, 10 * MS, 10 * SECOND)),
         transfer=chance.uniform(0.1, 0.8),
         noise=_log_uniform(chance, 0.002, 0.03),

@@ -12,6 +12,7 @@ from commtrace.analysis.calls import Flags, Floats
 
 _FALSE_ALARMS = 0.01  # a bound on the chance that noise alone passes a test, over the whole matrix
 _SHORTEST_STRETCH = 3
+_DRIFT = 2  # real noise wanders, and for part of a run can stay this many deviations high
 _MOST_REJECTIONS = 6  # a row's stretches are tried best first
 _FEWEST_FOR_A_SPREAD = 5
 _TIMES_THE_OTHERS = 4  # a pause is this many times the longest of any rank that has none
@@ -73,7 +74,7 @@ def lasting(excess: Floats, least: float) -> Flags:
             tries = len(excess) * (len(values) - len(stretch) + 1)
             if (
                 len(stretch) >= _SHORTEST_STRETCH
-                and level >= least
+                and level >= max(least, _DRIFT * noise * (len(stretch) < 0.75 * len(values)))
                 and is_significant(level, error, samples, tries)
                 and not _is_coincidence(excess, row, first, end, level, tries)
             ):

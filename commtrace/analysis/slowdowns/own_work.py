@@ -129,7 +129,7 @@ class OwnWork:
 
     def by_point(self, excess: Floats, place: Place, work: PointTimes) -> PointTimes:
         """Share each cell's excess among its points, whose `work` is given."""
-        shares = np.zeros(len(work), np.float32)
+        shares, is_blurred = np.zeros(len(work), np.float32), not self.graph.points["observed"].all()
         for rows in self.stages.values():
             first, counts, amounts = (matrix[rows].ravel() for matrix in (self.first, self.counts, excess))
             # Windows of one stage that have as many points have the same ones.
@@ -148,11 +148,13 @@ class OwnWork:
                 cells = alike[amounts[alike] != 0]
                 for batch in np.array_split(cells, len(cells) * count // _BATCH_POINTS + 1):
                     points = first[batch, None] + offsets
-                    shares[points] = _share(amounts[batch, None], work[points].astype(float), profile, place)
+                    shares[points] = _share(
+                        amounts[batch, None], work[points].astype(float), profile, place, is_blurred
+                    )
         return shares
 
 
-def _share(amounts: Floats, work: Floats, profile: Floats, place: Place) -> Floats:
+def _share(amounts: Floats, work: Floats, profile: Floats, place: Place, is_blurred: bool) -> Floats:
     total = work.sum(1, keepdims=True)
     amounts = np.minimum(amounts, total)
     if place == "start":
@@ -161,4 +163,7 @@ def _share(amounts: Floats, work: Floats, profile: Floats, place: Place) -> Floa
     if place == "levelled":
         return beyond
     weights = beyond.clip(0) if place == "unusual" else work
+    if is_blurred:
+        # Points whose times are estimates can place one long delay, but not many small ones.
+        weights = np.where(beyond.max(1, keepdims=True) < amounts / 2, work, weights)
     return amounts * weights / weights.sum(1, keepdims=True).clip(1)

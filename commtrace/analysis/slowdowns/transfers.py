@@ -80,6 +80,7 @@ def timed_transfers(own: OwnWork) -> Transfers:
         "peer",
         "group",
         "op",
+        "device",
         "mesh_dim",
         "source",
         "step",
@@ -95,6 +96,7 @@ def timed_transfers(own: OwnWork) -> Transfers:
         "match_id",
         "group",
         "op",
+        "device",
         "mesh_dim",
         "source",
         **dict(zip(("low", "high"), pair, strict=True)),
@@ -119,4 +121,6 @@ def timed_transfers(own: OwnWork) -> Transfers:
         hosts=pl.Series([len(link.hosts) for link in links], dtype=pl.Int32),
     )
     matches = matches.join(distinct, keys, nulls_equal=True, maintain_order="left").drop(keys)
+    # Within a host, CPU tensors cross no link, and their time is that of the processors.
+    matches = matches.filter((pl.col("hosts") != 1) | pl.col("device").ne_missing("cpu"))
     return Transfers(calls, matches, links, hosts)

@@ -45,13 +45,14 @@ def _slowdowns(rows: list[Row], shown: int) -> Iterator[RenderableType]:
     if not rows:
         return
     yield terminal.heading("Slowdowns", "worst first")
-    for row in rows[:shown]:
+    for number, row in enumerate(rows[:shown], 1):
         lost = listed(row["kind"].replace("_", " "), f"{terminal.duration(row['lost_ns'])} lost")
         where = (
             row["source"]
             and f"{_PREPOSITIONS.get(row['kind'], 'before')} {terminal.short_source(row['source'])}"
         )
-        yield described(row["message"], listed(lost, _steps(row["steps"]), where))
+        details = terminal.plain(listed(lost, _steps(row["steps"]), where), "dim")
+        yield terminal.Numbered(number, [terminal.plain(row["message"], "bold"), details])
     yield from rest_of(rows, shown)
 
 
