@@ -25,8 +25,6 @@ _COLLECTIVES = {"all-reduce": "all_reduce", "all-gather": "all_gather", "reduce-
 _PASSES = {"forward": 1, "backward": -1}  # and the way in which each moves through the stages
 # Times are 32-bit floats from several streams, so an operation can seem to start before its input ends.
 _TOLERANCE_NS = 500_000
-# The `source` of a call that stands for a wait which the trace did not record.
-UNTRACED = "untraced wait"
 _LEAST_UNTRACED_SHARE = 0.01  # of a step
 
 
@@ -74,13 +72,14 @@ class _Layout:
 
 
 def read(path):
-    operations = _with_untraced_waits(_operations(path))
+    operations = _operations(path)
     layout = _Layout(operations)
+    untraced = _untraced_waits(operations, layout)
     calls, spans = [], []
-    for _, part in operations.group_by("rank", "step", maintain_order=True):
+    for key, part in operations.group_by("rank", "step", maintain_order=True):
         rows = part.to_dicts()
         own_spans = [_span(row) for row in rows if row["optype"] in _SPAN_KINDS]
-        own_calls = [*_collectives(rows, layout), *_messages(rows, layout), *_untraced_waits(rows)]
+        own_calls = [*_collectives(rows, layout), *_messages(rows, layout), *untraced[key]]
         calls += _with_waits(own_calls, own_spans)
         spans += own_spans
     _number(calls)
@@ -126,24 +125,29 @@ def _operations(path):
     return table.sort("rank", "step", "start_ns", "seq_id")
 
 
-def _with_untraced_waits(operations):
+def _untraced_waits(operations, layout):
     """Ranks can stand idle before an operation, in a call that was not traced, such as the sum of the loss.
 
-    The pause that even the quicker ranks make there is work. Where others pause much longer, the rest is a wait.
+    Where some pause much longer than others, each gets a message from the last to come that far meanwhile.
     """
     step_ns = operations["end_ns"].max() / operations["step"].n_unique()
-    pause = pl.col("start_ns") - pl.col("end_ns").cum_max().shift().over("rank", "step")
-    operations = operations.with_columns(pause=pause.fill_null(0).clip(lower_bound=0))
-    wait = (pl.col("pause") - pl.col("pause").quantile(0.25)).clip(lower_bound=0).cast(pl.Int64)
-    wait = pl.when(wait.mean() >= _LEAST_UNTRACED_SHARE * step_ns).then(wait)
-    return operations.with_columns(untraced_ns=wait.over("optype", "seq_id"))
-
-
-def _untraced_waits(rows):
-    for row in rows:
-        if row["untraced_ns"] is not None:
-            times = {"start_ns": row["start_ns"] - row["untraced_ns"], "end_ns": row["start_ns"]}
-            yield _call(row | times | {"optype": UNTRACED}, "barrier", None, None)
+    operations = operations.with_columns(came_ns=pl.col("end_ns").cum_max().shift().over("rank", "step"))
+    pause, place = (pl.col("start_ns") - pl.col("came_ns")).clip(lower_bound=0), ("optype", "seq_id")
+    is_uneven = (pause.mean() - pause.quantile(0.25)).over(place) >= _LEAST_UNTRACED_SHARE * step_ns
+    pauses = operations.filter(is_uneven).drop_nulls("came_ns").sort("start_ns")
+    arrivals = pauses.select("step", *place, sender="rank", sent_ns="came_ns").sort("sent_ns")
+    pairs = pauses.with_columns(until_ns=pl.col("start_ns") + _TOLERANCE_NS).join_asof(
+        arrivals, left_on="until_ns", right_on="sent_ns", by=["step", *place], check_sortedness=False
+    )
+    calls = defaultdict(list)
+    for row in pairs.filter(pl.col("sent_ns") > pl.col("came_ns") + _TOLERANCE_NS).to_dicts():
+        receiver, sender, step = row["rank"], row["sender"], row["step"]
+        wait = {"optype": "untraced wait", "step": step, "end_ns": max(row["start_ns"], row["sent_ns"])}
+        ends = [("recv", receiver, sender, row["came_ns"]), ("send", sender, receiver, row["sent_ns"])]
+        for op, rank, peer, start_ns in ends:
+            call = _call(wait | {"rank": rank, "start_ns": start_ns}, op, None, layout.group("world", rank))
+            calls[rank, step].append(call | {"peer": peer, "_abandoned": op == "send"})
+    return calls
 
 
 def _span(row):
@@ -223,7 +227,7 @@ def _with_waits(calls, spans):
     for call in sorted(calls, key=lambda call: call["done_ns"]):
         following = bisect_left(starts, max(call["done_ns"] - _TOLERANCE_NS, call["issue_ns"]))
         busy_ns = spans[following - 1]["end_ns"] if following else 0
-        if call["op"] == "send" and busy_ns > call["issue_ns"] + _TOLERANCE_NS:
+        if call["op"] == "send" and (call.get("_abandoned") or busy_ns > call["issue_ns"] + _TOLERANCE_NS):
             continue
         call["wait_ns"] = max(call["issue_ns"], busy_ns, free_ns)
         call["blocked_ns"] = max(call["done_ns"] - call["wait_ns"], 0)

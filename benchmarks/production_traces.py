@@ -9,7 +9,6 @@ stragglers, `ranks` are those that a report lists as `stragglers`, and `kinds` a
 import argparse
 import json
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import _bytedance
@@ -23,9 +22,7 @@ from commtrace.errors import CommtraceError
 def analyse(path):
     graph = build_graph(join_ranks(_bytedance.read(path)))
     slowdowns = find_slowdowns(graph)
-    # The graph cannot know whom an untraced call waited for. Without stragglers, there is no one to wait for.
-    untraced = (graph.tables.collectives["source"] == _bytedance.UNTRACED).to_numpy()
-    (steps,) = replay(graph, [replace(without_stragglers(graph), removed=untraced)])
+    (steps,) = replay(graph, [without_stragglers(graph)])
     return {
         "name": path.stem.removeprefix("trace-"),
         "slowdown": round(steps["recorded_ns"].sum() / steps["predicted_ns"].sum(), 3),
