@@ -18,7 +18,7 @@ MAX_VALUES = 8_000_000
 
 _HEAD_BYTES = 4096
 _KEYS = "comm_lib_version|nccl_version|nccl_comm_state|pg_config|pg_status|entries"
-_PICKLE = re.compile(rb"\x80[\x02-\x05]|c[\w.]+\n[\w.]+\n|\(dp\d")
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|c[\w.]+\n[\w.]+\n|\(dp\d|\}q\0")
 _PICKLED_DUMP = re.compile(f"{_KEYS}|record_id".encode())
 _JSON_DUMP = re.compile(rf'\s*\{{\s*("version"\s*:\s*"[^"]*"\s*,\s*)?"({_KEYS})"')
 

@@ -8,15 +8,13 @@ import polars as pl
 
 from commtrace.errors import CommtraceError
 from commtrace.tables import schema
+from commtrace.tables.flight_recorder.failures import with_failures
 from commtrace.tables.flight_recorder.groups import Group, groups_of, issued_counts
 from commtrace.tables.flight_recorder.names import ranks_of
 from commtrace.tables.flight_recorder.rank import RankDump
 from commtrace.tables.text import clean, counted, name_absent_ranks, name_ranks
 
 _IS_MESSAGE = pl.col("op").is_in(["send", "recv"])
-_NEEDS_EVERY_MEMBER = pl.col("op").is_in(["all_reduce", "all_gather", "reduce_scatter", "barrier"])
-_GAVE_UP = "It ended although a member had not entered it, so it timed out or lost its connection."
-_RETIRED = "NCCL's watchdog retired it unfinished, as when it has timed out."
 
 
 def read_dumps(
@@ -43,7 +41,7 @@ def read_dumps(
         )
 
     counts = {group.label: issued_counts(group, dumps) for group in groups}
-    calls = _with_failures(_with_message_numbers(_all_calls(dumps, groups), groups), counts)
+    calls = with_failures(_with_message_numbers(_all_calls(dumps, groups), groups), dumps, groups, counts)
     notes = [] if numbers else [f"The dump's name does not give its rank, so it is shown as rank {guess}."]
     if absent := name_absent_ranks(dumps, world_size or 0):
         notes.append(f"There is no dump of {absent}.")
@@ -94,7 +92,7 @@ def _all_calls(dumps: dict[int, RankDump], groups: list[Group]) -> pl.DataFrame:
     calls = calls.join(pl.DataFrame(uses, types, orient="row"), ["rank", "group_name"], maintain_order="left")
     return calls.with_columns(
         start_ns=pl.when(pl.col("device") == "cpu").then("issue_ns"),
-        done_exact=pl.when(pl.col("done_ns").is_not_null()).then(False),
+        done_exact=pl.when(pl.col("status") != "pending").then(False),
     )
 
 
@@ -120,39 +118,6 @@ def _with_message_numbers(calls: pl.DataFrame, groups: list[Group]) -> pl.DataFr
     return calls.with_columns(calls["seq"].rechunk().scatter(messages["row"], numbers))
 
 
-def _with_failures(calls: pl.DataFrame, counts: dict[str, dict[int, tuple[int, bool]]]) -> pl.DataFrame:
-    """A call that timed out can look finished. It cannot be if a member never came, or came too late."""
-    fewest = {
-        label: min(exact)
-        for label, of in counts.items()
-        if (exact := [n for n, known in of.values() if known])
-    }
-    least = pl.col("group").cast(pl.String).replace_strict(fewest, default=None, return_dtype=pl.Int64)
-    lateness_ms = (pl.col("issue_ns").max().over("group", "seq") - pl.col("issue_ns")) // 10**6
-    # Hosts' clocks can disagree, but a rank that times out makes no more calls.
-    is_last = pl.col("id") == pl.col("id").max().over("rank")
-    too_late = is_last & (pl.col("timeout_ms") > 0) & (lateness_ms > pl.col("timeout_ms"))
-    too_late &= pl.col("device") == "cpu"
-    gave_up = (
-        (pl.col("status") == "done") & ~_IS_MESSAGE & (_NEEDS_EVERY_MEMBER | (pl.col("device") == "cpu"))
-    )
-    calls = calls.with_columns(
-        gave_up=(gave_up & ((pl.col("seq") >= least) | too_late)).fill_null(False), too_late=too_late
-    )
-    error = (
-        pl.when("gave_up").then(pl.lit(_GAVE_UP)).when(pl.col("status") == "failed").then(pl.lit(_RETIRED))
-    )
-    deadline = pl.col("issue_ns") + pl.col("timeout_ms") * 10**6
-    return calls.with_columns(
-        error=error.cast(pl.Categorical),
-        status=pl.when("gave_up")
-        .then(pl.lit("failed"))
-        .otherwise(pl.col("status").cast(pl.String))
-        .cast(pl.Categorical),
-        done_ns=pl.when(pl.col("gave_up") & pl.col("too_late")).then(deadline).otherwise("done_ns"),
-    )
-
-
 def _about_gaps(dumps: dict[int, RankDump], groups: list[Group], calls: pl.DataFrame) -> Iterator[str]:
     yield (
         "These are Flight Recorder's dumps, which have no steps, causes or exact times. "
@@ -166,8 +131,8 @@ def _about_gaps(dumps: dict[int, RankDump], groups: list[Group], calls: pl.DataF
         yield f"For {name_ranks(ranks)}, the dump holds only {kept}."
     if any(group.backend == "gloo" for group in groups):
         yield (
-            "Gloo's dumps have no sends or receives, and show a call that timed out as finished. "
-            "They list no members, so a rank that has no call in a subgroup is not known to belong to it."
+            "Gloo's dumps have no sends or receives, show a failed call as finished, and list no members. "
+            "So they may hide a fault on a rank that left no dump, or that has no call in a subgroup."
         )
     if calls.is_empty() and not any(dump.omitted for dump in dumps.values()):
         yield "The dumps hold no calls: the recorder was off, or they are another backend's."

@@ -45,6 +45,7 @@ class RankDump:
     def __init__(self, path: Path) -> None:
         dump = read_dump(path)
         self.path, self.calls, self.descriptions = path, calls_of(dump), dump.descriptions
+        self.written_ns = path.stat().st_mtime_ns
         self.members = {name: members for name, members in dump.members.items() if members}
         by_group = defaultdict(list)
         for entry in dump.entries:

@@ -1,0 +1,99 @@
+"""Faults whose dumps only real hardware or a larger job would give."""
+
+import os
+
+import pytest
+
+from commtrace.tables.reader import read
+from tests.flight_recorder.written import START_NS, Job, absent_in_three_dimensions, verdict
+
+GLOO = {"profiling_name": "gloo:all_reduce", "state": "scheduled", "time_discovered_completed_ns": None}
+
+every_form = pytest.mark.parametrize("form", [{}, {"keep": 3}, {"only_unfinished": True}], ids=str)
+
+
+def warmed_up(size, **groups):
+    job = Job(size, **groups)
+    for _ in range(4):
+        job.call(range(size))
+    return job
+
+
+@every_form
+@pytest.mark.parametrize("absent", [0, 11, 23])
+def test_only_the_absent_rank_is_blamed(tmp_path, form, absent):
+    job = absent_in_three_dimensions(2, 4, 3, absent)
+    assert {rank for _, ranks in verdict(job.write(tmp_path, **form)) for rank in ranks} == {absent}
+
+
+@every_form
+def test_a_rank_that_never_saw_the_end_of_a_call_that_its_peers_finished_is_stuck(tmp_path, form):
+    job = warmed_up(3).call([0, 2]).call([1], done=False)
+    assert verdict(job.write(tmp_path, **form)) == [("stuck", [1])]
+    assert verdict(job.call(range(3), done=False).write(tmp_path, **form)) == [("stuck", [1])]
+
+
+@every_form
+def test_a_root_that_has_left_a_broadcast_is_not_absent(tmp_path, form):
+    job = warmed_up(3).call([0], "broadcast").call([1], "broadcast", done=False)
+    assert verdict(job.write(tmp_path, **form)) == [("never_arrived", [2])]
+
+
+@every_form
+def test_sends_that_are_queued_along_a_pipeline_lead_to_its_start(tmp_path, form):
+    job = warmed_up(4)
+    for stage in (1, 2, 3):
+        job.call([stage], ("recv", stage - 1), done=False)
+        job.call([stage] * (stage < 3), ("send", stage + 1), done=False)
+    assert verdict(job.write(tmp_path, **form)) == [("unmatched_recv", [0])]
+
+
+@every_form
+def test_those_that_wait_for_a_rank_without_a_dump_are_not_blamed(tmp_path, form):
+    job = warmed_up(3, pair=[[1, 2]]).call([1], group="pair", done=False).call([0], ("recv", 1), done=False)
+    assert verdict(job.write(tmp_path, without=[2], **form)) == [("missing", [2])]
+
+
+@every_form
+def test_a_call_that_all_entered_and_none_finished_blames_them_all(tmp_path, form):
+    job = warmed_up(3).call(range(3), done=False).call(range(3), done=False)
+    assert verdict(job.write(tmp_path, **form)) == [("stuck", [0, 1, 2])]
+
+
+@every_form
+def test_sizes_that_differ(tmp_path, form):
+    job = warmed_up(3).call([0, 2], done=False).call([1], done=False, size=5)
+    assert verdict(job.write(tmp_path, **form)) == [("size_mismatch", [1])]
+
+
+def test_a_rank_that_came_after_gloo_had_timed_out_is_blamed(tmp_path):
+    job = Job(3).call(range(3), **GLOO).call(range(3), **GLOO)
+    job.entries[1][-1]["time_created_ns"] += 601 * 10**9
+    assert verdict(job.write(tmp_path)) == [("never_arrived", [1])]
+
+
+@pytest.mark.parametrize(("seconds", "found"), [(5, []), (602, [("missing", [1])]), (86_400, [])])
+def test_gloo_dumps_that_were_written_at_the_timeout_blame_the_rank_without_one(tmp_path, seconds, found):
+    for file in Job(3).call([0, 2], **GLOO).write(tmp_path, without=[1]).iterdir():
+        os.utime(file, ns=(START_NS + seconds * 10**9,) * 2)
+    assert verdict(tmp_path) == found
+
+
+def test_a_batch_has_the_state_of_the_entry_that_closes_it(tmp_path):
+    job = Job(2)
+    for number, done in ((1, True), (2, False)):
+        for op in ("send", "recv"):
+            job.call([0], (op, 1), done=False, p2p_seq_id=number)
+        closing = {"collective_seq_id": 0, "p2p_seq_id": number, "input_sizes": [], "output_sizes": []}
+        job.call([0], "coalesced", done=done, **closing)
+    for form in ({}, {"only_unfinished": True}):
+        calls = read(job.write(tmp_path, **form)).collectives
+        assert calls["op"].to_list() == ["send", "recv"] * 2
+        assert calls["status"].to_list() == ["done", "done", "pending", "pending"]
+
+
+def test_a_lone_message_that_may_have_been_a_finished_batch_has_no_status(tmp_path):
+    job = Job(2).call([0], ("send", 1), done=False).call([0], ("recv", 1)).call([0], ("recv", 1), done=False)
+    tables = read(job.write(tmp_path, only_unfinished=True))
+    assert tables.collectives["status"].to_list() == [None, "pending"]
+    assert "The dumps do not show whether 1 message ended." in tables.notes
