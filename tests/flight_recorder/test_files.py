@@ -157,7 +157,7 @@ def test_a_malformed_dump_is_refused(tmp_path, data, cause):
 def test_an_oversized_dump_is_refused(tmp_path, monkeypatch):
     file = hung().write(tmp_path) / "trace_0"
     os.truncate(file, dump.MAX_BYTES + 1)
-    assert "the limit is 128 MiB" in refusal(file)
+    assert "the limit is 64 MiB" in refusal(file)
 
     monkeypatch.setattr(dump, "MAX_VALUES", 10_000)
     job = Job(1)

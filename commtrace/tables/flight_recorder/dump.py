@@ -12,9 +12,9 @@ from commtrace.errors import CommtraceError
 from commtrace.tables.flight_recorder import plain_pickle
 from commtrace.tables.kineto.groups import MAX_RANKS
 
-MAX_BYTES = 128 * 2**20
+MAX_BYTES = 64 * 2**20
 # Frames, dimensions and members, each counted as often as it is used: a pickle can refer to one many times.
-MAX_VALUES = 8_000_000
+MAX_VALUES = 4_000_000
 
 _HEAD_BYTES = 4096
 _KEYS = "comm_lib_version|nccl_version|nccl_comm_state|pg_config|pg_status|entries"

@@ -9,7 +9,7 @@ import pickle
 import struct
 from typing import Any
 
-MAX_OPCODES = 16_000_000
+MAX_OPCODES = 8_000_000
 
 _CONSTANTS = {pickle.NONE[0]: None, pickle.NEWTRUE[0]: True, pickle.NEWFALSE[0]: False}
 _NUMBERS = {
