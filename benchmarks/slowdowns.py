@@ -1,6 +1,6 @@
 """How often the search for slowdowns is right, on simulated jobs whose faults and costs are known.
 
-python -m benchmarks.slowdowns [--runs 200] [--first-seed 100000]
+python -m benchmarks.slowdowns [--runs 200] [--first-seed 200000]
 """
 
 import argparse
@@ -67,7 +67,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200, help="of each sort")
     parser.add_argument(
-        "--first-seed", type=int, default=100_000, help="those below 10,000 served for tuning"
+        "--first-seed", type=int, default=200_000, help="lower ones served for tuning"
     )
     arguments = parser.parse_args()
     jobs = itertools.islice(costly_jobs(arguments.first_seed), arguments.runs)

@@ -49,6 +49,18 @@ def test_slow_rank_is_found_inside_its_tensor_parallel_group_with_the_layer():
     assert (slowdown.ranks, slowdown.source, slowdown.stragglers[0]["module"]) == ([6], TENSOR, "layers.2")
 
 
+@pytest.mark.parametrize("stages", [1, 2])
+def test_slow_one_of_three_peers_is_found(stages):
+    job = Job(replicas=3, stages=stages, microbatches=2, noise=0)
+    assert only_slowdown(job, Fault.on("slow_rank", 0.5, [1], ALL)).ranks == [1]
+
+
+def test_transfers_of_cpu_tensors_within_a_host_are_no_link():
+    tables = Job(faults=(Fault.on("slow_link", 3, [2], range(7, 12)),)).tables()
+    ranks = tables.ranks.with_columns(host=pl.lit("one", pl.Categorical))
+    assert find_slowdowns(graph_of(replace(tables, ranks=ranks))) == []
+
+
 def test_rank_that_slows_late_costs_a_share_of_those_steps():
     slowdown = only_slowdown(Job(steps=60, transfer=0), Fault.on("slow_rank", 0.11, [2], range(54, 60)))
     assert slowdown.steps == list(range(54, 60))

@@ -85,11 +85,13 @@ def lasting(excess: Floats, least: float) -> Flags:
 
 
 def _spread_of_rows(excess: Floats) -> float:
-    """How much healthy rows differ for good. It looks at the faster half, since the rest may be slow."""
-    if len(excess) < _FEWEST_FOR_A_SPREAD:
-        return 0
+    """How much healthy rows differ for good: the range of the half that agree best."""
     levels = quantile(excess, 0.5, axis=1)
-    return float(np.nan_to_num(quantile(levels, 0.5) - quantile(levels, 0.16)))
+    levels = np.sort(levels[~np.isnan(levels)])
+    if len(levels) < _FEWEST_FOR_A_SPREAD:
+        return 0
+    half = (len(levels) - 1) // 2
+    return float(np.min(levels[half:] - levels[:-half]))
 
 
 def _stretches(values: Floats, unit: float) -> Iterator[tuple[int, int]]:
