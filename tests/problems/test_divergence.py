@@ -151,7 +151,13 @@ def reduction(numel):
 
 
 def lacking(rank, *parameters):
-    return {"rank": rank, "time_ns": EPOCH - 10**9, "module": "moe", "parameters": ["frozen", *parameters]}
+    return {
+        "rank": rank,
+        "time_ns": EPOCH - 10**9,
+        "step": 0,
+        "module": "moe",
+        "parameters": ["frozen", *parameters],
+    }
 
 
 def test_parameters_without_a_gradient_on_one_rank_are_named():

@@ -9,7 +9,15 @@ from benchmarks.hangs import run_jobs
 from commtrace.cli import main
 
 # The faults that planted.py lacks, and the habits that take no time.
-NEW_FAULTS = ["all_stall", "extra_batch", "swapped_calls", "unused_parameters", "dropped_handle"]
+NEW_FAULTS = [
+    "all_stall",
+    "extra_batch",
+    "swapped_calls",
+    "unused_parameters",
+    "dropped_handle",
+    "group_order",
+    "world_size",
+]
 PLANS = {name: Plan.draw(list(FAULTS).index(name), is_faulty=True) for name in NEW_FAULTS}
 PLANS |= {name: Plan.draw(HABITS.index(name), is_faulty=False) for name in ("root_branch", "join")}
 

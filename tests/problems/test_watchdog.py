@@ -61,10 +61,12 @@ def test_long_computation_whose_stack_changes_is_a_suspicion():
     assert (diagnosis.problems, kinds(diagnosis.suspicions)) == ([], ABSENT)
 
 
-def test_backends_own_threads_do_not_make_a_rank_look_busy():
-    rows = samples(7) + samples(7, cpu=1, rate=10**6, thread=None)
-    (problem,) = diagnosed(hung(), 7 * SECOND, stall_samples=rows).problems
-    assert "It is idle" in problem.message
+@pytest.mark.parametrize(
+    ("process", "expected"), [({"cpu": 0.1}, ABSENT), ({"cpu": 1}, []), ({"rate": 10**6}, [])]
+)
+def test_other_threads_work_counts_but_not_the_backends_polling(process, expected):
+    rows = samples(7) + samples(7, thread=None, **process)
+    assert kinds(diagnosed(hung(), 7 * SECOND, stall_samples=rows).problems) == expected
 
 
 def test_one_long_wait_at_the_line_before_earns_twice_its_length_even_beyond_stall_after():

@@ -10,8 +10,9 @@ from commtrace.tables.schema import STALL_FRAMES, STALL_SAMPLES
 SECOND = 10**9
 _WINDOW_NS = 5 * SECOND
 # A loop that polls, and logs that it is waiting, stays below both.
-_LEAST_CPU_SHARE = 0.05
+_LEAST_CPU_SHARE = 0.02
 _LEAST_BYTES_A_SECOND = 10_000
+_LEAST_PROCESS_SHARE = 0.25
 _LONGEST_IO_NS = 600 * SECOND  # NCCL's default timeout
 _MOVING_FACTOR = 10
 _SLOW_FUNCTION = re.compile(r"checkpoint|ckpt|(^|_)(save|compile)($|_)", re.IGNORECASE)
@@ -95,15 +96,12 @@ def _rates(samples: pl.DataFrame) -> tuple[float | None, float | None, float | N
     used = samples.group_by("thread").agg(pl.col(name).max() - pl.col(name).min() for name in names)
     span = samples.select(time.max() - time.min()).item()
 
-    def rate(name: str, unit: int) -> float | None:
-        # The whole process includes the backend's pollers and the tracer, so Python's threads come first.
-        known = used.drop_nulls(name)
-        threads = known.drop_nulls("thread")
-        return (
-            float((threads if threads.height else known)[name].sum()) * unit / span if known.height else None
-        )
-
-    return rate("cpu_ns", 1), rate("read_bytes", SECOND), rate("written_bytes", SECOND)
+    process, main = (used.filter(pl.col("thread").is_null() == is_whole) for is_whole in (True, False))
+    cpu, read, written = (float((process if process.height else main)[name].sum()) / span for name in names)
+    # The whole process includes the backend's pollers, so little of its CPU time says nothing.
+    if main.height and cpu < _LEAST_PROCESS_SHARE:
+        cpu = float(main["cpu_ns"].sum()) / span
+    return cpu, read * SECOND, written * SECOND
 
 
 def _place(frames: pl.DataFrame) -> set[tuple[object, ...]]:

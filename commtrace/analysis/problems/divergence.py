@@ -79,14 +79,17 @@ class Divergence:
             parting = self._position(odd[0][0]), self._position(usual[0])
             sides = [[call["rank"] for call in side] for side in (odd[0], usual)]
             ranks = [call["rank"] for side in odd for call in side]
+            # After one slip, many kinds of call are mixed up among the same ranks.
+            split = frozenset(map(tuple, sides))
+            key = split, is_branch(*parting) and frozenset(side.site for side in parting)
+            if key in seen:
+                continue
+            seen.add(key)
             if len(sides[0]) == len(sides[1]):
                 sides = list(take_sides(parting, self._sites, self._ranks, self._finished))
                 is_tie = len(sides[0]) == len(sides[1]) or len(odd) > 1
                 ranks = [call["rank"] for call in members] if is_tie else min(sides, key=len)
-            key = tuple(sorted(ranks)), is_branch(*parting) and (parting[0].site, parting[1].site)
-            if key not in seen:
-                seen.add(key)
-                yield self._suspicion(ranks, [*odd, usual], why_they_part(parting, sides))
+            yield self._suspicion(ranks, [*odd, usual], why_they_part(parting, sides))
             if len(seen) == _MOST_SUSPICIONS:
                 return
 

@@ -169,8 +169,8 @@ def _was_watched(member: RankStatus, call: Call, ranks: dict[int, RankStatus]) -
     """Whether the member's journal would hold its part of this call."""
     is_whole = member.complete and member.state != "stopped"
     is_aligned = member.aligned and call["rank"] in ranks and ranks[call["rank"]].aligned
-    # An open journal was read at a time of its own.
-    end_ns = member.end_ns - 2 * member.period_ns * (member.state != "closed")
+    # The records of an open journal may lag behind its heartbeat.
+    end_ns = member.end_ns if member.state == "closed" else (member.last_call or {}).get("issue_ns") or 0
     return is_whole and is_aligned and member.start_ns < call["issue_ns"] <= (call["done_ns"] or 0) < end_ns
 
 

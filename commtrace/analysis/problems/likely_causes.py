@@ -40,7 +40,7 @@ def why_they_part(parting: Parting, sides: Sequence[Sequence[int]]) -> str:
         return f"a branch that {they} and {others} take differently, on the rank or on their data."
     extra = f"only {they} made {_named(odd.call)}, as in a branch that logs or evaluates on one rank"
     went_on = usual.index + 1 < len(usual.program.site) and _follows(odd, usual.site)
-    return f"{extra}." if went_on or not _begins_a_step(usual) else f"{extra}; or else {uneven}"
+    return f"{extra}." if went_on or not _begins_a_step(odd) else f"{extra}; or else {uneven}"
 
 
 def _usualness(position: Position, ranks: Sequence[int]) -> tuple[int, ...]:
@@ -130,4 +130,4 @@ def _steps_since_last(position: Position) -> int:
 def _begins_a_step(position: Position) -> bool:
     """Or may do so, since no steps were counted."""
     steps = position.program.step[: position.index + 1]
-    return bool(steps[-1] == 0 or steps[-1] != steps[-2])
+    return bool(len(steps) < 2 or steps[-1] == 0 or steps[-1] != steps[-2])

@@ -14,6 +14,7 @@ Call = dict[str, Any]  # a row of `collectives`
 
 _MOST_SIDES = 6
 _MOST_FRAMES = 4
+_CONSEQUENCE_LINES = 3
 _LONGEST_ERROR = 240
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
@@ -30,7 +31,8 @@ class Problem:
 
     def leading_to(self, symptom: "Problem") -> "Problem":
         """With the symptom told as its consequence."""
-        consequence = symptom.message[0].lower() + symptom.message[1:]
+        told = "\n".join(symptom.message.split("\n")[:_CONSEQUENCE_LINES])
+        consequence = told[0].lower() + told[1:]
         return replace(self, message=f"{self.message}\nAs a consequence, {consequence}")
 
     @classmethod

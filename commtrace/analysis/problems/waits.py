@@ -11,17 +11,15 @@ from commtrace.analysis.calls import (
     IS_POINT_TO_POINT,
     batches,
     by_rank,
-    group_size,
     is_op,
-    on_backend,
 )
 from commtrace.analysis.problems.activity import SECOND, Activity
 from commtrace.analysis.problems.problem import Call, CallDescriber
+from commtrace.analysis.problems.unfinished import unfinished_calls
 from commtrace.tables.schema import Tables
 
 _PATIENCE_NS = 5 * SECOND
 _DEFAULT_STALL_NS = 60 * SECOND
-_MOST_CALLS_A_RANK = 16
 # The last is the tracer's own, for a call that NCCL's watchdog ended.
 _GIVING_UP = ("timed out", "timeout", "failed to pass", "aborted before it had finished")
 _NETWORK = ("connect", "peer", "socket", "pipe", "remote", "network", "transport", "abort", "nccl error")
@@ -156,7 +154,7 @@ def rank_statuses(
         )
         if state != "closed" and ((rank,) in samples or (rank,) in frames):
             found[rank].activity = Activity.of(samples.get((rank,)), frames.get((rank,)), active.get(rank, 0))
-    unfinished = _unfinished(tables)
+    unfinished = unfinished_calls(tables)
     arrivals = _Arrivals(tables, describer, found, unfinished)
     for rank, own in by_rank(unfinished).items():
         if (status := found.get(rank)) is None or status.state == "stopped":
@@ -178,51 +176,8 @@ def _usual_duration(calls: pl.DataFrame, call: Call) -> int:
     """The longest of the calls like this one, but for those that may have waited for start-up."""
     alike = IS_DONE & pl.col("source").eq_missing(call["source"]) & pl.col("op").eq_missing(call["op"])
     is_start_up = (pl.col("seq") == 0) | ((pl.col("step") == 0) & (pl.col("step").max() > 0)).fill_null(False)
-    return (
-        calls.select((pl.col("done_ns") - pl.col("start_ns")).filter(alike & ~is_start_up).max()).item() or 0
-    )
-
-
-def _unfinished(tables: Tables) -> pl.DataFrame:
-    """The calls that can be holding a rank, or that it failed in for good."""
-    status, waiting = pl.col("status"), pl.col("_waiting").fill_null(False)
-    # Gloo shows the end of these only to wait(), so without one they look pending in a healthy job too.
-    silent = on_backend(tables.groups, "gloo") & is_op("send", "recv")
-    pending = status.eq_missing("pending") & (waiting | ~(silent | pl.col("_abandoned").fill_null(False)))
-    recovered = pl.col("issue_ns").filter(IS_DONE).max().over("rank") > pl.col("done_ns")
-    failed = status.eq_missing("failed") & ~recovered.fill_null(False)
-    # A call that was rejected at once has no number, and waited for nobody.
-    counted = pl.col("seq").is_not_null() | (is_op("recv") & pl.col("peer").is_null())
-    wanted = (pending | failed) & counted
-    early = pl.int_range(pl.len()).over("rank") < _MOST_CALLS_A_RANK
-    parts = [tables.collectives.clear()]
-    for batch in batches(tables.collectives):
-        if not batch.select(IS_DONE.all()).item():
-            parts.append(batch.filter(wanted))
-    calls = pl.concat(parts)
-    return calls.filter(_stands_for_its_replay(tables, calls)).filter(early | waiting)
-
-
-def _stands_for_its_replay(tables: Tables, unfinished: pl.DataFrame) -> pl.Expr:
-    """All of a graph's calls are unfinished at once, and later replays queue up behind them.
-
-    Of a rank's replayed calls on one channel, the first is enough, and the first that some member lacks.
-    """
-    if not unfinished["replay_id"].count():
-        return pl.lit(True)
-    ids = unfinished["match_id"].drop_nulls().implode()
-    seen = tables.collectives.select(pl.col("match_id").filter(pl.col("match_id").is_in(ids))).to_series()
-    members = pl.col("match_id").replace_strict(*seen.value_counts(), default=None, return_dtype=pl.Int64)
-    is_eager = pl.col("replay_id").is_null()
-    channel = pl.struct(
-        "rank",
-        "group",
-        is_eager=is_eager,
-        peer=pl.when(IS_POINT_TO_POINT).then("peer"),
-        sends=is_op("send"),
-        lacks_member=members < group_size(tables.groups),
-    )
-    return is_eager | channel.is_first_distinct()
+    durations = (pl.col("done_ns") - pl.col("start_ns")).filter(alike & ~is_start_up)
+    return calls.select(durations.max()).item() or 0
 
 
 class _Arrivals:
