@@ -10,8 +10,8 @@ import runpy
 import sys
 from types import ModuleType
 
+from commtrace.capture import fake_world
 from commtrace.capture.compat.imports import ImportWatcher
-from commtrace.capture.fake_world import check_fake_world, enter_fake_world
 from commtrace.capture.following.command import Command
 from commtrace.capture.native.build import ensure_built
 from commtrace.cli import _tracing
@@ -30,7 +30,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--fake-world-size",
         type=int,
         metavar="N",
-        help="run one process as rank 0 of N on torch's fake backend, which moves no data",
+        help="run one process as a rank of N on torch's fake backend, which moves no data",
+    )
+    parser.add_argument(
+        "--fake-rank", type=int, metavar="N", help="which rank of the fake world (default: 0)"
+    )
+    parser.add_argument(
+        "--ranks-per-host", type=int, metavar="N", help="how many of its ranks share a host (default: all)"
     )
     for spelling in LOCAL_RANK_FLAGS:
         parser.add_argument(
@@ -51,12 +57,11 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.local_rank is not None:
         # Where the launcher would have put it without commtrace.
         words.insert(1, arguments.local_rank)
-    if arguments.fake_world_size is not None:
-        check_fake_world(arguments.fake_world_size, arguments.nproc_per_node)
+    world = _fake_world(arguments)
     command = _tracing.command_of(arguments)
     ensure_built()
-    if arguments.fake_world_size is not None:
-        enter_fake_world(arguments.fake_world_size)
+    if world is not None:
+        world.enter([*["-m"] * is_module, *words])
     if arguments.nproc_per_node is not None:
         options = options_for_ranks(arguments, "module", "script", "local_rank")
         torchrun = torchrun_command(arguments.nproc_per_node, ["run", *options, *["-m"] * is_module, *words])
@@ -64,11 +69,20 @@ def execute(arguments: argparse.Namespace) -> int:
     return _TracedJob(command, arguments.output).run(words, is_module)
 
 
+def _fake_world(arguments: argparse.Namespace) -> fake_world.FakeWorld | None:
+    details = arguments.fake_rank, arguments.ranks_per_host
+    if arguments.fake_world_size is not None:
+        return fake_world.FakeWorld.of(arguments.fake_world_size, *details, arguments.nproc_per_node)
+    if details != (None, None):
+        raise CommtraceError("--fake-rank and --ranks-per-host describe a fake world; add --fake-world-size")
+    return None
+
+
 class _TracedJob:
     def __init__(self, command: Command, output: str) -> None:
         self._output = output
         is_root = _tracing.is_outermost(command)
-        self._speaks = is_root and _tracing.is_first_task()
+        self._speaks = is_root and (fake_world.is_entered() or _tracing.is_first_task())
         self._is_one_of_many = "TORCHELASTIC_RUN_ID" in os.environ
         self._failed = False
         # Exit handlers run in reverse: the job's, then the trace's, then this one.

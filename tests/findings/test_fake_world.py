@@ -67,6 +67,38 @@ def test_no_rank_is_missed_in_a_job_that_never_communicates(tmp_path, capsys):
     assert cli(capsys, "diagnose", tmp_path / "run")[0] == 0
 
 
+# Each stage's width is known only to the stage before it. Rank 1 has stages 1 and 3.
+PIPELINE = """\
+import torch, torch.distributed as dist, commtrace
+from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
+
+dist.init_process_group("gloo")
+rank, widths = dist.get_rank(), [3, 5, 7, 11, 1]
+stages = [PipelineStage(torch.nn.Linear(*widths[n : n + 2]), n, 4, torch.device("cpu")) for n in (rank, rank + 2)]
+schedule = ScheduleInterleaved1F1B(stages, 2, loss_fn=torch.nn.functional.mse_loss)
+for _ in range(2):
+    schedule.step(torch.ones(4, 3)) if rank == 0 else schedule.step(target=torch.ones(4, 1))
+    commtrace.step()
+"""
+
+
+def test_a_later_rank_of_a_pipeline_learns_its_shapes(tmp_path):
+    (tmp_path / "job.py").write_text(PIPELINE)
+    result = command(
+        *["-m", "commtrace", "run", "--fake-world-size", "2", "--fake-rank", "1", "-o", "run", "job.py"], cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    calls = commtrace.load(tmp_path / "run").collectives.filter(step=1)
+    # Two microbatches of two rows: activations come in and their gradients go back, and the other way round.
+    expected = sorted([2 * width for width in (5, 7, 11)] * 2)
+    assert (
+        sorted(calls.filter(op="recv")["out_numel"])
+        == sorted(calls.filter(op="send")["in_numel"])
+        == expected
+    )
+    assert len(list((tmp_path / "run").iterdir())) == 1
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

@@ -563,6 +563,13 @@ class Required:
     new_group = Attribute(_C10D, "_new_group_with_tag")
     work_of_future = Attribute("torch._C", "_distributed_c10d._create_work_from_future")
     ordered_effect = Attribute("torch._library.effects", "EffectType.ORDERED")
+    compile_context = Attribute("torch._guards", "CompileContext.try_get")
+    tracing_context = Attribute("torch._guards", "TracingContext.try_get")
+    is_fx_tracing = Attribute("torch.fx._symbolic_trace", "is_fx_symbolic_tracing")
+    operator_names = Attribute("torch._C", "_dispatch_get_all_op_names")
+    fake_work = Attribute("torch._C", "_distributed_c10d.FakeWork")
+    pipeline_schedule = Attribute("torch.distributed.pipelining.schedules", "_PipelineSchedule")
+    gradient_shapes = Attribute("torch.distributed.pipelining.stage", "_StageBackwardMeta")
 
 
 FEATURES = [kind for kind in (*Feature.__subclasses__(), *Cause.__subclasses__()) if kind is not Cause]

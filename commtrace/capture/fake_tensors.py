@@ -1,0 +1,51 @@
+"""Makes collectives on meta and fake tensors reach the tracer, so that a fake world needs no memory."""
+
+import importlib
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from commtrace.capture.compat.manifest import Required
+
+# torch gives these no kernel for meta tensors, though its functional collectives call them.
+_COALESCED = ("allreduce_coalesced_", "allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_")
+_COLLECTIVES = ("all_", "reduce", "broadcast", "gather", "scatter", "isend", "irecv", "batch_p2p", "wait_")
+
+
+def is_compiling() -> bool:
+    """Whether meta and fake tensors stand for a graph that is being built, and not for the job's own."""
+    import torch
+
+    signs = (Required.compile_context, Required.tracing_context, Required.is_fx_tracing)
+    return torch.compiler.is_compiling() or any(sign.get()() for sign in signs if sign.module in sys.modules)
+
+
+def send_collectives_to_backend() -> list[Any]:
+    """A functional collective's meta kernel only shapes the result. Its real one takes over from here on.
+
+    That lasts for as long as the result lives.
+    """
+    import torch
+
+    importlib.import_module("torch.distributed._functional_collectives")
+    c10d, functional = (torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in _COALESCED:
+            c10d.impl(name, lambda *_, **__: Required.fake_work.get()().boxed(), "Meta", allow_override=True)
+        for name in Required.operator_names.get()():
+            namespace, _, operator = name.partition("::")
+            if namespace == functional.ns and operator.startswith(_COLLECTIVES):
+                kernel = _real_unless_compiling(
+                    *(torch.library.get_kernel(name, key) for key in ("CPU", "Meta"))
+                )
+                functional.impl(operator, kernel, "Meta", with_keyset=True, allow_override=True)
+    return [c10d, functional]
+
+
+def _real_unless_compiling(real: Any, meta: Any) -> Callable[..., Any]:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return (meta if is_compiling() else real).call_boxed(keys, *args, **kwargs)
+
+    return kernel
