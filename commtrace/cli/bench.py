@@ -13,6 +13,8 @@ from typing import IO, Any
 import polars as pl
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from commtrace.analysis.network import saved
+from commtrace.analysis.network.curves import curves_of
 from commtrace.bench import sweep, table
 from commtrace.capture.native.build import ensure_built
 from commtrace.cli._launch import add_process_count, options_for_ranks, torchrun_command
@@ -23,6 +25,7 @@ from commtrace.report import terminal
 from commtrace.report.sections import Report
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_OF_REDISTRIBUTIONS = ("src", "dst", "mesh", "sizes", "dtypes", "shards", "rounds", "json", "output", "plot")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,12 +49,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--json", action="store_true", help="print JSON in place of the table")
     output.add_argument("-o", "--output", metavar="FILE", help="also write the table, as .csv or .parquet")
     output.add_argument("--plot", metavar="FILE", help="also draw the results, as .png, .svg or .pdf")
+    output.add_argument(
+        "--save-network",
+        metavar="FILE",
+        help="measure each collective in place of the redistributions, and write a file for --network",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
     chosen = _sweep(arguments)
     if arguments.rounds is not None and arguments.rounds < 1:
         raise CommtraceError(f"--rounds must be at least 1, not {arguments.rounds}")
+    given = [name for name in _OF_REDISTRIBUTIONS if getattr(arguments, name) not in (None, False)]
+    if arguments.save_network is not None and given:
+        raise CommtraceError(f"--save-network chooses its own cases and output; leave out --{given[0]}")
     is_rank = all(name in os.environ for name in _LAUNCHER_VARIABLES)
     # Other hosts need not have the outputs' folders.
     if not is_rank or os.environ["RANK"] == "0":
@@ -63,7 +74,9 @@ def execute(arguments: argparse.Namespace) -> int:
             "no ranks; add --nproc-per-node 2, or run: torchrun --nproc-per-node 2 -m commtrace bench"
         )
     try:
-        return _run_rank(arguments, chosen) if is_rank else _start_ranks(arguments, chosen)
+        if not is_rank:
+            return _start_ranks(arguments, chosen)
+        return _run_rank(arguments, chosen) if arguments.save_network is None else _save_network(arguments)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 
@@ -95,9 +108,11 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     """Go as far with each file as can be undone."""
     outputs = (arguments.output, table.TABLE_FORMATS), (arguments.plot, table.PLOT_FORMATS)
     for path, formats in outputs:
+        if path is not None:
+            table.format_among(formats, path)
+    for path in (arguments.output, arguments.plot, arguments.save_network):
         if path is None:
             continue
-        table.format_among(formats, path)
         # Opening and closing a pipe would end its reader.
         if not (os.path.exists(path) and Path(path).is_fifo()):
             with suppress(_Rehearsed), replacing(path):
@@ -107,7 +122,8 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 def _start_ranks(arguments: argparse.Namespace, chosen: sweep.Sweep) -> int:
     if arguments.nproc_per_node.isdecimal():
         chosen.cases(int(arguments.nproc_per_node))
-    ensure_built()
+    if arguments.save_network is None:
+        ensure_built()
     from commtrace.bench.launch import count_ranks, run_here
     from commtrace.bench.ranks import choose
 
@@ -146,6 +162,25 @@ def _run_rank(arguments: argparse.Namespace, chosen: sweep.Sweep) -> int:
     return _deliver(arguments, report, results, stdout)
 
 
+def _save_network(arguments: argparse.Namespace) -> int:
+    if int(os.environ["WORLD_SIZE"]) < 2:
+        raise CommtraceError("--save-network needs at least two ranks")
+    from commtrace.bench.network import measure_network
+    from commtrace.bench.ranks import TORCH_VERSION, choose, connect
+
+    backend, device = choose(arguments.backend, arguments.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    ranks, is_first = connect(backend, device), os.environ["RANK"] == "0"
+    with _progress(shown=is_first) as advance:
+        curves = curves_of(measure_network(ranks, advance))
+    ranks.disconnect()
+    if is_first:
+        about = {"backend": backend, "device": device, "torch_version": TORCH_VERSION}
+        with replacing(arguments.save_network) as file:
+            file.write(saved.to_text(curves, about).encode())
+        tell(f"Wrote {arguments.save_network}")
+    return 0
+
+
 def _take_stdout() -> IO[str]:
     """The real stdout. From here on, what anything else prints to it, as NCCL and Gloo do, goes to stderr."""
     sys.stdout.flush()
@@ -161,7 +196,7 @@ def _progress(shown: bool) -> Iterator[Callable[[str, int, int], None]]:
     has_bar = shown and sys.stderr.isatty() and console.is_interactive
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not has_bar) as bar:
-        task = bar.add_task("Finding the legal pairs", total=None)
+        task = bar.add_task("Finding the cases", total=None)
 
         def advance(activity: str, done: int, total: int) -> None:
             parts = 100 if has_bar else 4

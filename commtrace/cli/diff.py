@@ -6,7 +6,7 @@ import re
 from fractions import Fraction
 
 from commtrace.analysis.totals.diff import COLUMNS, ComparedRun, compare
-from commtrace.cli import _runs
+from commtrace.cli import _network, _runs
 from commtrace.errors import CommtraceError
 from commtrace.report import terminal
 from commtrace.report.diff import render
@@ -31,13 +31,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="which run of A's folder and of B's: 0 is the oldest (default: the latest)",
     )
+    _network.add_network_options(parser)
     parser.add_argument("--json", action="store_true", help="print the comparison as JSON")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     tolerance = _parse_tolerance(arguments.tolerance)
+    network = _network.network_of(arguments)
     a, b = map(_read, (arguments.a, arguments.b), arguments.run)
-    comparison = compare(a, b, tolerance, arguments.time)
+    comparison = compare(a, b, tolerance, arguments.time, network)
     if arguments.json:
         print(json.dumps(comparison, indent=2))
     else:

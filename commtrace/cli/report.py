@@ -3,10 +3,11 @@
 import argparse
 import json
 
-from commtrace.cli import _runs
+from commtrace.cli import _network, _runs
 from commtrace.report import terminal
 from commtrace.report.document import SCREEN_LINES, render, render_screen, summarise
 from commtrace.report.sections import Report
+from commtrace.report.sections.network import with_network
 
 _MOST_COMMAND_LINES = 10
 
@@ -14,15 +15,19 @@ _MOST_COMMAND_LINES = 10
 def configure(parser: argparse.ArgumentParser) -> None:
     _runs.add_run_options(parser)
     _runs.add_selection_options(parser)
+    _network.add_network_options(parser)
     parser.add_argument("--all", action="store_true", help="print every section, and not just one screen")
     parser.add_argument("--json", action="store_true", help="print the same numbers, and every row, as JSON")
     parser.add_argument("--html", metavar="FILE", help="also write one offline page, with charts")
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    network = _network.network_of(arguments)
     reported = _runs.read_selected(arguments)
     with _runs.progress("Adding up") as advance:
         report = summarise(reported, advance)
+        if network is not None:
+            report = with_network(report, reported, network)
     if arguments.html is not None:
         # Plotly and Jinja are slow to import.
         from commtrace.report.html.page import write_page

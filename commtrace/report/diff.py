@@ -24,6 +24,7 @@ _MEASURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "calls": ("calls", _count),
     "bytes": ("bytes", terminal.size),
     "time_ns": ("time", terminal.duration),
+    "transfer_ns": ("predicted time", terminal.duration),
 }
 
 
@@ -52,6 +53,21 @@ def render(comparison: Report) -> Iterator[RenderableType]:
         yield terminal.plain(f"... and {len(changes) - _SHOWN_CHANGES:,} more, in --json", "dim")
     yield ""
     yield terminal.plain(_verdict(comparison, unit), "bold red" if comparison["regressions"] else "bold")
+    if "network" in comparison:
+        yield terminal.plain(_cheaper(comparison, unit), "bold")
+
+
+def _cheaper(comparison: Report, unit: str) -> str:
+    a, b = (comparison[name]["transfer_ns"] for name in "ab")
+    if a is None or b is None:
+        return f"The calls of {'A' if a is None else 'B'} could not be predicted on {comparison['network']}."
+    less, more = map(terminal.duration, sorted((a, b)))
+    if a == b:
+        return f"On {comparison['network']}, both communicate for {less} {unit}."
+    return (
+        f"On {comparison['network']}, {'A' if a < b else 'B'} communicates for less: {less} {unit}, against "
+        f"{more}. How much of that computation hides is not compared."
+    )
 
 
 def _ranges(steps: list[int]) -> str:
@@ -82,7 +98,10 @@ def _verdict(comparison: Report, unit: str) -> str:
     for name, amount in comparison["difference"].items():
         if amount:
             shown = _MEASURES[name][1](abs(amount))
-            noun = {"calls": "call" + "s" * (abs(amount) != 1), "bytes": "data", "time_ns": "time"}[name]
+            noun = {
+                "calls": "call" + "s" * (abs(amount) != 1),
+                "bytes": "data",
+            }.get(name, _MEASURES[name][0])
             phrases.append(
                 f"{shown} {'more' if amount > 0 else 'fewer' if name == 'calls' else 'less'} {noun}"
             )

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.calls import Flags
+from commtrace.analysis.calls import Flags, Floats
 from commtrace.analysis.graph.model import Graph, step_split
 from commtrace.analysis.graph.replay import Change, Replayer
 from commtrace.analysis.graph.step_time import middle_half
@@ -24,11 +25,21 @@ _KEYS = (
 _SUGGESTED = 5
 
 
-def predict(graph: Graph, change: Change, steps: Collection[int]) -> dict[str, Any]:
-    """A typical step and the mean of `steps`, before and after, and a step's transfers on one rank."""
+def predict(
+    graph: Graph, change: Change, steps: Collection[int], transfer_ns: Floats | None = None
+) -> dict[str, Any]:
+    """A typical step and the mean of `steps`, before and after, and a step's transfers on one rank.
+
+    `transfer_ns` is by call, and takes the place of its recorded transfer unless it is NaN.
+    """
     replayer = Replayer(graph, steps)
     if replayer.edges is None:
         return dict.fromkeys(_KEYS)
+    if transfer_ns is not None:
+        rows, service = (replayer.edges.calls[name].to_numpy() for name in ("row", "service"))
+        factors = np.ones(len(transfer_ns))
+        factors[rows] = np.nan_to_num(transfer_ns[rows] / service.clip(1), nan=1)
+        change = replace(change, transfer_factor=factors)
     sampled = replayer.run(change)
     split = step_split(graph).filter(pl.col("step").is_in(list(steps)))
     recorded = split.group_by("step").agg(recorded_ns=pl.mean("total_ns"))

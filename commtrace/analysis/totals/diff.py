@@ -9,6 +9,8 @@ from typing import Any
 import polars as pl
 
 from commtrace.analysis.calls import CALL_START, IS_BOUNDED, batches, on_backend
+from commtrace.analysis.network.call_times import call_times
+from commtrace.analysis.network.model import Network
 from commtrace.analysis.select import Numbers
 from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.errors import CommtraceError
@@ -24,6 +26,7 @@ COLUMNS = (
     "step",
     "group",
     "device",
+    "peer",
     "in_bytes",
     "out_bytes",
     "issue_ns",
@@ -34,7 +37,7 @@ COLUMNS = (
 )
 
 Figures = dict[str, Fraction | None]  # for one rank and one step; null where unknown
-_MEASURES = ("calls", "bytes", "time_ns")
+_MEASURES = ("calls", "bytes", "time_ns", "transfer_ns")
 _NOTHING: Figures = dict.fromkeys(_MEASURES, Fraction(0))
 
 
@@ -57,13 +60,16 @@ class _Site:
         return *(self.description[name] for name in _WHAT), self.figures["calls"], self.figures["bytes"]
 
 
-def compare(a: ComparedRun, b: ComparedRun, tolerance: Fraction, with_time: bool) -> dict[str, Any]:
+def compare(
+    a: ComparedRun, b: ComparedRun, tolerance: Fraction, with_time: bool, network: Network | None = None
+) -> dict[str, Any]:
     """What `diff --json` prints. `regressions` names the measures in which B exceeds A past the tolerance."""
     notes = [f"{name}: {note}" for name, side in (("A", a), ("B", b)) for note in _troubles(side.tables)]
     a, b = _with_steps(*_with_ranks(a, b, notes), notes)
+    a, b = (_with_predictions(side, network, notes) for side in (a, b))
     sites = _sites(a), _sites(b)
     totals = [_total([site.figures for site in side.values()]) for side in sites]
-    measures = _MEASURES if with_time else _MEASURES[:2]
+    measures = ["calls", "bytes", *["time_ns"] * with_time, *["transfer_ns"] * (network is not None)]
     for side, total in zip((a, b), totals, strict=True):
         if with_time and total["time_ns"] is None:
             raise CommtraceError(f"{side.path} has no times, as on the fake backend; leave out --time")
@@ -72,7 +78,8 @@ def compare(a: ComparedRun, b: ComparedRun, tolerance: Fraction, with_time: bool
     before, after = totals
     regressions = [name for name in measures if _grew(before[name], after[name], tolerance)]
     changes = list(_changes(*sites, measures, tolerance))
-    changes.sort(key=lambda row: [-abs(row["difference"][name] or 0) for name in ("bytes", *measures)])
+    order = "bytes" if network is None else "transfer_ns", *measures
+    changes.sort(key=lambda row: [-abs(row["difference"][name] or 0) for name in order])
     return {
         "regressions": regressions,
         "tolerance": float(tolerance),
@@ -81,7 +88,18 @@ def compare(a: ComparedRun, b: ComparedRun, tolerance: Fraction, with_time: bool
         "difference": _numbers(_difference(before, after), measures),
         "changes": changes,
         "notes": notes,
+        **({} if network is None else {"network": network.name}),
     }
+
+
+def _with_predictions(side: ComparedRun, network: Network | None, notes: list[str]) -> ComparedRun:
+    predicted = pl.lit(None, pl.Int64)
+    if network is not None:
+        times = call_times(side.tables, network)
+        notes += [note for note in times.notes if note not in notes]
+        predicted = pl.lit(pl.Series(times.time_ns, nan_to_null=True).round().cast(pl.Int64, strict=False))
+    calls = side.tables.collectives.with_columns(transfer_ns=predicted)
+    return replace(side, tables=replace(side.tables, collectives=calls))
 
 
 def _troubles(tables: Tables) -> Iterator[str]:
@@ -152,7 +170,7 @@ def _sites(side: ComparedRun) -> dict[tuple, _Site]:
         time = pl.when(IS_BOUNDED).then(time // IS_BOUNDED.sum().over("rank", "replay_id")).otherwise(time)
     sums = (
         pl.when(amount.count() > 0).then(amount.cast(pl.Int128).sum()).alias(name)
-        for name, amount in (("bytes", CALL_BYTES), ("time_ns", pl.col("time_ns")))
+        for name, amount in {"bytes": CALL_BYTES, **{name: pl.col(name) for name in _MEASURES[2:]}}.items()
     )
     measures = [pl.len().alias("calls"), *sums]
     rows = pl.concat(

@@ -1,0 +1,76 @@
+"""What a network adds to a report, and a step's communication on it."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+import numpy as np
+import polars as pl
+from rich.console import RenderableType
+from rich.text import Text
+
+from commtrace.analysis.findings import find_findings
+from commtrace.analysis.network.call_times import CallTimes, call_times
+from commtrace.analysis.network.model import Network
+from commtrace.analysis.network.shortfall import slower_than
+from commtrace.report import terminal
+from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, described, listed, rest_of
+
+
+def with_network(report: Report, reported: ReportedRun, network: Network) -> Report:
+    """A real run gains the groups that are slower than `network`. A fake world's findings gain times."""
+    times = call_times(reported.whole, network)
+    notes = [*report["notes"], *times.notes]
+    if not reported.timed:
+        notes.append(f"The findings' times are predicted on {network.name}, as if computation hid none.")
+        return report | {"notes": notes, "findings": _timed_findings(reported, times)}
+    found = slower_than(reported.graph, network, reported.steady_steps)
+    rows = [{key: value for key, value in asdict(each).items() if key != "stragglers"} for each in found]
+    slowdowns = sorted([*report["slowdowns"], *rows], key=lambda row: -row["lost_ns"])
+    return report | {"notes": notes, "slowdowns": slowdowns}
+
+
+def _timed_findings(reported: ReportedRun, times: CallTimes) -> list[Row]:
+    calls = reported.whole.collectives.select("rank", "id", time=pl.Series(times.time_ns, nan_to_null=True))
+    findings = []
+    for finding in find_findings(reported.tables, reported.graph):
+        shares = pl.DataFrame({"id": finding.ids, "share": finding.time_shares})
+        own = calls.filter(rank=finding.rank).join(shares, "id").drop_nulls()
+        saved = round(np.dot(own["time"].to_numpy(), own["share"].to_numpy())) if own.height else None
+        findings.append(replace(finding, time_saved_ns=saved, step_share=None))
+    findings.sort(key=lambda finding: (finding.certain, finding.time_saved_ns or 0), reverse=True)
+    return [finding.as_row() for finding in findings]
+
+
+def render_breakdown(network: Report) -> Iterator[RenderableType]:
+    yield terminal.heading(f"Communication on {network['name']}", "for one rank, a step")
+    for key, (title, label) in _SPLITS.items():
+        if rows := network[key]:
+            yield terminal.table(
+                title,
+                ["calls", "bytes", "time", "basis"],
+                ([label(row), *_figures(row)] for row in rows[:SHOWN_ROWS]),
+            )
+            yield from rest_of(rows)
+            yield ""
+
+
+def _figures(row: Row) -> list[str]:
+    return [
+        terminal.count(row["calls"]),
+        terminal.size(row["bytes"]),
+        terminal.duration(row["transfer_ns"]),
+        row["basis"] or "-",
+    ]
+
+
+def _line(row: Row) -> Text:
+    op = (row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "")
+    return described(listed(op, row["cause"]), row["source"] and terminal.short_source(row["source"]))
+
+
+_SPLITS = {
+    "by_mesh_dim": ("mesh dimension", lambda row: row["mesh_dim"] or "(none)"),
+    "by_redistribution": ("redistribution", lambda row: f"{row['src']} -> {row['dst']} on {row['mesh']}"),
+    "by_module": ("module", lambda row: "(none)" if row["module"] is None else row["module"] or "(root)"),
+    "by_source": ("operation, cause and line", _line),
+}
