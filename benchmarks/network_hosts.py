@@ -1,7 +1,7 @@
-"""Fits a network on 4 shaped hosts, and predicts real jobs on 2 to 8: python benchmarks/network_hosts.py FOLDER
+"""Fits on 4 shaped hosts, and predicts real jobs on 2 to 8: python benchmarks/network_hosts.py FOLDER
 
-Each job is recorded on fast links, predicted on the saved network, and then really run on links like the saved
-ones. Computation is sleep, so that many ranks keep steady times on few cores. It needs root, for `hosts`.
+Each job is recorded on fast links, predicted on the saved network, and then really run on links like
+those. Computation is sleep, so that many ranks keep steady times on few cores. It needs root.
 """
 
 import json

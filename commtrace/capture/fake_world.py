@@ -52,7 +52,7 @@ class FakeWorld:
         return cls(size, rank or 0, min(on_a_host, size))
 
     def enter(self, program: list[str]) -> None:
-        """Call this before the job imports torch, whose modules take its functions from each other by name."""
+        """Call this before the job imports torch, whose modules take functions from each other by name."""
 
         def command_of(rank: int, folder: str) -> list[str]:
             options = [f"--fake-world-size={self.size}", f"--ranks-per-host={self.ranks_per_host}"]

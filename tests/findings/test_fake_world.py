@@ -74,7 +74,8 @@ from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
 
 dist.init_process_group("gloo")
 rank, widths = dist.get_rank(), [3, 5, 7, 11, 1]
-stages = [PipelineStage(torch.nn.Linear(*widths[n : n + 2]), n, 4, torch.device("cpu")) for n in (rank, rank + 2)]
+parts = {n: torch.nn.Linear(*widths[n : n + 2]) for n in (rank, rank + 2)}
+stages = [PipelineStage(part, n, 4, torch.device("cpu")) for n, part in parts.items()]
 schedule = ScheduleInterleaved1F1B(stages, 2, loss_fn=torch.nn.functional.mse_loss)
 for _ in range(2):
     schedule.step(torch.ones(4, 3)) if rank == 0 else schedule.step(target=torch.ones(4, 1))
@@ -89,7 +90,7 @@ def test_a_later_rank_of_a_pipeline_learns_its_shapes(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     calls = commtrace.load(tmp_path / "run").collectives.filter(step=1)
-    # Two microbatches of two rows: activations come in and their gradients go back, and the other way round.
+    # Two microbatches of two rows: at each border, activations go one way and gradients the other.
     expected = sorted([2 * width for width in (5, 7, 11)] * 2)
     assert (
         sorted(calls.filter(op="recv")["out_numel"])
