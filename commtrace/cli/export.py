@@ -5,6 +5,7 @@ import argparse
 from commtrace.cli import _runs
 from commtrace.errors import CommtraceError
 from commtrace.export.formats import TABLES, export, format_of, is_timeline, size_warning
+from commtrace.export.timeline.path_tracks import is_too_long_for_path
 from commtrace.export.timeline.profile_overlay import Overlay, read_overlay
 from commtrace.export.timeline.serve import UI
 
@@ -48,6 +49,8 @@ def write(
         _runs.tell(f"Note: {note}")
     if is_timeline(output) and (warning := size_warning(tables, overlay.tracks)):
         _runs.tell(warning)
+    elif is_timeline(output) and is_too_long_for_path(tables):
+        _runs.tell("Note: A timeline this long has no critical path. Narrow it with --steps to see one.")
     with _runs.progress("Writing") as advance:
         export(
             tables,

@@ -110,9 +110,7 @@ def export(
         if suffix in _TABLE_WRITERS:
             _TABLE_WRITERS[suffix](getattr(tables, table or "collectives"), file)
             return
-        # The path needs the whole run's graph in memory, which is too much for a file that no UI can load.
-        critical = path_tracks(tables, whole or tables) if tables.collectives.height <= _MOST_SLICES else []
-        timeline = lay_out(tables, [*critical, *extra_tracks], whole)
+        timeline = lay_out(tables, [*path_tracks(tables, whole or tables), *extra_tracks], whole)
         if progress is not None:
             timeline = replace(timeline, ranks=_reporting(timeline, progress))
         _TIMELINE_WRITERS[suffix](timeline, file)

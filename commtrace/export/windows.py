@@ -4,6 +4,7 @@ What still grows with the run:
 
 - each call's place among the members of its match: 1 byte a call, or 2 once a match has over 32 members;
 - the steps of the rank being written: about 25 bytes a step;
+- the graph and the critical path, unless the timeline is too long to have one;
 - the sends whose ends are only bounds: 16 bytes each;
 - the phases and modules of the longest step, while they are pieced together;
 - the size warning, until the writing begins: about 250 bytes for each step of each rank;

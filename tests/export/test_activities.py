@@ -167,7 +167,9 @@ def path_in(tracks):
     return sorted(stretches, key=lambda stretch: stretch[1])
 
 
-def test_the_critical_path_runs_through_whichever_rank_is_late(tmp_path):
+@pytest.mark.parametrize("points_at_once", [1, 1000])
+def test_the_critical_path_runs_through_whichever_rank_is_late(tmp_path, monkeypatch, points_at_once):
+    monkeypatch.setattr("commtrace.export.timeline.path_tracks._POINTS_AT_ONCE", points_at_once)
     path = path_in(read(taking_turns(), tmp_path / "a.pftrace")[0])
     step = [("computation", 0, 400), ("all_reduce on tp", 400, 500)]
     step += [("computation", 500, 900), ("all_reduce on tp", 900, 1000)]
@@ -182,3 +184,11 @@ def test_a_selection_keeps_its_own_part_of_the_whole_runs_path(tmp_path):
     part = select(whole, Numbers.parse("1"), period=Period(EPOCH, 1200e-9, 2000e-9))
     path = path_in(read(part, tmp_path / "a.json", whole)[0])
     assert [each for each in path if each[0] == "computation"] == [("computation", 0, 200, 1)]
+
+
+def test_a_long_timeline_says_how_to_get_its_path(cli, job, tmp_path, monkeypatch):
+    monkeypatch.setattr("commtrace.export.timeline.path_tracks._MOST_CALLS_A_RANK", 2)
+    for options, has_path in (([], False), (["--steps", "1-2"], True)):
+        errors = cli("export", job, "-o", tmp_path / "a.json", *options)[2]
+        assert ("critical path" in (tmp_path / "a.json").read_text()) == has_path
+        assert ("no critical path" in errors) != has_path

@@ -3,12 +3,20 @@
 import polars as pl
 
 from commtrace.analysis.calls import ALWAYS, CALL_START, NEVER
-from commtrace.analysis.graph.critical_path import critical_path
-from commtrace.analysis.graph.model import build_graph
+from commtrace.analysis.graph.critical_path import PATH, critical_path
+from commtrace.analysis.graph.model import Graph, build_graph
 from commtrace.export.timeline.model import Track
 from commtrace.tables.schema import Tables
 
 _ABOUT_A_CALL = ("op", "group", "mesh_dim", "phase", "module", "source", "cause")
+# The path needs the run's graph in memory, and has about two slices for each call of one rank.
+_MOST_CALLS, _MOST_CALLS_A_RANK = 750_000, 50_000
+# It is found for this many of the graph's points at a time, each of which takes about a kilobyte.
+_POINTS_AT_ONCE = 30_000
+
+
+def is_too_long_for_path(tables: Tables) -> bool:
+    return tables.collectives.height > min(_MOST_CALLS, _MOST_CALLS_A_RANK * max(tables.ranks.height, 1))
 
 
 def path_tracks(tables: Tables, whole: Tables) -> list[Track]:
@@ -16,12 +24,14 @@ def path_tracks(tables: Tables, whole: Tables) -> list[Track]:
     is_joined = "wait_for_peers_ns" in whole.collectives.columns
     if not is_joined or tables.collectives.is_empty() or set(whole.groups["backend"]) == {"fake"}:
         return []
+    if is_too_long_for_path(tables):
+        return []
     steps = {*tables.steps["step"], *tables.collectives["step"].fill_null(0).unique()}
     first_ns, last_ns = _extent(tables)
     start, end, call = pl.col("start_ns"), pl.col("end_ns"), pl.col("call")
     follows_a_gap = start.ne_missing(end.shift())
     path = (
-        critical_path(build_graph(whole), steps)
+        _path(build_graph(whole), steps)
         # Each call that a rank issues cuts its computation in two, whether or not it is on the path.
         .group_by(
             "rank",
@@ -43,6 +53,12 @@ def path_tracks(tables: Tables, whole: Tables) -> list[Track]:
         Track(rank, "critical path", own, own.select("step", *_ABOUT_A_CALL), leads=True)
         for (rank,), own in path.partition_by("rank", as_dict=True).items()
     ]
+
+
+def _path(graph: Graph, steps: set[int]) -> pl.DataFrame:
+    sizes = graph.step_sizes.filter(pl.col("step").is_in(list(steps))).sort("step")
+    parts = sizes.with_columns(part=pl.col("points").cum_sum() // _POINTS_AT_ONCE).partition_by("part")
+    return pl.concat([PATH.to_frame(), *(critical_path(graph, part["step"].to_list()) for part in parts)])
 
 
 def _extent(tables: Tables) -> tuple[int, int]:
