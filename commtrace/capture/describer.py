@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from commtrace.capture import fake_world
 from commtrace.capture.causes import Causes
 from commtrace.capture.causes.compiled import labels
 from commtrace.capture.causes.frameworks import DIMENSIONS_BY_DESCRIPTION
@@ -49,7 +50,10 @@ def layout_text(src: Any, dst: Any, dtype: Any, op: Any, arg_index: int | None) 
 
 
 class Describer:
+    is_compiling = staticmethod(fake_world.is_compiling)
+
     def __init__(self, group_found: Callable[[], None]) -> None:
+        self.in_fake_world = fake_world.is_entered()
         self.set_eval_frame = Questions.set_eval_frame.get() if Questions.is_on else None
         self.session = extension.Session(self)
         if not (Questions.is_on and Modules.is_on and Steps.is_on):

@@ -128,7 +128,7 @@ COMMTRACE_HOT PyObject* redistributeTraced(PyObject* original, PyObject* const* 
     return redistribute();
   }
   try {
-    if (isOnlyTraced(THPVariable_Unpack(local.ptr()))) {
+    if (isOnlyTraced(THPVariable_Unpack(local.ptr())) && !session->recordsMetaTensors()) {
       return redistributeOnlyTraced(*session, {local, src, dst}, redistribute);
     }
     TracedRedistribution traced(*session);

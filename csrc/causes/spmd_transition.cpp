@@ -147,11 +147,13 @@ PyObject* callSpmdTransition(vectorcallfunc plain, PyObject* function, PyObject*
     return plain(function, arguments, count, keywords);
   }
   const TransitionArguments call(function, arguments, PyVectorcall_NARGS(count), keywords);
-  if (!isTensor(call.x) || !call.axis || !call.src || !call.dst || isOnlyTraced(THPVariable_Unpack(call.x)))
-      [[unlikely]] {
+  if (!isTensor(call.x) || !call.axis || !call.src || !call.dst) [[unlikely]] {
     return plain(function, arguments, count, keywords);
   }
   try {
+    if (isOnlyTraced(THPVariable_Unpack(call.x)) && !session->recordsMetaTensors()) [[unlikely]] {
+      return plain(function, arguments, count, keywords);
+    }
     TracedRedistribution traced(*session);
     session->guard([&] { beginTransition(*session, traced, call); });
     auto result = py::reinterpret_steal<py::object>(plain(function, arguments, count, keywords));

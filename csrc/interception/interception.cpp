@@ -19,7 +19,8 @@ constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kKey);
 // Null for a call that is not traced. Fake tensors come as meta ones.
 std::shared_ptr<Session> sessionFor(c10::DispatchKeySet keys) {
   auto session = Session::current();
-  const bool traced = session && !keys.has_backend(c10::BackendComponent::MetaBit) && !inSymmetricOperator();
+  const bool traced = session && !inSymmetricOperator() &&
+                      (!keys.has_backend(c10::BackendComponent::MetaBit) || session->recordsMetaTensors());
   return traced ? std::move(session) : nullptr;
 }
 

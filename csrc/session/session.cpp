@@ -11,9 +11,15 @@ uint64_t sessionsMade = 0;
 
 constinit Session::Held Session::held_;
 
-Session::Session(py::object pythonDescriber) : serial(++sessionsMade) {
+Session::Session(py::object pythonDescriber)
+    : serial(++sessionsMade), inFakeWorld_(py::getattr(pythonDescriber, "in_fake_world").cast<bool>()) {
   handleForks();
   describer.attach(std::move(pythonDescriber));
+}
+
+bool Session::recordsMetaTensors() {
+  const auto isRunning = [](py::handle python) { return !python.attr("is_compiling")().cast<bool>(); };
+  return inFakeWorld_ && describer.ask(isRunning).value_or(false);
 }
 
 // A forked worker inherits the kernels and the parent's mappings, and must write to neither.

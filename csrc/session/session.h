@@ -55,6 +55,9 @@ class Session : public std::enable_shared_from_this<Session> {
   // Tells the reader of each open trace what is missing from it. Takes the tracer's lock itself.
   COMMTRACE_RARE void note(std::string_view text);
 
+  // Whether a call on meta or fake tensors counts just now, as it does in a fake world outside the compiler.
+  COMMTRACE_RARE bool recordsMetaTensors();
+
   // Tells one session's entries in thread-local state from another's.
   const uint64_t serial;
   Describer describer;
@@ -82,6 +85,7 @@ class Session : public std::enable_shared_from_this<Session> {
   template <class Part>
   static inline const size_t slotOf = slotsTaken_++;
   std::array<std::shared_ptr<void>, 8> parts_;
+  const bool inFakeWorld_;
 
   static inline std::atomic<bool> active_{false};
   static Held held_;  // changed under both the GIL and the tracer's lock
