@@ -33,7 +33,7 @@ def remove(patch, piece, variable=None):
         if isinstance(getattr(type(owner), name, None), property):
             patch.delattr(type(owner), name)
         elif owner.__class__ is type and not owner.__flags__ & 1 << 9:  # a built-in type cannot be changed
-            patch.delattr(module, owner.__name__)
+            patch.delattr(module, piece.name.partition(".")[0])
         else:
             patch.setattr(owner, name, None)
     elif variable:
