@@ -26,6 +26,7 @@ _PASSES = {"forward": 1, "backward": -1}  # and the way in which each moves thro
 # Times are 32-bit floats from several streams, so an operation can seem to start before its input ends.
 _TOLERANCE_NS = 500_000
 _LEAST_UNTRACED_SHARE = 0.01  # of a step
+_MOST_PASSED_SENDS = 0.05  # if ranks compute during a larger share of their sends, sends do not block
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,9 @@ def read(path):
         rows = part.to_dicts()
         own_spans = [_span(row) for row in rows if row["optype"] in _SPAN_KINDS]
         own_calls = [*_collectives(rows, layout), *_messages(rows, layout), *untraced[key]]
-        calls += _with_waits(own_calls, own_spans)
+        calls += _with_computation_ends(own_calls, own_spans)
         spans += own_spans
+    _add_waits(calls)
     _number(calls)
     steps = operations.group_by("step").agg(pl.col("start_ns").min(), pl.col("end_ns").max())
     steps = pl.DataFrame({"rank": list(layout.places)}).join(steps, how="cross").sort("rank", "step")
@@ -218,21 +220,26 @@ def _with_computations(rows, phase, op):
     return zip(reversed(receives), reversed(computations), strict=False)
 
 
-def _with_waits(calls, spans):
-    """The trace has no waits. A call is taken to hold its rank from the end of the last computation that
-    began before the call ended. A send that the rank computed through holds it nowhere."""
+def _with_computation_ends(calls, spans):
+    """Adds `busy_ns`, the end of the last computation that began before the call ended."""
     spans = [span for span in spans if span["kind"] != "gc"]
     starts = [span["start_ns"] for span in spans]
-    free_ns = 0
-    for call in sorted(calls, key=lambda call: call["done_ns"]):
+    for call in sorted(calls, key=lambda call: call["issue_ns"]):
         following = bisect_left(starts, max(call["done_ns"] - _TOLERANCE_NS, call["issue_ns"]))
-        busy_ns = spans[following - 1]["end_ns"] if following else 0
-        if call["op"] == "send" and (call.get("_abandoned") or busy_ns > call["issue_ns"] + _TOLERANCE_NS):
-            continue
-        call["wait_ns"] = max(call["issue_ns"], busy_ns, free_ns)
-        call["blocked_ns"] = max(call["done_ns"] - call["wait_ns"], 0)
-        free_ns = call["wait_ns"] + call["blocked_ns"]
-    return sorted(calls, key=lambda call: call["issue_ns"])
+        yield call | {"busy_ns": spans[following - 1]["end_ns"] if following else 0}
+
+
+def _add_waits(calls):
+    """The trace has none. A call holds its rank from `busy_ns`, except where sends do not block."""
+    sends = [call for call in calls if call["op"] == "send" and not call.get("_abandoned")]
+    passed = sum(call["busy_ns"] > call["issue_ns"] + _TOLERANCE_NS for call in sends)
+    sends_block = passed <= _MOST_PASSED_SENDS * len(sends)
+    free_ns = defaultdict(int)
+    for call in sorted(calls, key=lambda call: call["done_ns"]):
+        if call["op"] != "send" or (sends_block and not call.get("_abandoned")):
+            call["wait_ns"] = max(call["issue_ns"], call["busy_ns"], free_ns[call["rank"]])
+            call["blocked_ns"] = max(call["done_ns"] - call["wait_ns"], 0)
+            free_ns[call["rank"]] = call["wait_ns"] + call["blocked_ns"]
 
 
 def _number(calls):

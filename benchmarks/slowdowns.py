@@ -66,9 +66,7 @@ def blames_a_rank(found):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200, help="of each sort")
-    parser.add_argument(
-        "--first-seed", type=int, default=200_000, help="lower ones served for tuning"
-    )
+    parser.add_argument("--first-seed", type=int, default=200_000, help="lower ones served for tuning")
     arguments = parser.parse_args()
     jobs = itertools.islice(costly_jobs(arguments.first_seed), arguments.runs)
     outcomes = [judge(job, slowdowns_of(job)) for job in jobs]
