@@ -28,7 +28,7 @@ def send_collectives_to_backend() -> list[Any]:
     """
     import torch
 
-    importlib.import_module("torch.distributed._functional_collectives")
+    module = importlib.import_module("torch.distributed._functional_collectives")
     c10d, functional = (torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional"))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -36,16 +36,16 @@ def send_collectives_to_backend() -> list[Any]:
             c10d.impl(name, lambda *_, **__: Required.fake_work.get()().boxed(), "Meta", allow_override=True)
         for name in Required.operator_names.get()():
             namespace, _, operator = name.partition("::")
-            if namespace == functional.ns and operator.startswith(_COLLECTIVES):
-                kernel = _real_unless_compiling(
-                    *(torch.library.get_kernel(name, key) for key in ("CPU", "Meta"))
-                )
+            # The dispatcher forgets a Python kernel that is overridden, so it is taken from its module.
+            meta = vars(module).get(f"_{operator}_native_meta") or vars(module).get(f"_{operator}_meta")
+            if namespace == functional.ns and operator.startswith(_COLLECTIVES) and meta:
+                kernel = _real_unless_compiling(torch.library.get_kernel(name, "CPU"), meta)
                 functional.impl(operator, kernel, "Meta", with_keyset=True, allow_override=True)
     return [c10d, functional]
 
 
 def _real_unless_compiling(real: Any, meta: Any) -> Callable[..., Any]:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return (meta if is_compiling() else real).call_boxed(keys, *args, **kwargs)
+        return meta(*args, **kwargs) if is_compiling() else real.call_boxed(keys, *args, **kwargs)
 
     return kernel
