@@ -3,8 +3,13 @@
 import argparse
 import json
 import re
+from dataclasses import replace
 from fractions import Fraction
 
+import polars as pl
+
+from commtrace.analysis.network.call_times import call_times
+from commtrace.analysis.network.model import Network
 from commtrace.analysis.totals.diff import COLUMNS, ComparedRun, compare
 from commtrace.cli import _network, _runs
 from commtrace.errors import CommtraceError
@@ -39,7 +44,11 @@ def execute(arguments: argparse.Namespace) -> int:
     tolerance = _parse_tolerance(arguments.tolerance)
     network = _network.network_of(arguments)
     a, b = map(_read, (arguments.a, arguments.b), arguments.run)
-    comparison = compare(a, b, tolerance, arguments.time, network)
+    notes: list[str] = []
+    if network is not None:
+        a, b = (_with_predictions(side, network, notes) for side in (a, b))
+    comparison = compare(a, b, tolerance, arguments.time, None if network is None else network.name)
+    comparison["notes"] += dict.fromkeys(notes)
     if arguments.json:
         print(json.dumps(comparison, indent=2))
     else:
@@ -52,6 +61,13 @@ def execute(arguments: argparse.Namespace) -> int:
 def _read(path: str, run: int | None) -> ComparedRun:
     with _runs.progress("Reading") as advance:
         return ComparedRun(path, read(path, run=run, progress=advance, columns=COLUMNS))
+
+
+def _with_predictions(side: ComparedRun, network: Network, notes: list[str]) -> ComparedRun:
+    times = call_times(side.tables, network)
+    notes += times.notes
+    predicted = pl.Series(times.time_ns, nan_to_null=True).round().cast(pl.Int64, strict=False)
+    return replace(side, predicted_ns=predicted)
 
 
 def _parse_tolerance(text: str) -> Fraction:

@@ -9,8 +9,6 @@ from typing import Any
 import polars as pl
 
 from commtrace.analysis.calls import CALL_START, IS_BOUNDED, batches, on_backend
-from commtrace.analysis.network.call_times import call_times
-from commtrace.analysis.network.model import Network
 from commtrace.analysis.select import Numbers
 from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.errors import CommtraceError
@@ -49,6 +47,7 @@ class ComparedRun:
     tables: Tables
     ranks: Sequence[int] = ()
     steps: Sequence[int] | None = None
+    predicted_ns: pl.Series | None = None  # by call: its time on the network that the runs are compared on
 
 
 @dataclass(frozen=True)
@@ -61,12 +60,11 @@ class _Site:
 
 
 def compare(
-    a: ComparedRun, b: ComparedRun, tolerance: Fraction, with_time: bool, network: Network | None = None
+    a: ComparedRun, b: ComparedRun, tolerance: Fraction, with_time: bool, network: str | None = None
 ) -> dict[str, Any]:
     """What `diff --json` prints. `regressions` names the measures in which B exceeds A past the tolerance."""
     notes = [f"{name}: {note}" for name, side in (("A", a), ("B", b)) for note in _troubles(side.tables)]
     a, b = _with_steps(*_with_ranks(a, b, notes), notes)
-    a, b = (_with_predictions(side, network, notes) for side in (a, b))
     sites = _sites(a), _sites(b)
     totals = [_total([site.figures for site in side.values()]) for side in sites]
     measures = ["calls", "bytes", *["time_ns"] * with_time, *["transfer_ns"] * (network is not None)]
@@ -88,18 +86,8 @@ def compare(
         "difference": _numbers(_difference(before, after), measures),
         "changes": changes,
         "notes": notes,
-        **({} if network is None else {"network": network.name}),
+        **({} if network is None else {"network": network}),
     }
-
-
-def _with_predictions(side: ComparedRun, network: Network | None, notes: list[str]) -> ComparedRun:
-    predicted = pl.lit(None, pl.Int64)
-    if network is not None:
-        times = call_times(side.tables, network)
-        notes += [note for note in times.notes if note not in notes]
-        predicted = pl.lit(pl.Series(times.time_ns, nan_to_null=True).round().cast(pl.Int64, strict=False))
-    calls = side.tables.collectives.with_columns(transfer_ns=predicted)
-    return replace(side, tables=replace(side.tables, collectives=calls))
 
 
 def _troubles(tables: Tables) -> Iterator[str]:
@@ -180,7 +168,9 @@ def _sites(side: ComparedRun) -> dict[tuple, _Site]:
         .group_by(*_WHAT, *_WHERE, maintain_order=True)
         .agg(measures)
         .collect()
-        for batch in batches(side.tables.collectives)
+        for batch in batches(
+            side.tables.collectives.with_columns(transfer_ns=pl.lit(side.predicted_ns, pl.Int64))
+        )
     ).with_columns(pl.col("cause_detail").cast(pl.String).str.replace_all(r"\b\d+\b", "*"))
 
     divisor = len(side.ranks) * len(side.steps or [0])
