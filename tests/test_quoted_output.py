@@ -18,7 +18,7 @@ from tests.support.ranks import ROOT, command
 CHECKED = {
     "README": (1, "test_quoted_output.py"),
     "tutorial": (3, "test_quoted_output.py"),
-    "stragglers": (1, "test_quoted_output.py"),
+    "stragglers": (2, "test_quoted_output.py"),
     "hangs": (1, "test_quoted_output.py"),
     "needless-communication": (1, "findings/test_pages.py"),
     "regressions": (2, "findings/test_pages.py"),
@@ -36,8 +36,7 @@ def is_formula_or_diagram(block):
 
 def test_every_quoted_output_has_a_check():
     quoted = {
-        page: len(blocks(page, "text")) + sum(not is_formula_or_diagram(block) for block in blocks(page, ""))
-        for page in PAGES
+        page: sum(not is_formula_or_diagram(block) for block in blocks(page, "text", "")) for page in PAGES
     }
     assert {page: count for page, count in quoted.items() if count} == {
         page: count for page, (count, _) in CHECKED.items()
@@ -95,11 +94,12 @@ def test_the_tutorial_from_top_to_bottom(tmp_path):
 def test_the_stragglers_page_quotes_its_example(tmp_path):
     def anywhere(text):
         """On a busy machine the rank can be late in other steps too."""
-        return re.sub(r" on \S+, in steps? [\d,-]+", "", text)
+        text = re.sub(r"( on \S+)?, in steps? [\d,-]*\d", "", text)
+        return text.replace("those steps", "that step")
 
     shutil.copytree(ROOT / "examples/workloads", tmp_path / "examples/workloads")
     printed = follow(*blocks("stragglers", "sh"), tmp_path)
-    assert lines_not_printed(anywhere(*blocks("stragglers", "text")), anywhere(printed)) == []
+    assert lines_not_printed(anywhere("".join(blocks("stragglers", "text"))), anywhere(printed)) == []
 
 
 def test_the_hangs_page_quotes_the_diagnosis_of_a_stuck_data_loader(tmp_path, monkeypatch, capsys):
