@@ -120,6 +120,13 @@ def test_ranks_that_the_launcher_ended_after_an_exception_are_not_blamed():
     assert found(job, after=100 * MS, dead=job.world) == [("raised", [2])]
 
 
+def test_exception_is_the_cause_although_the_launcher_took_a_while_to_end_the_waiters():
+    job = warm(2)
+    job.enter(0)
+    job.states[1] = "raised"
+    assert found(job, after=700 * MS, dead=job.world) == [("raised", [1])]
+
+
 def test_exception_with_a_call_in_flight_is_still_the_cause():
     job = warm(2)
     job.enter(0, is_async=True, wait_ns=None, _waiting=False)

@@ -67,19 +67,22 @@ def test_skipped_call_is_named_even_where_every_call_comes_from_one_line(usual):
     assert problem.ranks == [1] and "rank 1 skipped the all_reduce at train.py:20" in problem.message
 
 
+def test_call_that_one_rank_lacks_in_the_first_step_was_skipped():
+    wide = call("train.py:50", numel=9)
+    scripts = [steps(2, [wide, GRADIENTS, LOSS], [wide, LOSS] if r == 1 else None, at=0) for r in range(3)]
+    (problem,) = diagnosed(played(scripts)).problems
+    assert problem.ranks == [1] and "rank 1 skipped the all_reduce at train.py:10" in problem.message
+
+
 @pytest.mark.parametrize("odd", range(4))
 def test_ranks_of_other_groups_break_a_tie_between_two(odd):
     def script(rank):
         pair = call("model.py:5", group=("g0_1", "g2_3")[rank // 2])
         return steps(6, [pair, LOSS], [LOSS] if rank == odd else None)
 
-    (problem,) = diagnosed(played(map_ranks(script, 4), [[0, 1], [2, 3]])).problems
+    (problem,) = diagnosed(played(list(map(script, range(4))), [[0, 1], [2, 3]])).problems
     assert (problem.kind, problem.ranks) == ("wait_cycle", [odd])
     assert f"rank {odd} skipped the all_reduce at model.py:5" in problem.message
-
-
-def map_ranks(script, size):
-    return [script(rank) for rank in range(size)]
 
 
 def test_first_divergence_is_found_in_journals_that_dropped_their_oldest_calls():
@@ -103,7 +106,7 @@ def test_calls_from_different_lines_in_a_job_that_ends_well_are_one_suspicion_wi
     def script(rank):
         return steps(5, [LOSS, call("log.py:3", stack=f"log.py:3\0train.py:{50 + rank}\0main.py:1")])
 
-    diagnosis = diagnosed(played(map_ranks(script, 2)))
+    diagnosis = diagnosed(played(list(map(script, range(2)))))
     assert (diagnosis.problems, kinds(diagnosis.suspicions)) == ([], [("call_site_mismatch", [0, 1])])
     message = diagnosis.suspicions[0].message
     assert "train.py:50 > log.py:3" in message and "train.py:51 > log.py:3" in message

@@ -106,6 +106,23 @@ def test_rank_that_never_reached_init_is_named_unless_it_raised():
     assert kinds(diagnosed(job, 61 * SECOND, group_creations=rows).problems) == [("raised", [2])]
 
 
+def test_launcher_that_started_fewer_leaves_no_doubt_even_where_the_first_call_is_what_waits():
+    job, expected = starting(3), [("never_joined", [2])]
+    rows = [init(rank, 3, "pending", launched_size=2) for rank in range(2)]
+    assert kinds(diagnosed(job, options={"missing": [2]}, group_creations=rows).problems) == expected
+    for rank in range(2):
+        job.enter(rank)
+    rows = [init(rank, 3, launched_size=2) for rank in range(2)]
+    assert kinds(diagnosed(job, options={"missing": [2]}, group_creations=rows).problems) == expected
+
+
+def test_init_that_fails_at_once_blames_no_absent_rank():
+    job = starting(1)
+    job.states[0] = "raised"
+    rows = [init(0, 2, "failed", error="address already in use")]
+    assert kinds(diagnosed(job, group_creations=rows).problems) == [("raised", [0])]
+
+
 def test_different_world_sizes_are_a_mismatch():
     rows = [init(rank, 3 + (rank == 1), "pending") for rank in range(3)]
     assert kinds(diagnosed(starting(3), group_creations=rows).problems) == [("group_mismatch", [1])]

@@ -20,6 +20,7 @@ from commtrace.tables.schema import Tables
 from commtrace.tables.text import counted
 
 _MOST_CHANNELS = 16
+_ENDINGS = ("dead", "raised")
 
 
 @dataclass(frozen=True)
@@ -34,28 +35,29 @@ class Diagnosis:
     def of(cls, tables: Tables, running: Collection[int] = (), frozen: Collection[int] = ()) -> "Diagnosis":
         """A rank whose journal is open is dead unless it is `running` or `frozen`."""
         describer = CallDescriber(tables)
-        problems, disagreeing = find_mismatches(tables, describer)
+        mismatches, disagreeing = find_mismatches(tables, describer)
         ranks = rank_statuses(tables, describer, running, frozen)
         hangs = Hangs(ranks, describer, disagreeing)
         divergence = Divergence(tables, ranks, describer, disagreeing)
-        problems += hangs.problems()
-        blamed = {rank for problem in problems for rank in problem.ranks}
-        problems += [lost for lost in _lost_sends(tables, describer, ranks) if blamed.isdisjoint(lost.ranks)]
-        suspicions = []
+        symptoms = mismatches + hangs.problems()
+        blamed = {rank for symptom in symptoms for rank in symptom.ranks}
+        lost = [send for send in _lost_sends(tables, describer, ranks) if blamed.isdisjoint(send.ranks)]
 
+        # Faults in making groups, and a standstill outside calls, explain whatever waits there are.
         creations = numbered_creations(tables)
         joining = Joining(tables, creations, ranks, describer).find()
-        # These two are suspected first, and become problems with time.
         standstill, is_certain = joining or all_stalled(tables, ranks, describer) or (None, False)
+        suspicions = []
         if miswired := group_mismatch(tables, creations, ranks, describer):
-            waits = [problem for problem in problems if problem.kind not in ("dead", "raised")]
+            waits = [symptom for symptom in symptoms if symptom.kind not in _ENDINGS]
             problems = [miswired.leading_to(waits[0]) if waits else miswired]
+        elif standstill and is_certain:
+            problems = [*mismatches, *lost, standstill]
         elif standstill:
-            # What went wrong in calls that ended is a fault of its own. The rest only shows the standstill.
-            problems = [p for p in problems if p.calls or (p.kind in ("dead", "raised") and not is_certain)]
-            (problems if is_certain else suspicions).append(standstill)
+            problems = [*mismatches, *lost, *(symptom for symptom in symptoms if symptom.kind in _ENDINGS)]
+            suspicions.append(standstill)
         else:
-            problems = divergence.trace_back(problems, hangs.awaited)
+            problems = divergence.trace_back(symptoms + lost, hangs.awaited)
         problems += mixed_gradients(tables, describer, disagreeing)
         is_quiet = not problems and not standstill
         suspicions += long_computations(ranks, describer) if is_quiet else ()

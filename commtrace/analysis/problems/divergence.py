@@ -160,8 +160,9 @@ class Divergence:
                 *_routes([[c] for c in calls if c]),
                 cause,
             ]
-            # A disagreement's own majority is as good as any.
-            ranks = odd if odd and len(odd) < len(symptom.ranks) else symptom.ranks
+            # Without a majority, only those that the symptom blames too.
+            ranks = odd or sorted({*sides[0], *sides[1]}.intersection(symptom.ranks))
+            ranks = ranks if 0 < len(ranks) < len(symptom.ranks) else symptom.ranks
             return replace(symptom, ranks=ranks, message="\n".join([symptom.message, *lines]))
         order = sorted((0, 1), key=lambda side: len(sides[side]))
         who = " parted from ".join(name_ranks(sides[side]) for side in order)

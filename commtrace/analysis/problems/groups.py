@@ -31,15 +31,15 @@ def numbered_creations(tables: Tables) -> dict[tuple[int, int], list[Creation]]:
                 inits, number = inits + 1, 0
             elif name.isdecimal():
                 number = int(name)
+            elif call["function"] != "new_group" or call["members_only"] or name:
+                number = None  # releases differ on whether these count
             elif number is not None:
                 number += 1
-            is_named_by_count = not call["members_only"] and (not name or name.isdecimal())
-            is_readable = call["ranks"] != [] and number is not None
-            if call["function"] == "new_group" and is_named_by_count and is_readable:
+            if call["function"] == "new_group" and call["ranks"] != [] and number is not None:
                 members = range(tables.world_size or 0) if call["ranks"] is None else sorted(call["ranks"])
-                numbered[max(inits, 1), number or 0].append(
-                    call | {"number": number, "ranks": tuple(members)}
-                )
+                numbered[max(inits, 1), number].append(call | {"number": number, "ranks": tuple(members)})
+            if call["status"] == "failed":
+                number = None
     return dict(sorted(numbered.items()))
 
 

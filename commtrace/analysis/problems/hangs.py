@@ -123,6 +123,8 @@ class Hangs:
             return "absent"
         if status.state in ("closed", "frozen") or not is_absent or wait.broken:
             return status.state
+        if status.state == "raised" and not wait.failed and other.idle_ns < other.patience_ns:
+            return status.state  # too soon for the exception to be how somebody ended a hang
         outlived = status.end_ns >= (wait.call["done_ns"] or other.end_ns) - 2 * status.period_ns
         lasted = self._explainer.waited_ns(waiter) > status.period_ns
         return "absent" if outlived and lasted and (wait.failed or other.state != "running") else status.state

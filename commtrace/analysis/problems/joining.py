@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from commtrace.analysis.calls import NEVER
 from commtrace.analysis.problems.explanations import about_ranks
 from commtrace.analysis.problems.groups import NEW_GROUP_RULE, Creation, at
 from commtrace.analysis.problems.problem import CallDescriber, Problem, abridged, one_line, seconds
-from commtrace.analysis.problems.waits import RankStatus
+from commtrace.analysis.problems.waits import RankStatus, is_timeout
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import counted, name_absent_ranks, name_ranks
 
@@ -35,17 +36,20 @@ class Joining:
         calls = inits.to_dicts() or list(self._inferred_inits())
         if waiting := self._waiting(calls):
             return self._in_init(calls, waiting)
+        if found := self._in_first_call(calls):
+            return found, True
         for calls in self._numbered.values():
             if (waiting := self._waiting(calls)) and (found := self._in_new_group(calls, waiting)):
                 return found
         return None
 
     def _waiting(self, calls: list[Creation]) -> list[Creation]:
-        """Those that have lasted, or that their rank did not get past."""
+        """Those that have lasted, or in which their rank timed out for good."""
 
         def is_held(call: Creation, status: RankStatus) -> bool:
             if call["status"] == "failed":
-                return status.state != "running" and status.active_ns <= (call["end_ns"] or status.active_ns)
+                was_last = status.state != "running" and status.active_ns <= (call["end_ns"] or NEVER)
+                return was_last and is_timeout(call["error"])
             return call["status"] == "pending" and status.idle_ns >= status.patience_ns
 
         return [c for c in calls if c["rank"] in self._ranks and is_held(c, self._ranks[c["rank"]])]
@@ -71,10 +75,10 @@ class Joining:
             return None
         started = [self._ranks[rank] for rank in absent if rank in self._ranks]
         details = [*self._about(waiting), *about_ranks(started, self._describer)]
-        launched = min((call["launched_size"] or size for call in calls), default=size)
+        is_short = _is_launched_short(calls)
         unstarted = name_absent_ranks(self._ranks, size)
-        if launched < size:
-            details.append(f"The launcher started only {counted(launched, 'rank')}, by its WORLD_SIZE.")
+        if is_short:
+            details.append(f"The launcher started only {counted(len(calls), 'rank')}, by its WORLD_SIZE.")
         elif unstarted:
             details.append(
                 f"There is no journal of {unstarted}. Either the world size is more than was launched, "
@@ -82,8 +86,24 @@ class Joining:
             )
         did = "never called it" if started else f"{'was' if len(absent) == 1 else 'were'} never started"
         summary = f"the call of {_INIT} was told of {size:,} ranks, and {name_ranks(absent)} {did}."
-        is_certain = launched < size or self._is_overdue(waiting, started, patient=True)
+        is_certain = is_short or self._is_overdue(waiting, started, patient=True)
         return Problem.of("never_joined", absent, summary, details), is_certain
+
+    def _in_first_call(self, inits: list[Creation]) -> Problem | None:
+        """NCCL may connect only at a group's first call, so that is where its ranks miss the rest."""
+        waits = [
+            s.wait for s in self._ranks.values() if s.wait and (s.wait.failed or s.idle_ns >= s.patience_ns)
+        ]
+        absent = {rank for wait in waits for rank in wait.unseen if rank not in self._ranks}
+        if not absent or not _is_launched_short(inits):
+            return None
+        summary = (
+            f"the call of {_INIT}{at(inits[0]['source'])} was told of {inits[0]['world_size']:,} ranks, but "
+            f"the launcher never started {name_ranks(absent)}."
+        )
+        return Problem.of(
+            "never_joined", absent, summary, self._describer.sides((w.call for w in waits), "waited in")
+        )
 
     def _in_new_group(self, calls: list[Creation], waiting: list[Creation]) -> tuple[Problem, bool] | None:
         members = waiting[0]["ranks"]
@@ -152,3 +172,11 @@ class Joining:
                     "start_ns": status.start_ns,
                     "end_ns": None,
                 }
+
+
+def _is_launched_short(inits: list[Creation]) -> bool:
+    """Every rank of the launcher's WORLD_SIZE came, and they were told of more."""
+    return bool(inits) and all(
+        call["rank"] < len(inits) == call["launched_size"] and len(inits) < (call["world_size"] or 0)
+        for call in inits
+    )

@@ -26,7 +26,7 @@ def why_they_part(parting: Parting, sides: Sequence[Sequence[int]]) -> str:
     if is_swapped and (lap is None or odd.site in lap):
         return f"{they} made two calls in the other order, as when a set or a dict is ordered differently."
     if lap is None:
-        return _in_first_round(usual, odd, others, they)
+        return _in_first_round(usual, odd, stayed, strayed)
     if odd.site in lap:
         return _skipped(usual.call, they)
     rounds = int((odd.program.site[: odd.index] == usual.site).sum())
@@ -50,8 +50,9 @@ def _usualness(position: Position, ranks: Sequence[int]) -> tuple[int, ...]:
     return habit, call is not None, bool(call and _reduces_gradients(call)), len(ranks)
 
 
-def _in_first_round(usual: Position, odd: Position, others: str, they: str) -> str:
+def _in_first_round(usual: Position, odd: Position, stayed: Sequence[int], strayed: Sequence[int]) -> str:
     """No habit shows yet, but what the ranks did next may."""
+    they, others = name_ranks(strayed), name_ranks(stayed)
     assert usual.call is not None
     if odd.call is None:
         return (
@@ -59,7 +60,7 @@ def _in_first_round(usual: Position, odd: Position, others: str, they: str) -> s
         )
     for one, other, makers, rest in ((usual, odd, others, they), (odd, usual, they, others)):
         if one.call and _follows(one, other.site):
-            is_skipped = one.site in other.program.sites
+            is_skipped = one.site in other.program.sites or (one is usual and len(stayed) > len(strayed))
             return _skipped(one.call, rest) if is_skipped else f"only {makers} made {_named(one.call)}."
     if _reduces_gradients(usual.call):
         return _skipped(usual.call, they)

@@ -47,8 +47,11 @@ class Wait:
     @property
     def broken(self) -> bool:
         """It failed, and neither because its own rank gave up on it nor because the backend refused it."""
-        error = (self.call["error"] or "").lower()
-        return self.failed and not any(words in error for words in _GIVING_UP) and not is_refused(self.call)
+        return self.failed and not is_timeout(self.call["error"]) and not is_refused(self.call)
+
+
+def is_timeout(error: str | None) -> bool:
+    return any(words in (error or "").lower() for words in _GIVING_UP)
 
 
 def is_refused(call: Call) -> bool:
