@@ -143,7 +143,9 @@ class Divergence:
         )
         if twin is None:
             return None
-        return first_difference(self._sites.program(rank), self._sites.program(twin), twin in self._finished)
+        one, other = self._sites.program(rank), self._sites.program(twin)
+        slip = first_slip(one, other, self._mismatched, miscounted=True)
+        return slip or first_difference(one, other, twin in self._finished)
 
     def _explained(self, symptom: Problem, parting: Parting, sides: tuple[list[int], list[int]]) -> Problem:
         calls = [side.call for side in parting]
