@@ -134,6 +134,11 @@ def test_slow_loader_is_named_with_its_line(ranks, named):
     assert (slowdown.source, slowdown.ranks, at_fault(slowdown)) == (LOADER, named, named)
 
 
+def test_slow_loader_of_a_lone_first_stage_is_named():
+    job = Job(replicas=1, stages=2, microbatches=4)
+    assert at_fault(only_slowdown(job, Fault.on("data_loading", 0.2, [0], ALL))) == [0]
+
+
 @pytest.mark.parametrize("barrier", [True, False])
 @pytest.mark.parametrize("detailed", [True, False])
 def test_checkpoint_is_planned_work_beside_a_slow_rank(barrier, detailed):

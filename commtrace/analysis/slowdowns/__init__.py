@@ -14,7 +14,7 @@ from commtrace.analysis.slowdowns.losses import Loss, Losses
 from commtrace.analysis.slowdowns.own_work import OwnWork
 from commtrace.analysis.slowdowns.places import costliest_places
 from commtrace.analysis.slowdowns.suspect import Suspect
-from commtrace.analysis.slowdowns.work import warm_up_suspects, work_suspects
+from commtrace.analysis.slowdowns.work import may_pause_in_warm_up, warm_up_suspects, work_suspects
 
 _NOTABLE = 0.1  # of the longest pause: a step with only shorter ones is not listed
 
@@ -44,7 +44,7 @@ def find_slowdowns(
     for suspect in link_suspects(own, blamed):
         if loss := losses.of(suspect, Change(transfer_factor=suspect.transfer_factor)):
             found.append(_slowdown(own, suspect, loss, None))
-    if 0 not in graph.steady_steps and 0 in graph.step_sizes["step"] and (steps is None or 0 in steps):
+    if (steps is None or 0 in steps) and may_pause_in_warm_up(graph):
         first = OwnWork(graph, [0])
         pauses = _costly_work(first, Losses(first, np.array([True])), warm_up_suspects(first))
         found += [_slowdown(first, *costly) for costly in pauses]
@@ -58,7 +58,7 @@ def without_stragglers(graph: Graph) -> Change:
     own = OwnWork(graph, graph.steady_steps)
     total = np.zeros(graph.points.height, np.float32)
     for suspect, _, less_work in _costly_work(own, Losses(own, own.selected(None, None)), work_suspects(own)):
-        if suspect.kind != "one_rank_work" and suspect.place != "start":
+        if suspect.kind != "one_rank_work" and (suspect.at_fault or suspect.place != "start"):
             total += less_work
     return Change(less_work=total)
 

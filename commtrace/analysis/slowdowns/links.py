@@ -51,10 +51,17 @@ def _compare(transfers: Transfers, windows: int) -> _Comparison:
 
     Calls that share a link slow each other down, so each window is judged by its quickest one.
     """
-    cells = transfers.matches.group_by("link", "column", *_SITE).agg(pl.sum("time"), quickest=pl.min("time"))
+    site = pl.struct(pl.col(_SITE).to_physical()).hash()
+    matches = transfers.matches.select("link", "column", "time", site=site)
+    # One key, since grouping by several takes far more time and memory.
+    series = pl.struct("link", "site").hash()
+    matches = matches.with_columns(series=series, cell=series ^ pl.col("column").hash())
+    cells = matches.group_by("cell").agg(
+        pl.first("link", "column", "site", "series"), pl.sum("time"), quickest=pl.min("time")
+    )
     quick = pl.col("quickest").quantile(0.25, "lower")
-    usual = cells.group_by("link", *_SITE).agg(quick).group_by(_SITE).agg(best=quick)
-    cells = cells.join(usual, _SITE, nulls_equal=True)
+    usual = cells.group_by("series").agg(pl.first("site"), quick).group_by("site").agg(best=quick)
+    cells = cells.join(usual, "site")
     times, where = (
         np.zeros((2, len(transfers.links), windows)),
         (cells["link"].to_numpy(), cells["column"].to_numpy()),

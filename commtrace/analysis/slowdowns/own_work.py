@@ -131,7 +131,7 @@ class OwnWork:
         """Share each cell's excess among its points, whose `work` is given."""
         shares, is_blurred = np.zeros(len(work), np.float32), not self.graph.points["observed"].all()
         for rows in self.stages.values():
-            first, counts, amounts = (matrix[rows].ravel() for matrix in (self.first, self.counts, excess))
+            first, counts, amounts = self.first[rows].ravel(), self.counts[rows].ravel(), excess[rows].ravel()
             # Windows of one stage that have as many points have the same ones.
             for count in np.unique(counts[(amounts != 0) & (counts > 0)]):
                 alike, offsets = np.flatnonzero(counts == count), np.arange(count)

@@ -19,7 +19,7 @@ def window_edges(
         return None, edges[:, :-1], edges[:, 1:]
     first, end = np.zeros((2, len(points), len(steps)), np.int64)
     for row, own in enumerate(points.values()):
-        so_far = np.maximum.accumulate(integers(own["step"], -1))
+        so_far = np.maximum.accumulate(own["step"].to_numpy())
         first[row], end[row] = np.searchsorted(so_far, steps), np.searchsorted(so_far, steps, "right")
     return np.array(steps, np.int64), first, end
 

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from commtrace.analysis.calls import Flags, Floats
+from commtrace.analysis.graph.model import Graph, step_split
 from commtrace.analysis.slowdowns import outliers
 from commtrace.analysis.slowdowns.outliers import median_of_others, quantile
 from commtrace.analysis.slowdowns.own_work import OwnWork
@@ -15,7 +16,7 @@ from commtrace.tables.text import name_ranks
 
 # Shares of a usual window.
 _SHORTEST_PAUSE = 0.1
-_LONG_LOADING = 0.1
+_LONG_LOADING = 0.05
 _PLAIN_PAUSE, _PLAIN_PAUSE_IN_WARM_UP = 2, 4
 _FEWEST_COLLECTIONS = 3  # on one rank, before it is "always the same rank"
 _FEWEST_UNEVEN_WINDOWS = 8
@@ -31,6 +32,12 @@ def work_suspects(own: OwnWork) -> Iterator[Suspect]:
             yield suspect
 
 
+def may_pause_in_warm_up(graph: Graph) -> bool:
+    """A quick look at step 0, if it is not a steady one."""
+    work = step_split(graph).filter(step=0)["compute_ns"].to_numpy()
+    return 0 not in graph.steady_steps and len(work) > 1 and work.max() > _PLAIN_PAUSE_IN_WARM_UP * work.min()
+
+
 def warm_up_suspects(own: OwnWork) -> Iterator[Suspect]:
     """Imports, loading and compiling vary so much that only a pause far beyond all of them counts."""
     excess = own.work - median_of_others(own.work)
@@ -38,7 +45,7 @@ def warm_up_suspects(own: OwnWork) -> Iterator[Suspect]:
         quantile(own.work[:, 0], (len(excess) - 1.5) / max(len(excess) - 1, 1))
     )
     plenty = max(plenty, _PLAIN_PAUSE_IN_WARM_UP * own.unhindered_length)
-    for row in np.flatnonzero(excess[:, 0] > plenty):
+    for row in np.flatnonzero(excess[:, 0] > plenty).tolist():
         # Before a call that the job does not go on making, it is set-up.
         if steps_that_make(own, row, longest_point(own, row, 0)[1]) > len(own.graph.steady_steps) / 2:
             ranks, amounts = [int(own.ranks[row])], np.where(excess > plenty, excess, 0)
@@ -55,7 +62,7 @@ def _garbage_collection(own: OwnWork, work: Floats) -> Iterator[Suspect]:
         return
     totals = excess.sum(1)
     rows = np.flatnonzero(totals >= totals.max() / 10)
-    at_fault = len(rows) == 1 and np.count_nonzero(excess[rows]) >= _FEWEST_COLLECTIONS
+    at_fault = len(rows) == 1 and int(np.count_nonzero(excess[rows])) >= _FEWEST_COLLECTIONS
     ranks = own.ranks[rows].tolist()
     text = f"Garbage collection stops {name_ranks(ranks)}"
     text += " while the others wait" if len(rows) == 1 else " in different steps, and each time the rest wait"
@@ -93,7 +100,7 @@ def _slow_ranks(own: OwnWork, work: Floats) -> Iterator[Suspect]:
     loading = np.nan_to_num(loading - own.expected(loading))
     found: dict[str, Flags] = {}
     for cells in (lasts, pauses):
-        for row in np.flatnonzero(cells.any(1)):
+        for row in np.flatnonzero(cells.any(1)).tolist():
             columns = np.flatnonzero(cells[row])
             if loading[row, columns].sum() >= excess[row, columns].sum() / 2:
                 kind = "data_loading"
@@ -160,10 +167,19 @@ def _shared_loading(own: OwnWork, work: Floats) -> Iterator[Suspect]:
     time = (own.time_in(spans) - (own.work - work)).clip(0)
     # On a device, a fetch that every rank makes may be hidden behind queued work.
     on_host = own.graph.tables.collectives["device"].eq_missing("cpu").all()
-    if on_host and quantile(quantile(time, 0.5, axis=1), 0.9) >= _LONG_LOADING * own.usual_length:
-        excess, text = np.nan_to_num(np.minimum(time, work)), "Ranks spend much of each step waiting for data"
-        yield Suspect("data_loading", [], excess, text, source=_main_source(spans, excess), place="start")
-        return
+    is_long = quantile(time, 0.5, axis=1) >= _LONG_LOADING * own.unhindered_length
+    if on_host and is_long.any():
+        # In a pipeline, only some stages may load data.
+        ranks = own.ranks[is_long].tolist() if len(own.stages) > 1 and is_long.mean() <= 0.5 else []
+        excess = np.nan_to_num(np.minimum(time, work))
+        text = (
+            f"Much of each step goes in waiting for data, on {name_ranks(ranks) if ranks else 'most ranks'}"
+        )
+        if ranks or is_long.mean() > 0.5:
+            yield Suspect(
+                "data_loading", ranks, excess, text, bool(ranks), _main_source(spans, excess), "start"
+            )
+            return
     excess = _beyond_peers(own, work, time)
     excess[excess < LEAST_SHARE * own.usual_length] = 0
     if excess.any():
