@@ -86,7 +86,8 @@ for _ in range(2):
 def test_a_later_rank_of_a_pipeline_learns_its_shapes(tmp_path):
     (tmp_path / "job.py").write_text(PIPELINE)
     result = command(
-        *["-m", "commtrace", "run", "--fake-world-size", "2", "--fake-rank", "1", "-o", "run", "job.py"], cwd=tmp_path
+        *["-m", "commtrace", "run", "--fake-world-size", "2", "--fake-rank", "1", "-o", "run", "job.py"],
+        cwd=tmp_path,
     )
     assert result.returncode == 0, result.stderr
     calls = commtrace.load(tmp_path / "run").collectives.filter(step=1)

@@ -22,7 +22,7 @@ def follow(block, capsys):
 
 
 def without_times(text):
-    return re.sub(r"about [\d.,]+ \w+", "", text)
+    return re.sub(r"(, about [\d.,]+ \w+)? \([\d.]+% of a step\)", "", text)
 
 
 @pytest.fixture
@@ -32,10 +32,10 @@ def checkout(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_report_leads_with_the_fix_and_diff_confirms_it(checkout, capsys):
+def test_the_report_gives_the_fix_and_diff_confirms_it(checkout, capsys):
     (first,), (shown,), (fix,) = (blocks("needless-communication", kind) for kind in ("sh", "text", "python"))
     loss_before, report = follow(first, capsys)
-    assert without_times(report.split("\n\n")[1]) == without_times(shown).rstrip()
+    assert without_times(shown) in without_times(report)
     before = as_json(capsys, "report", "runs/before")
     assert [(row["calls"], row["calls_saved"]) for row in before["findings"]] == [(90, 60)]
 

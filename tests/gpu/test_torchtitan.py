@@ -126,5 +126,5 @@ def test_no_result_is_said_to_be_unused(folder, capsys):
 def test_the_page_quotes_the_report(folder, monkeypatch, capsys):
     # Rows are ordered by their times, so which ones come first varies.
     monkeypatch.setattr("commtrace.report.sections.redistributions.SHOWN_ROWS", 1000)
-    assert main(["report", str(folder / "runs/a"), "--steps", "3-5"]) == 0
+    assert main(["report", str(folder / "runs/a"), "--steps", "3-5", "--all"]) == 0
     assert lines_not_printed(*blocks("torchtitan", "", "text"), capsys.readouterr().out) == []

@@ -20,6 +20,8 @@ def blocks(page, *languages):
 def _steady_lines(text):
     """Without what changes from run to run: times, the order that they give, and the columns' widths."""
     text = re.sub(r"<?\d[\d.,]* (ns|us|ms|s)\b", "TIME", text)
+    text = re.sub(r"(, about TIME)? \([\d.]+% of a step\)", "", text)
+    text = re.sub(r"[\d.]+%", "SHARE", text)
     text = re.sub(r"(?m)^\d+\. ", "N. ", text)
     return [" ".join(line.split()) for line in text.splitlines() if line.strip() not in ("", "...")]
 

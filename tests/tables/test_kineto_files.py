@@ -195,5 +195,5 @@ def test_the_report_shows_the_overlap_of_the_chosen_ranks(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["overlap"] == [
         {"rank": 1, "kernel_ns": CALLS * 30_000, "overlap_percent": 50.0, "exact_overlap_percent": 50.0}
     ]
-    assert main(["report", str(tmp_path)]) == 0
+    assert main(["report", str(tmp_path), "--all"]) == 0
     assert "50.00%" in capsys.readouterr().out

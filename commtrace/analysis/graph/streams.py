@@ -80,14 +80,17 @@ def place(
     queued = np.zeros(len(start), bool)
     queued[later[start[later] - done[earlier] <= _QUEUED_WITHIN * (done - start)[earlier]]] = True
     queued &= ~blocking & (asked < start)
-    known = wait_asked < NEVER
-    issue = _in_stream_order(
-        asked=np.concatenate([asked, wait_asked[known]]),
-        reached=np.concatenate([start, wait[known]]),
-        left=np.concatenate([start, np.maximum(wait, done)[known]]),
-        unknown=np.concatenate([queued, np.zeros(known.sum(), bool)]),
-    )[: len(start)]
-    return np.where(blocking, start, issue), wait, blocking, observed
+    events = pl.concat(
+        [
+            pl.DataFrame({"asked": asked, "reached": start, "left": start, "queued": queued}).with_columns(
+                step=calls["step"], is_wait=False
+            ),
+            pl.DataFrame({"asked": wait_asked, "reached": wait, "left": np.maximum(wait, done)})
+            .with_columns(queued=False, step=calls["step"], is_wait=True)
+            .filter(wait_asked < NEVER),
+        ]
+    )
+    return np.where(blocking, start, _in_stream_order(events)[: len(start)]), wait, blocking, observed
 
 
 def _with_calls(stream_waits: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
@@ -115,21 +118,41 @@ def _waits_of(calls: pl.DataFrame, stream_waits: pl.DataFrame) -> pl.DataFrame:
     return launches.join(first, launch, "left", maintain_order="left")
 
 
-def _in_stream_order(asked: Ints, reached: Ints, left: Ints, unknown: Flags) -> Ints:
+def _in_stream_order(events: pl.DataFrame) -> Ints:
     """When the stream came to each thing that the host `asked` of it.
 
-    Where that is `unknown`, `reached` is only the latest possible time. The stream's work between the known
-    times on either side is then shared out as the host's was.
+    For a `queued` kernel, `reached` is only the latest possible time. The stream's work between the known
+    times on either side is then shared out as the host's is in an undisturbed step.
     """
-    order = np.lexsort((reached, asked))
-    asked, reached, left, unknown = asked[order], reached[order], left[order], unknown[order]
-    latest = np.minimum.accumulate(reached[::-1])[::-1]
-    positions = np.arange(len(order))
-    before = np.maximum.accumulate(np.where(unknown, 0, positions))
-    after = np.minimum.accumulate(np.where(unknown, len(order) - 1, positions)[::-1])[::-1]
-    begin = np.minimum(np.where(left > reached, left, latest)[before], latest[after])
-    share = (asked - asked[before]) / np.maximum(asked[after] - asked[before], 1)
-    estimate = np.maximum(begin + (share * (latest[after] - begin)).astype(np.int64), asked)
-    result = np.empty_like(latest)
-    result[order] = np.where(unknown, np.minimum(estimate, latest), latest)
-    return result
+    asked, reached = pl.col("asked"), pl.col("reached")
+    in_wait = pl.when("is_wait").then(reached)
+    # A kernel in a stream that does not follow the computation, as FSDP's all-gathers are, can start before
+    # waits that were asked for earlier. It says nothing of where the computation was.
+    is_ahead = (reached < in_wait.cum_max().forward_fill()).fill_null(False)
+    is_known = ~pl.col("queued") & ~is_ahead
+
+    def around(time: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
+        known = pl.when(is_known).then(time)
+        return known.forward_fill(), known.backward_fill()
+
+    events = (
+        events.with_row_index()
+        .sort("asked", "reached", maintain_order=True)
+        .with_columns(
+            pause=asked.diff().fill_null(0),
+            position=pl.int_range(pl.len()).over("step"),
+            count=pl.len().over("step"),
+            latest=pl.min_horizontal(reached, in_wait.cum_min(reverse=True).backward_fill()),
+        )
+        .with_columns(host=pl.min("pause").over("position", "count").cum_sum())
+    )
+    host, latest = pl.col("host"), pl.col("latest")
+    host_before, host_after = around(host)
+    end = around(latest)[1]
+    begin = pl.min_horizontal(
+        around(pl.when(pl.col("left") > reached).then("left").otherwise(latest))[0], end
+    )
+    share = (host - host_before) / (host_after - host_before).clip(lower_bound=1)
+    estimate = (begin + (share * (end - begin)).cast(pl.Int64)).clip(asked, None)
+    events = events.with_columns(at=pl.min_horizontal(pl.when("queued").then(estimate), latest))
+    return integers(events.sort("index")["at"], 0)

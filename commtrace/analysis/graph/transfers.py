@@ -80,11 +80,11 @@ def _services(calls: pl.DataFrame) -> Floats:
     )
     count = matches.height
     times = np.concatenate([matches["begin"].to_numpy(), matches["end"].to_numpy()])
-    order = np.lexsort((times, np.tile(matches["link"].to_numpy(), 2)))
+    order = np.lexsort((np.arange(2 * count) < count, times, np.tile(matches["link"].to_numpy(), 2)))
     running = np.cumsum(np.where(order < count, 1, -1))[:-1]
     served, stretch = np.empty((2, 2 * count))
     served[order] = np.append(0, np.cumsum(np.diff(times[order]) * (running > 0) / np.maximum(running, 1)))
-    stretch[order] = np.append(0, np.cumsum(running == 0))
+    stretch[order] = np.append(0, np.cumsum(running <= 0))
     # Whichever of them went first, calls of one operation needed the links in proportion to their sizes.
     matches = matches.with_columns(share=served[count:] - served[:count], stretch=stretch[:count])
     size, share = pl.col("bytes"), pl.col("share")
