@@ -22,6 +22,7 @@ test: $(VENV)/has-test
 QUICK = tests/tables tests/test_imports.py tests/test_native_layers.py tests/test_stored_journals.py \
   $(patsubst %,tests/capture/test_%.py,completion modules_and_steps operators profiler redistributions stub) \
   $(patsubst %,tests/analysis/test_%.py,cost diagnosis join stragglers) \
+  $(patsubst %,tests/graph/test_%.py,replay step_time streams) \
   $(patsubst %,tests/findings/test_%.py,call_rules diff redistribution_rules) \
   $(patsubst %,tests/export/test_%.py,files report timeline) \
   $(patsubst %,tests/causes/test_%.py,ddp pipeline) tests/debug/test_mode.py
