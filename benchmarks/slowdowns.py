@@ -15,6 +15,7 @@ from tests.support.simulated_jobs import KINDS
 from tests.support.simulated_jobs_random import faulty_job, healthy_job
 
 LEAST_COST = 0.03
+FIRST_SEED = 200_000
 # A slow rank comes in five shapes, so it gets more of the runs.
 _MIX = (*KINDS, "slow_rank", "slow_rank")
 
@@ -66,7 +67,7 @@ def blames_a_rank(found):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200, help="of each sort")
-    parser.add_argument("--first-seed", type=int, default=200_000, help="lower ones served for tuning")
+    parser.add_argument("--first-seed", type=int, default=FIRST_SEED, help="lower ones served for tuning")
     arguments = parser.parse_args()
     jobs = itertools.islice(costly_jobs(arguments.first_seed), arguments.runs)
     outcomes = [judge(job, slowdowns_of(job)) for job in jobs]

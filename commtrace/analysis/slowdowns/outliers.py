@@ -55,12 +55,14 @@ def is_significant(level: float, error: float, samples: float, tries: int) -> bo
 def lasting(excess: Floats, least: float) -> Flags:
     """The stretches of windows in which a row stays `least` or more above zero, beyond doubt."""
     found = np.zeros(excess.shape, bool)
+    if excess.shape[1] < _SHORTEST_STRETCH:
+        return found
     # A change from one window to the next is noise, whoever is slow and for however long.
     changes = np.diff(excess) / math.sqrt(2)
     noise, between_rows = deviation(changes), _spread_of_rows(excess)
     samples = np.sum(~np.isnan(changes)) * max(len(excess) - 1, 1) / len(excess)
     unit, excess = max(noise, least), np.nan_to_num(excess)
-    if excess.shape[1] < _SHORTEST_STRETCH or not 0 < unit < math.inf:
+    if not 0 < unit < math.inf:
         return found
     for row, values in enumerate(excess):
         rejections = 0
