@@ -108,7 +108,8 @@ class Divergence:
             return [(symptom.calls[0]["rank"], symptom.calls[1]["rank"])]
         if symptom.kind not in _HANGS:
             return []
-        by_call, at_fault = {}, set(symptom.ranks)
+        by_call: dict[int | None, tuple[int, int]] = {}
+        at_fault = set(symptom.ranks)
         is_cycle = not at_fault.isdisjoint(awaited)
         # The rank that strayed is awaited alone, while its peers are missed by many.
         for waiter, others in sorted(awaited.items(), key=lambda item: len(item[1])):

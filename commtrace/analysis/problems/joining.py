@@ -36,8 +36,8 @@ class Joining:
         calls = inits.to_dicts() or list(self._inferred_inits())
         if waiting := self._waiting(calls):
             return self._in_init(calls, waiting)
-        if found := self._in_first_call(calls):
-            return found, True
+        if problem := self._in_first_call(calls):
+            return problem, True
         for calls in self._numbered.values():
             if (waiting := self._waiting(calls)) and (found := self._in_new_group(calls, waiting)):
                 return found

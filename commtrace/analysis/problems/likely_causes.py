@@ -106,10 +106,11 @@ def _last_lap(position: Position) -> set[int] | None:
     times = np.flatnonzero(earlier == position.site)
     if not len(times):
         return None
-    if steps[0] == steps[-1]:
+    ended = steps < program.step[index]
+    if not ended.any():
         return set(earlier[times[-1] :].tolist())
-    sites, counts = np.unique(np.unique(np.stack([earlier, steps]), axis=1)[0], return_counts=True)
-    return set(sites[2 * counts > len(np.unique(steps))].tolist())
+    sites, counts = np.unique(np.unique(np.stack([earlier, steps])[:, ended], axis=1)[0], return_counts=True)
+    return set(sites[2 * counts > len(np.unique(steps[ended]))].tolist())
 
 
 def _coming(position: Position) -> list[int]:

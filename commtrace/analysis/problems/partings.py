@@ -104,7 +104,7 @@ def take_sides(
 ) -> tuple[list[int], list[int]]:
     """The ranks that did as each of the two did. They may be in other groups, running the same code."""
     one, other = parting
-    before = np.intersect1d(*(side.program.match[: side.index] for side in parting))
+    before = np.intersect1d(one.program.match[: one.index], other.program.match[: other.index])
     before = before[before >= 0]
     common = one.program.sites & other.program.sites
     disputed = {one.site, other.site} - {END}

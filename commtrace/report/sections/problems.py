@@ -12,7 +12,7 @@ from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, rest
 from commtrace.tables.text import name_ranks
 
 _BRIEF_PROBLEMS = 2
-_BRIEF_LINES = 3
+_BRIEF_LENGTH = 240
 
 
 def summarise(reported: ReportedRun) -> Report:
@@ -41,10 +41,11 @@ def brief(report: Report) -> Iterator[RenderableType]:
         return
     title = "Problems" if report["problems"] else "Suspicions"
     yield terminal.heading(title, "`commtrace diagnose` gives the details")
-    for key, row in found[:_BRIEF_PROBLEMS]:
+    for number, (key, row) in enumerate(found[:_BRIEF_PROBLEMS], 1):
         kind, remark = _title(key, row)
         summary = row["message"].partition("\n")[0]
-        yield Text("\n".join(_wrapped(f"{kind} ({remark}). {summary}", _BRIEF_LINES)))
+        text = textwrap.shorten(f"{kind} ({remark}). {summary}", _BRIEF_LENGTH, placeholder=" ...")
+        yield terminal.Numbered(number, [terminal.plain(text)])
     if len(found) > _BRIEF_PROBLEMS:
         yield terminal.plain(f"  ... and {len(found) - _BRIEF_PROBLEMS:,} more", "dim")
 
@@ -54,7 +55,7 @@ def _title(key: str, row: Row) -> tuple[str, str]:
     return row["kind"].replace("_", " ").capitalize(), f"{verdict} {name_ranks(row['ranks'])}"
 
 
-def _wrapped(message: str, most_lines: int | None = None) -> Iterator[str]:
+def _wrapped(message: str) -> Iterator[str]:
     """Lines break between words only, so that a `file:line` stays whole for an editor to open."""
     for number, line in enumerate(message.split("\n")):
         first, rest = ("  - ", "    ") if number else ("  ", "  ")
@@ -65,6 +66,4 @@ def _wrapped(message: str, most_lines: int | None = None) -> Iterator[str]:
             subsequent_indent=rest,
             break_long_words=False,
             break_on_hyphens=False,
-            max_lines=most_lines,
-            placeholder=" ...",
         )
