@@ -175,7 +175,8 @@ def test_start_up_compilation_and_noise_name_nobody(seed):
 def test_busy_machine_needs_a_longer_delay_to_name_a_rank(jitter, expected):
     job = Job(2, jitter=jitter)
     for step in range(20):
-        job.compute(50 * MS * (step == 9), [1])
+        job.compute(0, [0])
+        job.compute(60 * MS * (step == 9), [1])
         job.collective()
     assert [rank for rank, _ in blamed(job)] == expected
 
