@@ -23,9 +23,7 @@ def follow_spans(features: Features) -> None:
     _follow_backward(features.patches(BackwardSpans))
     _follow_loaders(features.patches(DataSpans))
     _follow_futures(features.patches(FutureWaits))
-    callback = extension.collection_callback()
-    gc.callbacks.append(callback)
-    features.on_undo(lambda: callback in gc.callbacks and gc.callbacks.remove(callback))
+    _follow_collections(features)
 
 
 def describe_code(session: "extension.Session") -> None:
@@ -45,6 +43,18 @@ def _follow_backward(patches: Patches) -> None:
         patches.on_undo(functools.partial(extension.unhook_backward, method))
 
     patches.when_found(BackwardSpans.run, hook)
+
+
+def _follow_collections(features: Features) -> None:
+    callback = extension.collection_callback()
+
+    def remove() -> None:
+        # The job may have cleared the list.
+        if callback in gc.callbacks:
+            gc.callbacks.remove(callback)
+
+    gc.callbacks.append(callback)
+    features.on_undo(remove)
 
 
 def _follow_loaders(patches: Patches) -> None:
