@@ -45,6 +45,8 @@ def _step(step: Row, finished_steps: int) -> str:
     larger, smaller = sorted(_HELD, key=lambda part: -step[part])
     where = _mostly(step["by_mesh_dim"], larger, "mesh_dim", "on")
     sentence = f"{terminal.percent(step[larger] / total)} of {whole} is {_HELD[larger]}{where}"
+    if step.get("unobserved_ns", 0) >= _NOTABLE_SHARE * total:
+        sentence = f"Up to {sentence}"
     if step[smaller] >= _NOTABLE_SHARE * total:
         sentence += f", and {terminal.percent(step[smaller] / total)} is {_HELD[smaller]}"
     return sentence
