@@ -71,6 +71,8 @@ bench: $(VENV)/has-commtrace
 	-$(RUN) benchmarks/debug_mode.py
 	$(RUN) benchmarks/export.py
 	$(RUN) -m benchmarks.scale
+	$(RUN) -m benchmarks.slowdowns
+	$(RUN) -m benchmarks.hangs
 ifdef TRACES
 	$(PYTHON) -m venv .venv-hta
 	.venv-hta/bin/pip install --quiet HolisticTraceAnalysis==0.5.0 --editable .

@@ -123,11 +123,7 @@ def finished(tmp_path_factory):
 
 
 @pytest.mark.parametrize("workload", HEALTHY_WORKLOADS)
-def test_healthy_workload_names_nobody(finished, capsys, workload, tmp_path):
-    # A busy machine can starve a rank, which then really is late. Only a wrong rule would repeat.
-    if output_of(capsys, "report", finished / workload)[1]["stragglers"]:
-        launch(1, "-m", "tests.analysis.planted", tmp_path, "in_turn", workload)
-        finished = tmp_path
+def test_healthy_workload_names_nobody(finished, capsys, workload):
     assert output_of(capsys, "report", finished / workload)[1]["stragglers"] == []
     assert output_of(capsys, "diagnose", finished / workload) == (
         0,
