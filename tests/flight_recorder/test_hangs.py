@@ -79,6 +79,12 @@ def test_gloo_dumps_that_were_written_at_the_timeout_blame_the_rank_without_one(
     assert verdict(tmp_path) == found
 
 
+def test_a_rank_whose_last_gloo_call_was_not_yet_retired_is_absent_from_the_next(tmp_path):
+    job = Job(3).call([0, 2], **GLOO).call([1], done=False, **GLOO)
+    assert verdict(job.write(tmp_path)) == []
+    assert verdict(job.call([0, 2], done=False, **GLOO).write(tmp_path)) == [("never_arrived", [1])]
+
+
 def test_a_batch_has_the_state_of_the_entry_that_closes_it(tmp_path):
     job = Job(2)
     for number, done in ((1, True), (2, False)):
@@ -97,3 +103,37 @@ def test_a_lone_message_that_may_have_been_a_finished_batch_has_no_status(tmp_pa
     tables = read(job.write(tmp_path, only_unfinished=True))
     assert tables.collectives["status"].to_list() == [None, "pending"]
     assert "The dumps do not show whether 1 message ended." in tables.notes
+
+
+def written_after(job, folder, milliseconds):
+    """Each rank's file gets a time so long after its last call. Calls are a millisecond apart."""
+    job.write(folder)
+    for rank, entries in job.entries.items():
+        time = entries[-1]["time_created_ns"] + int(milliseconds * 10**6)
+        os.utime(folder / f"trace_{rank}", ns=(time, time))
+    return folder
+
+
+@pytest.mark.parametrize("backend", [{}, GLOO], ids=["nccl", "gloo"])
+def test_dumps_that_ranks_wrote_at_different_moments_of_a_busy_job_are_no_hang(tmp_path, backend):
+    job = Job(3).call(range(3), **backend).call([0, 2], **backend).call([1], done=False, **backend)
+    job.call([0, 2], **backend).call([0, 2], **backend).call([0], done=False, **backend)
+    assert verdict(written_after(job, tmp_path, 300)) == []
+    assert any("still making calls" in note for note in read(tmp_path).notes)
+    assert verdict(written_after(job, tmp_path, 6000))[0][1] == [1]
+
+
+@pytest.mark.parametrize(
+    ("history", "milliseconds", "is_hung"), [(300, 1.5, False), (300, 50, True), (9, 1.5, True)]
+)
+def test_a_wait_within_the_pace_that_a_job_has_long_kept_is_no_hang(tmp_path, history, milliseconds, is_hung):
+    job = Job(3)
+    for _ in range(history):
+        job.call(range(3))
+    job.call([0, 2], done=False)
+    assert verdict(written_after(job, tmp_path, milliseconds)) == [("never_arrived", [1])] * is_hung
+
+
+def test_sizes_that_differ_are_a_problem_in_a_busy_job_too(tmp_path):
+    job = warmed_up(3).call([0, 2]).call([1], size=5).call([0]).call([0])
+    assert verdict(written_after(job, tmp_path, 1)) == [("size_mismatch", [1])]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.problems.support import STEP, call, diagnosed, is_silent, kinds, played
-from tests.support.generated_runs import EPOCH
+from tests.support.generated_runs import EPOCH, Job
 
 GRADIENTS, LOSS, VALIDATION, EXTRA = (call(f"train.py:{line}") for line in (10, 20, 30, 40))
 
@@ -178,3 +178,31 @@ def test_different_parameters_without_a_gradient_are_a_problem_though_the_sizes_
     (problem,) = diagnosed(job, missing_gradients=[lacking(0, "a"), lacking(1, "b")]).problems
     assert (problem.kind, problem.ranks) == ("call_site_mismatch", [0, 1])
     assert "rank 0, these had no gradient: a" in problem.message
+
+
+def test_calls_that_one_helper_makes_are_named_by_the_lines_that_call_it():
+    train, validate = (call("util.py:4", stack=f"util.py:4\0train.py:{line}") for line in (10, 30))
+    scripts = [[*[train, STEP] * (2 if rank == 1 else 4), validate] for rank in range(3)]
+    (problem,) = diagnosed(played(scripts)).problems
+    assert "After 2 rounds with the all_reduce at train.py:10, rank 1 left" in problem.message
+    assert "stack of ranks 0, 2 from where they part: train.py:10 > util.py:4" in problem.message
+
+
+def test_of_two_ranks_in_the_first_step_either_may_be_the_odd_one():
+    wide = call("train.py:50", numel=9)
+    (problem,) = diagnosed(played([[GRADIENTS, LOSS, wide], [LOSS, wide]])).problems
+    assert "only rank 0 made the all_reduce at train.py:10, or else rank 1 skipped it" in problem.message
+
+
+@pytest.mark.parametrize("odd", [0, 2, 4])
+def test_call_that_a_pipeline_stage_skips_in_the_first_step_blames_no_neighbour(odd):
+    job = Job(6)
+    for rank in (0, 2, 4):
+        job.message(rank, rank + 1)
+    job.collective(source="train.py:10")
+    job.rows[odd][-1]["source"] = "train.py:20"
+    for rank in set(job.world) - {odd}:
+        job.enter(rank, source="train.py:20")
+    job.enter(odd, "send", peer=odd + 1)
+    (problem,) = diagnosed(job).problems
+    assert problem.ranks == [odd] and f"rank {odd} skipped the all_reduce at train.py:10" in problem.message

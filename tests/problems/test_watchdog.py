@@ -121,3 +121,35 @@ def test_dropped_handle_is_a_suspicion_unless_an_exception_dropped_it(state, exp
     job.rows[1][-1].update(is_async=True, wait_ns=None, _abandoned=True)
     job.states[1] = state
     assert kinds(diagnosed(job).suspicions) == expected
+
+
+LOADER = "/v/torch/utils/data/dataloader.py:9"
+LAUNCHER = ("/lib/multiprocessing/process.py:108", "run")
+
+
+@pytest.mark.parametrize(
+    ("inside", "awaited"),
+    [
+        ([("/lib/multiprocessing/queues.py:9", "get"), (LOADER, "_try_get_data")], "data loader's workers"),
+        ([("/lib/queue.py:9", "get"), (LOADER, "_try_get_data")], "data loader's workers"),
+        ([("/lib/subprocess.py:9", "wait")], "child process"),
+        ([("/lib/concurrent/futures/_base.py:9", "result")], "worker"),
+        ([("/lib/ssl.py:9", "read")], "server"),
+        ([(LOADER, "_next_data")], None),
+        ([], None),
+    ],
+)
+def test_rank_that_waits_for_work_outside_its_process_gets_stall_after(inside, awaited):
+    (own,) = stacks("next_batch")
+    path = [*inside, (own["source"], own["function"]), LAUNCHER]
+    frames = [
+        own | {"depth": depth, "source": source, "function": function, "is_user": depth == len(inside)}
+        for depth, (source, function) in enumerate(path)
+    ]
+    frames.append(own | {"thread": 8, "source": "/lib/multiprocessing/queues.py:9", "is_user": False})
+    early, late = (
+        diagnosed(hung(), seconds * SECOND, stall_samples=samples(seconds), stall_frames=frames)
+        for seconds in (30, 70)
+    )
+    assert kinds(early.problems + early.suspicions) == ([] if awaited else ABSENT)
+    assert kinds(late.problems) == ABSENT and (awaited or "is idle") in late.problems[0].message

@@ -17,6 +17,12 @@ _LONGEST_IO_NS = 600 * SECOND  # NCCL's default timeout
 _MOVING_FACTOR = 10
 _SLOW_FUNCTION = re.compile(r"checkpoint|ckpt|(^|_)(save|compile)($|_)", re.IGNORECASE)
 _SLOW_LIBRARY = re.compile(r"torch/(serialization|distributed/checkpoint/|_inductor/.*(compile|codecache))")
+# Whom a thread waits for inside these. Their work does not show in the rank's own CPU time or I/O.
+_HELPERS = {
+    "its data loader's workers": re.compile(r"dataloader\.py:\d+ _try_get_data$"),
+    "a worker or a child process": re.compile(r"/(subprocess|(multiprocessing|concurrent/futures)/\w+)\.py:"),
+    "a server": re.compile(r"/(socket|ssl)\.py:"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Activity:
     write_rate: float | None = None
     moves: bool = False  # its last two stacks differ by more than the innermost line
     slow_function: str | None = None  # one on its stack that is known to take long
+    helper: str | None = None  # whom it waits for, outside the job's ranks
     is_leaving: bool = False  # inside destroy_process_group, so it will make no more calls
 
     @classmethod
@@ -47,6 +54,7 @@ class Activity:
             *_rates(samples),
             moves=len(stacks) == 2 and _place(stacks[0]) != _place(stacks[1]),
             slow_function=next(slow, None),
+            helper=_helper(stacks[-1]) if stacks else None,
             is_leaving=any(function == "destroy_process_group" for function, *_ in last),
         )
 
@@ -65,7 +73,7 @@ class Activity:
         if self.moves and self.computes:
             return _MOVING_FACTOR * stall_limit_ns
         is_unmeasured = self.moves and self.cpu_share is None
-        return stall_limit_ns if self.computes or self.slow_function or is_unmeasured else 0
+        return stall_limit_ns if self.computes or self.slow_function or self.helper or is_unmeasured else 0
 
     def describe(self) -> str | None:
         """Such as `is writing 52.0 MB/s and using 40% of a core`."""
@@ -74,13 +82,15 @@ class Activity:
         doings = [f"{verb} {rate / 1e6:,.{1 if rate >= 1e6 else 2}f} MB/s"] * self.moves_data
         if self.computes:
             doings.append(f"using {self.cpu_share:.0%} of a core")
+        elif self.helper and not doings:
+            doings.append(f"waiting for {self.helper}")
         if doings:
             return "is " + " and ".join(doings)
         return None if self.cpu_share is None else "is idle: it uses no CPU time and does no I/O"
 
     def excuse(self) -> str:
         """Why it has an allowance."""
-        if self.moves_data or self.computes:
+        if self.moves_data or self.computes or self.helper:
             return f"it {self.describe()}"
         return f"{self.slow_function} may take long" if self.slow_function else "its stack changes"
 
@@ -102,6 +112,15 @@ def _rates(samples: pl.DataFrame) -> tuple[float | None, float | None, float | N
     if main.height and cpu < _LEAST_PROCESS_SHARE:
         cpu = float(main["cpu_ns"].sum()) / span
     return cpu, read * SECOND, written * SECOND
+
+
+def _helper(frames: pl.DataFrame) -> str | None:
+    """By the frames that the user's oldest thread has entered. Those around its code only launched it."""
+    is_user = pl.col("is_user")
+    thread = frames.filter(pl.col("thread") == pl.col("thread").filter(is_user).min())
+    inside = thread.filter(pl.col("depth") < pl.col("depth").filter(is_user).min())
+    places = [f"{source} {function}" for source, function in inside.select("source", "function").rows()]
+    return next((who for who, pattern in _HELPERS.items() if any(map(pattern.search, places))), None)
 
 
 def _place(frames: pl.DataFrame) -> set[tuple[object, ...]]:

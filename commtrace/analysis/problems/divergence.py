@@ -19,7 +19,7 @@ from commtrace.analysis.problems.partings import (
     take_sides,
 )
 from commtrace.analysis.problems.problem import Call, CallDescriber, Problem, abridged
-from commtrace.analysis.problems.sites import IS_COLLECTIVE, CallSites, frames_of, without_folders
+from commtrace.analysis.problems.sites import IS_COLLECTIVE, CallSites, own_frames
 from commtrace.analysis.problems.waits import RankStatus
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import name_ranks
@@ -138,11 +138,7 @@ class Divergence:
 
     def _from_twin(self, rank: int) -> Parting | None:
         """Where the rank parts from another of its pipeline stage."""
-        roles = self._sites.roles
-        twin = next(
-            (other for other, role in roles.items() if role == roles.get(rank) and other != rank), None
-        )
-        if twin is None:
+        if (twin := self._sites.twin(rank)) is None:
             return None
         one, other = self._sites.program(rank), self._sites.program(twin)
         slip = first_slip(one, other, self._mismatched, miscounted=True)
@@ -157,10 +153,11 @@ class Divergence:
         is_earlier = is_paired and first["match_id"] not in {call["match_id"] for call in symptom.calls}
         # `never_arrived` blames the absent ranks, and would be wrong about those that are the odd ones.
         blames_others = symptom.kind == "never_arrived" and odd is not None and odd != symptom.ranks
+        routes = _routes([(call, ranks) for call, ranks in zip(calls, sides, strict=True) if call])
         if not (is_earlier or blames_others):
             lines = [
                 f"This is where they first part, {_when(first)}.",
-                *_routes([[c] for c in calls if c]),
+                *routes,
                 cause,
             ]
             # Without a majority, only those that the symptom blames too.
@@ -174,7 +171,7 @@ class Divergence:
         for side in order:
             what = f"called {self._describer.call(call)}" if (call := calls[side]) else "had finished"
             details.append(f"{name_ranks(sides[side])} {what}.")
-        details += _routes([[call] for call in calls if call])
+        details += routes
         details += ["From there on, calls that do not belong together were paired."] * is_paired
         ranks = odd or [*sides[0], *sides[1]]
         if parting[0].site == parting[1].site and not blames_others:
@@ -184,7 +181,8 @@ class Divergence:
         return Problem.of("call_site_mismatch", ranks, summary, [*details, cause]).leading_to(symptom)
 
     def _about(self, sides: list[list[Call]]) -> list[str]:
-        return [*self._describer.sides((call for side in sides for call in side), "called"), *_routes(sides)]
+        routes = _routes([(side[0], [call["rank"] for call in side]) for side in sides])
+        return [*self._describer.sides((call for side in sides for call in side), "called"), *routes]
 
     def _is_own_fault(self, problem: Problem) -> bool:
         return problem.kind in ("raised", "never_arrived") and self._finished.isdisjoint(problem.ranks)
@@ -251,16 +249,13 @@ def _when(call: Call) -> str:
     return f"{step}at call {call['seq']:,} of the group"
 
 
-def _routes(sides: list[list[Call]]) -> list[str]:
+def _routes(sides: list[tuple[Call, list[int]]]) -> list[str]:
     """Each side's stack, from the frame at which they part, unless the calls' own lines say it all."""
-    stacks = [frames_of(side[0])[::-1] for side in sides]
-    levels = zip(*map(without_folders, stacks), strict=False)
-    shared = next((depth for depth, frames in enumerate(levels) if len(set(frames)) > 1), None)
-    if shared is None or all(len(stack) == shared + 1 for stack in stacks):
+    stacks = own_frames([call for call, _ in sides])
+    if all(len(stack) <= 1 for stack in stacks):
         return []
     lines = [
-        f"The stack of {name_ranks(call['rank'] for call in side)} from where they part: "
-        f"{' > '.join(stack[shared:])}."
-        for side, stack in zip(sides, stacks, strict=True)
+        f"The stack of {name_ranks(ranks)} from where they part: {' > '.join(stack)}."
+        for (_, ranks), stack in zip(sides, stacks, strict=True)
     ]
     return abridged(lines)

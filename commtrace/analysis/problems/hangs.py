@@ -104,7 +104,8 @@ class Hangs:
         if wait and wait.left_behind:
             return True
         if wait and self._ranks[rank].state == "dumped":
-            return False
+            # A Gloo call that peers have finished waits for nobody, whether or not it was retired yet.
+            return wait.call["device"] == "cpu" and bool(wait.finished) and not wait.unseen
         # A live rank in a call of its own is not the cause, even if that call is not overdue yet.
         return self._ranks[rank].state != "running" or rank not in self._waits or self._waits[rank].failed
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from commtrace.analysis.problems.partings import END, Parting, Position
 from commtrace.analysis.problems.problem import Call
+from commtrace.analysis.problems.sites import own_frames
 from commtrace.tables.text import counted, name_ranks
 
 _UNEVEN = "Give every rank the same number of batches, and decide together when to stop."
@@ -19,7 +20,7 @@ def why_they_part(parting: Parting, sides: Sequence[Sequence[int]]) -> str:
         zip(parting, sides, strict=True), key=lambda side: _usualness(*side), reverse=True
     )
     assert usual.call is not None
-    they, others, wanted = name_ranks(strayed), name_ranks(stayed), _named(usual.call)
+    they, others, wanted = name_ranks(strayed), name_ranks(stayed), _named(usual.call, odd.call)
     lap = _last_lap(usual)
     ours, theirs = _coming(usual), _coming(odd)
     is_swapped = ours[:2] == theirs[1::-1] and ours[2] == theirs[2]
@@ -28,17 +29,19 @@ def why_they_part(parting: Parting, sides: Sequence[Sequence[int]]) -> str:
     if lap is None:
         return _in_first_round(usual, odd, stayed, strayed)
     if odd.site in lap:
-        return _skipped(usual.call, they)
+        return _skipped(usual.call, they, odd.call)
     rounds = int((odd.program.site[: odd.index] == usual.site).sum())
     uneven = (
-        f"uneven data. After making {wanted} {counted(rounds, 'time')}, {they} left the loop and {others} "
+        f"uneven data. After {counted(rounds, 'round')} with {wanted}, {they} left the loop and {others} "
         f"went round again. {_UNEVEN}"
     )
     if odd.call is None or odd.site in usual.program.sites or len(strayed) > len(stayed):
         return uneven
     if ours[1] == theirs[1] not in (usual.site, END):
         return f"a branch that {they} and {others} take differently, on the rank or on their data."
-    extra = f"only {they} made {_named(odd.call)}, as in a branch that logs or evaluates on one rank"
+    extra = (
+        f"only {they} made {_named(odd.call, usual.call)}, as in a branch that logs or evaluates on one rank"
+    )
     went_on = usual.index + 1 < len(usual.program.site) and _follows(odd, usual.site)
     return f"{extra}." if went_on or not _begins_a_step(odd) else f"{extra}; or else {uneven}"
 
@@ -60,8 +63,10 @@ def _in_first_round(usual: Position, odd: Position, stayed: Sequence[int], stray
         )
     for one, other, makers, rest in ((usual, odd, others, they), (odd, usual, they, others)):
         if one.call and _follows(one, other.site):
-            is_skipped = one.site in other.program.sites or (one is usual and len(stayed) > len(strayed))
-            return _skipped(one.call, rest) if is_skipped else f"only {makers} made {_named(one.call)}."
+            if one.site in other.program.sites or (one is usual and len(stayed) > len(strayed)):
+                return _skipped(one.call, rest, other.call)
+            alternative = f", or else {rest} skipped it" * (len(stayed) == len(strayed))
+            return f"only {makers} made {_named(one.call, other.call)}{alternative}."
     if _reduces_gradients(usual.call):
         return _skipped(usual.call, they)
     return f"a branch on the rank or on its data, by which {they} skipped, added or replaced a call."
@@ -82,7 +87,7 @@ def _left_out_a_repeat(parting: Parting, sides: Sequence[Sequence[int]]) -> str:
     return _skipped(position.call, name_ranks(ahead))
 
 
-def _skipped(call: Call, they: str) -> str:
+def _skipped(call: Call, they: str, instead: Call | None = None) -> str:
     if call["cause"] == "ddp" and _reduces_gradients(call):
         return (
             f"{they} skipped backward, or had parameters without a gradient, so DDP did not reduce a bucket "
@@ -92,11 +97,15 @@ def _skipped(call: Call, they: str) -> str:
         module = f"module {call['module']}" if call["module"] else "the root module"
         what = "skipped backward, or had no gradient for" if call["phase"] == "backward" else "did not run"
         return f"{they} {what} {module}. Under FSDP, every rank must run the same modules."
-    return f"{they} skipped {_named(call)}, as after a condition on its own data or a caught exception."
+    return f"{they} skipped {_named(call, instead)}, as after a condition on the data or a caught exception."
 
 
-def _named(call: Call) -> str:
-    return f"the {call['op'] or 'call'}" + (f" at {call['source']}" if call["source"] else "")
+def _named(call: Call, other: Call | None = None) -> str:
+    """Where a helper function makes both calls, its caller's line is what tells them apart."""
+    source = call["source"]
+    if other and other["source"] == source:
+        source = next(iter(own_frames([call, other])[0]), source)
+    return f"the {call['op'] or 'call'}" + (f" at {source}" if source else "")
 
 
 def _last_lap(position: Position) -> set[int] | None:

@@ -19,9 +19,13 @@ _LIBRARIES = ("ddp", "fsdp", "zero", "pipeline", "setup")
 _BY_SIDE = -1  # stands for a line that only the root calls, or only the others
 
 
-def frames_of(call: Call) -> list[str]:
-    """Innermost first."""
-    return list(filter(None, (call["stack"] or call["source"] or "").split(FRAME_SEPARATOR)))
+def own_frames(calls: list[Call]) -> list[list[str]]:
+    """Each call's stack inwards from the frame at which they part. All are empty if they never do."""
+    texts = (call["stack"] or call["source"] or "" for call in calls)
+    stacks = [list(filter(None, text.split(FRAME_SEPARATOR)))[::-1] for text in texts]
+    levels = zip(*map(without_folders, stacks), strict=False)
+    shared = next((depth for depth, frames in enumerate(levels) if len(set(frames)) > 1), None)
+    return [[] if shared is None else stack[shared:] for stack in stacks]
 
 
 def without_folders(frames: list[str]) -> tuple[str, ...]:
@@ -102,6 +106,26 @@ class CallSites:
             .filter(pl.col("len") > 1)
             .group_by("rank")
             .agg(role=pl.struct("stage", "phase", "site").hash().bitwise_xor())
+            .collect()
+            for batch in batches(self._tables.collectives)
+        )
+        return dict(pl.concat(parts).iter_rows())
+
+    def twin(self, rank: int) -> int | None:
+        """Another rank of its stage. Until messages have repeated, the first one has to tell."""
+        for marks in (self.roles, self._first_messages):
+            for other, mark in marks.items():
+                if other != rank and mark == marks.get(rank):
+                    return other
+        return None
+
+    @cached_property
+    def _first_messages(self) -> dict[int, int]:
+        parts = (
+            batch.lazy()
+            .filter(IS_POINT_TO_POINT & (pl.col("id").min().over("rank") == 0))
+            .group_by("rank", maintain_order=True)
+            .agg(pl.struct("stage", site=self.site).hash().first())
             .collect()
             for batch in batches(self._tables.collectives)
         )

@@ -143,7 +143,7 @@ class _Folder:
         status = self._statuses.get(rank)
         if status is None or status.wait is None:
             return _STATES.get(status.state if status else None, "in no call")
-        verb = "failed in" if status.wait.failed else "stuck in" if status.wait.left_behind else "in"
+        verb = "in a failed" if status.wait.failed else "stuck in" if status.wait.left_behind else "in"
         if rank in self.faults and status.state in ("dead", "frozen") and not self.awaited[rank]:
             verb = "ended in" if status.state == "dead" else "froze in"
         call = status.wait.call

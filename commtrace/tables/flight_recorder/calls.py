@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 
 from commtrace.tables import schema
-from commtrace.tables.flight_recorder.dump import Counters, Dump, Entry
+from commtrace.tables.flight_recorder.dump import Counters, Dump, Entry, Frame
 from commtrace.tables.kineto.names import dtype_of, op_of
 
 _FILLED = "id", "op", "operator", "seq", "peer", "dtype", "in_numel", "out_numel", "in_bytes", "out_bytes"
@@ -20,6 +20,8 @@ COLUMNS = pl.Schema(
     {name: schema.COLLECTIVES[name] for name in (*_FILLED, *_FILLED_TOO)}
     | {"group_name": pl.String(), "timeout_ms": pl.Int64()}
 )
+
+_Place = tuple[str | None, str | None, str | None]  # the source, the stack and the function
 
 _MOST_FRAMES = 8
 _OTHER_END = re.compile(r" \d+(?:->|<-)(\d{1,7})$")
@@ -34,13 +36,15 @@ _NOT_THE_USERS = re.compile(
 def calls_of(dump: Dump) -> pl.DataFrame:
     """A row for each call. A message's `seq` is left for later, since that takes both of its ends."""
     rows = []
+    stacks = {id(entry.frames): entry.frames for entry in dump.entries}
+    places = {identity: _place(frames) for identity, frames in stacks.items()}
     for parts, closing, status in _launches(dump):
         messages = [part for part in parts if _op(part.profiling_name) in ("send", "recv")]
         for message in messages:
-            rows.append(_row([message], closing or message, status, dump))
+            rows.append(_row([message], closing or message, status, dump, places))
         if len(messages) < len(parts):
             collectives = [part for part in parts if _op(part.profiling_name) not in ("send", "recv")]
-            rows.append(_row(collectives, closing or parts[-1], status, dump))
+            rows.append(_row(collectives, closing or parts[-1], status, dump, places))
     rows.sort(key=itemgetter(0))
     columns = zip(*rows, strict=True) if rows else [()] * len(COLUMNS)
     return pl.DataFrame(
@@ -107,7 +111,9 @@ def _op(name: str) -> str:
     return "barrier" if name.endswith("barrier") else op_of(name)
 
 
-def _row(parts: list[Entry], closing: Entry, status: str | None, dump: Dump) -> tuple[Any, ...]:
+def _row(
+    parts: list[Entry], closing: Entry, status: str | None, dump: Dump, places: dict[int, _Place]
+) -> tuple[Any, ...]:
     first, peer = parts[0], None
     name, backend = first.profiling_name, first.backend
     op = _op(name)
@@ -140,7 +146,7 @@ def _row(parts: list[Entry], closing: Entry, status: str | None, dump: Dump) -> 
         closing.time_discovered_completed_ns or None,
         None if closing.duration_ms is None else round(closing.duration_ms * 1e6),
         status,
-        *_place(first),
+        *places[id(first.frames)],
         first.process_group[0],
         first.timeout_ms,
     )
@@ -161,9 +167,8 @@ def _amount(parts: list[Entry], side: str) -> tuple[int | None, int | None]:
     return sum(counts), sum(map(int.__mul__, counts, widths)) if len(widths) == len(counts) else None
 
 
-def _place(entry: Entry) -> tuple[str | None, str | None, str | None]:
-    """The source, the stack and the function."""
-    frames = [frame for frame in entry.frames if _is_users(frame.filename)][:_MOST_FRAMES]
+def _place(stack: tuple[Frame, ...]) -> _Place:
+    frames = [frame for frame in stack if _is_users(frame.filename)][:_MOST_FRAMES]
     if not frames:
         return None, None, None
     lines = [f"{frame.filename}:{frame.line}".replace(schema.FRAME_SEPARATOR, "") for frame in frames]

@@ -52,7 +52,7 @@ class Entry(msgspec.Struct, gc=False):
     time_discovered_completed_ns: _Count | None = None
     duration_ms: Annotated[float, msgspec.Meta(ge=0, lt=1e12)] | None = None
     timeout_ms: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] = 0
-    frames: list[Frame] = []
+    frames: Any = ()  # a tuple of `Frame`, which entries with the same stack share
 
     @property
     def backend(self) -> str:
@@ -143,8 +143,14 @@ def _checked(value: Any) -> Dump:
         spend(len(config.ranks))
         members[name] = listed
     entries: list[Entry] = []
+    stacks: dict[tuple[int, ...], tuple[Frame, ...]] = {}
     for item in document.entries:
         entry = msgspec.convert(item, Entry, strict=False)
+        # A pickle holds each frame once, so their identities tell which stacks have been checked.
+        identity = tuple(map(id, msgspec.convert(entry.frames, list)))
+        if identity not in stacks:
+            stacks[identity] = msgspec.convert(entry.frames, tuple[Frame, ...], strict=False)
+        entry.frames = stacks[identity]
         sizes = (entry.input_sizes or []) + (entry.output_sizes or [])
         dtypes = len(entry.input_dtypes or ()) + len(entry.output_dtypes or ())
         spend(len(entry.frames) + dtypes + len(sizes) + sum(map(len, sizes)))

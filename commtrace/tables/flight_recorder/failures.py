@@ -5,7 +5,7 @@ import polars as pl
 from commtrace.tables.flight_recorder.groups import Group
 from commtrace.tables.flight_recorder.rank import RankDump
 
-_NEEDS_EVERY_MEMBER = pl.col("op").is_in(["all_reduce", "all_gather", "reduce_scatter", "barrier"])
+NEEDS_EVERY_MEMBER = pl.col("op").is_in(["all_reduce", "all_gather", "reduce_scatter", "barrier"])
 _ON_GLOO = pl.col("device") == "cpu"
 _PROMPTLY_MS = 60_000
 
@@ -21,10 +21,7 @@ def with_failures(
     counts: dict[str, dict[int, tuple[int, bool]]],
 ) -> pl.DataFrame:
     """Sets `error`, and corrects `status` and `done_ns`. `counts` are each group's `issued_counts`."""
-    exact = {label: [count for count, is_exact in of.values() if is_exact] for label, of in counts.items()}
-    group = pl.col("group").cast(pl.String)
-    fewest = {label: min(known) for label, known in exact.items() if known}
-    never_entered = pl.col("seq") >= group.replace_strict(fewest, default=None, return_dtype=pl.Int64)
+    group, never_entered = pl.col("group").cast(pl.String), calls_beyond_a_member(counts)
 
     # Hosts' clocks can disagree, so times count only for a rank's last call, as one that timed out is.
     is_last = _ON_GLOO & (pl.col("id") == pl.col("id").max().over("rank")) & (pl.col("timeout_ms") > 0)
@@ -37,7 +34,7 @@ def with_failures(
     error = (
         pl.when(pl.col("status") == "failed")
         .then(pl.lit(_RETIRED))
-        .when(looks_done & (_NEEDS_EVERY_MEMBER | _ON_GLOO) & (never_entered | came_late))
+        .when(looks_done & (NEEDS_EVERY_MEMBER | _ON_GLOO) & (never_entered | came_late))
         .then(pl.lit(_NOT_ENTERED))
         .when(looks_done & is_last & lacks_a_dump & delay.is_between(0, _PROMPTLY_MS))
         .then(pl.lit(_AT_TIMEOUT))
@@ -49,6 +46,14 @@ def with_failures(
         status=status.cast(pl.Categorical),
         done_ns=pl.when(looks_done & came_late).then(deadline).otherwise("done_ns"),
     )
+
+
+def calls_beyond_a_member(counts: dict[str, dict[int, tuple[int, bool]]]) -> pl.Expr:
+    """Whether some member's dump is known to end before the call."""
+    exact = {label: [count for count, is_exact in of.values() if is_exact] for label, of in counts.items()}
+    fewest = {label: min(known) for label, known in exact.items() if known}
+    group = pl.col("group").cast(pl.String)
+    return pl.col("seq") >= group.replace_strict(fewest, default=None, return_dtype=pl.Int64)
 
 
 def _ms_past_timeout(time_ns: pl.Expr) -> pl.Expr:

@@ -10,6 +10,7 @@ from commtrace.errors import CommtraceError
 from commtrace.tables import schema
 from commtrace.tables.flight_recorder.failures import with_failures
 from commtrace.tables.flight_recorder.groups import Group, groups_of, issued_counts
+from commtrace.tables.flight_recorder.motion import was_under_way
 from commtrace.tables.flight_recorder.names import ranks_of
 from commtrace.tables.flight_recorder.rank import RankDump
 from commtrace.tables.text import clean, counted, name_absent_ranks, name_ranks
@@ -41,7 +42,12 @@ def read_dumps(
         )
 
     counts = {group.label: issued_counts(group, dumps) for group in groups}
-    calls = with_failures(_with_message_numbers(_all_calls(dumps, groups), groups), dumps, groups, counts)
+    calls = _all_calls(dumps, groups)
+    if is_busy := was_under_way(calls, dumps, counts):
+        status = pl.when(pl.col("status") != "pending").then("status")
+        calls = _with_message_numbers(calls.with_columns(status), groups)
+    else:
+        calls = with_failures(_with_message_numbers(calls, groups), dumps, groups, counts)
     notes = [] if numbers else [f"The dump's name does not give its rank, so it is shown as rank {guess}."]
     if absent := name_absent_ranks(dumps, world_size or 0):
         notes.append(f"There is no dump of {absent}.")
@@ -60,7 +66,7 @@ def read_dumps(
             schema.GROUP_ENDS,
             orient="row",
         ),
-        notes=tuple(map(clean, [*notes, *_about_gaps(dumps, groups, calls)])),
+        notes=tuple(map(clean, [*notes, *_about_gaps(dumps, groups, calls, is_busy)])),
     )
 
 
@@ -118,10 +124,13 @@ def _with_message_numbers(calls: pl.DataFrame, groups: list[Group]) -> pl.DataFr
     return calls.with_columns(calls["seq"].rechunk().scatter(messages["row"], numbers))
 
 
-def _about_gaps(dumps: dict[int, RankDump], groups: list[Group], calls: pl.DataFrame) -> Iterator[str]:
-    yield (
-        "These are Flight Recorder's dumps, which have no steps, causes or exact times. "
-        "A call that is unfinished in them is taken to hang."
+def _about_gaps(
+    dumps: dict[int, RankDump], groups: list[Group], calls: pl.DataFrame, is_busy: bool
+) -> Iterator[str]:
+    yield "These are Flight Recorder's dumps, which have no steps, causes or exact times. " + (
+        "Every rank was still making calls when they were written. If the job hangs, take them again."
+        if is_busy
+        else "A call that is unfinished in them is taken to hang."
     )
     cut = defaultdict(list)
     for rank, dump in dumps.items():
@@ -136,5 +145,5 @@ def _about_gaps(dumps: dict[int, RankDump], groups: list[Group], calls: pl.DataF
         )
     if calls.is_empty() and not any(dump.omitted for dump in dumps.values()):
         yield "The dumps hold no calls: the recorder was off, or they are another backend's."
-    if count := calls["status"].null_count():
+    if not is_busy and (count := calls["status"].null_count()):
         yield f"The dumps do not show whether {counted(count, 'message')} ended."

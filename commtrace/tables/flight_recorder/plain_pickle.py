@@ -18,6 +18,7 @@ _NUMBERS = {
     pickle.BININT[0]: struct.Struct("<i"),
     pickle.BINFLOAT[0]: struct.Struct(">d"),
 }
+_LONG_PLACE = struct.Struct("<I")
 # Opcodes with a count of so many bytes after them: a length, or a place in the memo.
 _TEXTS = {pickle.SHORT_BINUNICODE[0]: 1, pickle.BINUNICODE[0]: 4, pickle.BINUNICODE8[0]: 8}
 _PUTS = {pickle.BINPUT[0]: 1, pickle.LONG_BINPUT[0]: 4}
@@ -53,6 +54,9 @@ def _run(data: bytes) -> Any:
         if opcode == _BINGET:
             push(memo[data[at]])
             at += 1
+        elif opcode == _LONG_BINGET:
+            push(memo[_LONG_PLACE.unpack_from(data, at)[0]])
+            at += 4
         elif opcode == _MARK:
             marks.append(len(stack))
         elif number := _NUMBERS.get(opcode):
@@ -70,9 +74,6 @@ def _run(data: bytes) -> Any:
             push([])
         elif opcode == _EMPTY_DICT:
             push({})
-        elif opcode == _LONG_BINGET:
-            push(memo[int.from_bytes(data[at : at + 4], "little")])
-            at += 4
         elif opcode in _CONSTANTS:
             push(_CONSTANTS[opcode])
         elif opcode == _LONG1:
