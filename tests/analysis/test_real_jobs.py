@@ -176,5 +176,5 @@ def test_clock_seconds_ahead_is_found_within_a_millisecond_although_its_rank_is_
     report = output_of(capsys, "report", tmp_path)[1]
     assert [clock["offset_ns"] for clock in report["clocks"]] == [0, pytest.approx(3 * SECOND, abs=MS)]
     assert [straggler["rank"] for straggler in report["stragglers"]] == [1]
-    main(["report", str(tmp_path)])
+    main(["report", str(tmp_path), "--all"])
     assert "3.00 s" in capsys.readouterr().out.split("Clocks")[1]
