@@ -52,7 +52,6 @@ def test_rank_that_the_watchdog_kills_is_not_the_one_blamed(tmp_path, settings):
     assert commtrace.load(tmp_path).collectives.filter(rank=0)["status"][-1] != "done"
 
 
-@pytest.mark.xfail(reason="the error in placing a device's clock hides the wait")
 @pytest.mark.parametrize("job", ["late_host", "late_device"])
 def test_late_rank_is_blamed(tmp_path, settings, capsys, job):
     launch(2, *PLANTED, tmp_path, job, **settings)
