@@ -9,11 +9,12 @@ import polars as pl
 from commtrace.analysis.calls import IS_POINT_TO_POINT, Ints, batches, by_rank, integers
 from commtrace.analysis.graph.holds import new_time
 from commtrace.analysis.graph.model import Graph, step_split
+from commtrace.analysis.select import Period
 from commtrace.analysis.totals.sums import without_numbers
 
 PARTS = ("compute_ns", "exposed_transfer_ns", "waiting_ns")
 _KEYS = ("phase", "mesh_dim", "module", "source")
-_TIMES = (*PARTS, "unobserved_ns")
+_TIMES = (*PARTS, "unobserved_ns", "undivided_ns")
 # Innermost first: a collection can interrupt any of the rest.
 _PHASE_OF_SPAN = {
     "gc": "garbage collection",
@@ -37,15 +38,24 @@ def middle_half(steps: pl.DataFrame, column: str) -> pl.DataFrame:
     return steps.sort(column, "step")[quarter : steps.height - quarter]
 
 
-def step_time(graph: Graph, steps: Collection[int], ranks: Collection[int]) -> dict[str, Any] | None:
-    """`total_ns` and its `PARTS`, and those again by each of `_KEYS` and by stage, as JSON values."""
+def step_time(
+    graph: Graph, steps: Collection[int], ranks: Collection[int], period: Period | None = None
+) -> dict[str, Any] | None:
+    """`total_ns` and its `PARTS`, and those again by each of `_KEYS` and by stage, as JSON values.
+
+    `period` narrows a run that has no steps to choose from.
+    """
     sizes = graph.step_sizes.filter(pl.col("step").is_in(list(steps))).sort("step")
     counted = sizes["step"].gather_every(int(sizes["points"].sum()) // _MOST_POINTS + 1)
     chosen = pl.col("step").is_in(counted.implode()) & pl.col("rank").is_in(list(ranks))
     split = step_split(graph).filter(chosen)
     if split.is_empty():
         return None
+    if period is not None and not graph.tables.steps["complete"].any():
+        chosen &= period.holds(pl.col("at_ns"))
     points = _described(graph, pl.concat(batch.filter(chosen) for batch in batches(graph.points)))
+    if points.is_empty():
+        return None
     rows = pl.concat([_holds(points), _work(graph, points)], how="diagonal_relaxed")
     rows = rows.with_columns(without_numbers(rows["module"]), pl.col(_TIMES) / split.height)
     totals = rows.select(_sums(*_TIMES)).row(0, named=True)
@@ -63,18 +73,19 @@ def _sums(*names: str) -> pl.Expr:
 
 
 def _described(graph: Graph, points: pl.DataFrame) -> pl.DataFrame:
-    names = (*_KEYS, "group", "op", "stage", "cause_detail", "device_ns")
+    names = (*_KEYS, "group", "op", "stage", "cause_detail", "device_ns", "transfer_ns")
     return points.hstack(graph.tables.collectives.select(pl.col(names).gather(points["call"])))
 
 
 def _holds(points: pl.DataFrame) -> pl.DataFrame:
-    held = pl.col("held_ns")
+    held, exposed = pl.col("held_ns"), pl.col("held_ns") - pl.col("waiting_ns")
     return (
         points.filter(held > 0)
         .group_by(_KEYS)
         .agg(
             pl.sum("waiting_ns"),
-            exposed_transfer_ns=(held - pl.col("waiting_ns")).sum(),
+            exposed_transfer_ns=exposed.sum(),
+            undivided_ns=exposed.filter(pl.col("waits") & pl.col("transfer_ns").is_null()).sum(),
             unobserved_ns=held.filter(~pl.col("observed")).sum(),
         )
     )

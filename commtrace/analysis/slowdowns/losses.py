@@ -30,19 +30,23 @@ class Losses:
     def of(self, suspect: Suspect, change: Change) -> Loss | None:
         """None if it is too little to report."""
         own = self._own
-        excess = suspect.excess.max(0).clip(0) * self._windows
-        length = own.lengths[excess > 0].sum()
-        selected = own.lengths[self._windows].sum()
-        least = LEAST_SHARE * (selected if suspect.is_diffuse else length)
+        everywhere = suspect.excess.max(0).clip(0)
+        excess = everywhere * self._windows
+        if not excess.any():
+            return None
+        # A step that is long for another reason, such as a checkpoint, must not make this loss look small.
+        counted = self._windows if suspect.is_diffuse else excess > 0
+        length = np.minimum(own.lengths, np.median(own.lengths[counted]) + excess)[counted].sum()
+        least = LEAST_SHARE * length
         # Where ranks work in turn, the excess of each can count.
         if not length or (suspect.place != "levelled" and suspect.excess.clip(0).sum() < least):
             return None
         gain, covered = self._gain(change, excess > 0)
-        is_replayed = bool(excess[covered].any())
-        lost = gain * excess.sum() / excess[covered].sum() if is_replayed else excess.sum()
+        is_replayed = bool(everywhere[covered].any())
+        lost = gain * excess.sum() / everywhere[covered].sum() if is_replayed else excess.sum()
         if lost < least:
             return None
-        whole = selected if suspect.is_diffuse or own.steps is None else length
+        whole = own.lengths[self._windows].sum() if suspect.is_diffuse or own.steps is None else length
         return Loss(round(lost), float(min(lost / whole, 1)), self._windows, is_replayed)
 
     def _gain(self, change: Change, affected: Flags) -> tuple[float, Flags]:

@@ -10,11 +10,12 @@ import numpy as np
 
 from commtrace.analysis.calls import Flags, Floats
 
+FAR_OUT = 6  # deviations
 _FALSE_ALARMS = 0.01  # a bound on the chance that noise alone passes a test, over the whole matrix
 _SHORTEST_STRETCH = 3
 _DRIFT = 2  # real noise wanders, and for part of a run can stay this many deviations high
 _MOST_REJECTIONS = 6  # a row's stretches are tried best first
-_FEWEST_FOR_A_SPREAD = 5
+FEWEST_FOR_A_SPREAD = 5
 _TIMES_THE_OTHERS = 4  # a pause is this many times the longest of any rank that has none
 _FEWEST_FOR_A_HABIT = 3
 
@@ -80,7 +81,7 @@ def lasting(excess: Floats, least: float) -> Flags:
                 and is_significant(level, error, samples, tries)
                 and not _is_coincidence(excess, row, first, end, level, tries)
             ):
-                found[row, first:end] = stretch > level / 2 if level > 6 * noise else True
+                found[row, first:end] = stretch > level / 2 if level > FAR_OUT * noise else True
             elif (rejections := rejections + 1) == _MOST_REJECTIONS:
                 break
     return found
@@ -90,7 +91,7 @@ def _spread_of_rows(excess: Floats) -> float:
     """How much healthy rows differ for good: the range of the half that agree best."""
     levels = quantile(excess, 0.5, axis=1)
     levels = np.sort(levels[~np.isnan(levels)])
-    if len(levels) < _FEWEST_FOR_A_SPREAD:
+    if len(levels) < FEWEST_FOR_A_SPREAD:
         return 0
     half = (len(levels) - 1) // 2
     return float(np.min(levels[half:] - levels[:-half]))
@@ -139,7 +140,7 @@ def pauses(excess: Floats, least: float, plenty: float, explained: Flags | None 
 
     From few samples, noise can be bounded only loosely. A pause of `plenty` counts even so.
     """
-    if excess.shape[1] >= _FEWEST_FOR_A_SPREAD:
+    if excess.shape[1] >= FEWEST_FOR_A_SPREAD:
         excess = excess - (quantile(excess, 0.5, axis=1) - quantile(-excess, 0.5, axis=1))[:, None] / 2
     excess = np.nan_to_num(excess if explained is None else excess * ~explained).clip(0)
     longest = np.sort(excess.max(1))[::-1]

@@ -71,6 +71,13 @@ class OwnWork:
     def point_work(self) -> PointTimes:
         return self.graph.points["work_ns"].cast(pl.Float32).to_numpy(writable=True)
 
+    def longest_pieces(self) -> Floats:
+        """For each cell, the most work between two points."""
+        work, longest = self.graph.points["work_ns"], np.full(self.work.shape, np.nan)
+        for cell in zip(*np.nonzero(self.counts), strict=True):
+            longest[cell] = work.slice(self.first[cell], self.counts[cell]).max()
+        return longest
+
     def expected(self, work: Floats) -> Floats:
         """What each rank's peers did. A small stage is judged by how every stage differs from its usual."""
         usual = np.zeros((len(work), 1))

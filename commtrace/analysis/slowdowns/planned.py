@@ -9,11 +9,13 @@ from commtrace.analysis.slowdowns.own_work import OwnWork
 
 def is_planned(own: OwnWork, row: int, columns: Ints, excess: Floats) -> bool:
     """It is occasional, and either ends at a call that only such steps make, or is rank 0's between steps."""
-    if own.steps is None or 2 * len(columns) > len(own.steps) + 1:
+    gaps, is_first_rank = np.diff(columns if own.steps is None else own.steps[columns]), own.ranks[row] == 0
+    if 2 * len(columns) > own.work.shape[1] + 1 or 2 * np.sum(gaps == 1) > len(gaps):
         return False
-    gaps, is_first_rank = np.diff(own.steps[columns]), own.ranks[row] == 0
-    if (gaps == 1).any() or not (is_first_rank or len(columns) > 1):
-        return False
+    # A checkpoint and an evaluation can each have their own period.
+    is_regular = 2 * np.bincount(gaps).max(initial=0) > len(gaps)
+    if own.steps is None or not (is_first_rank or len(columns) > 1):
+        return bool(is_first_rank and is_regular)
     column = columns[excess[row, columns].argmax()]
     position, call = longest_point(own, row, column)
     if call is not None and steps_that_make(own, row, call) <= min(len(columns) + 1, len(own.steps) / 2):
@@ -24,7 +26,7 @@ def is_planned(own: OwnWork, row: int, columns: Ints, excess: Floats) -> bool:
     if not passes.is_empty():
         return _lies_between_steps(own, passes, own.steps[column], excess[row, column])
     # Without spans, only its regularity sets it apart from a pause early in the forward pass.
-    return position in (0, own.counts[row, column] - 1) and len(set(gaps)) == 1
+    return bool(position == own.counts[row, column] - 1 or (position == 0 and is_regular))
 
 
 def longest_point(own: OwnWork, row: int, column: int) -> tuple[int, int | None]:

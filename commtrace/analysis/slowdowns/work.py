@@ -98,7 +98,8 @@ def _slow_ranks(own: OwnWork, work: Floats) -> Iterator[Suspect]:
     spans = _fetches(own)
     loading = own.time_in(spans)
     loading = np.nan_to_num(loading - own.expected(loading))
-    found: dict[str, Flags] = {}
+    found = {"one_rank_work": _planned_on_top(own, excess, lasts)}
+    excess = excess - found["one_rank_work"]
     for cells in (lasts, pauses):
         for row in np.flatnonzero(cells.any(1)).tolist():
             columns = np.flatnonzero(cells[row])
@@ -106,16 +107,29 @@ def _slow_ranks(own: OwnWork, work: Floats) -> Iterator[Suspect]:
                 kind = "data_loading"
             else:
                 kind = "one_rank_work" if is_planned(own, row, columns, excess) else "slow_rank"
-            found.setdefault(kind, np.zeros_like(cells))[row, columns] = True
-    for kind, cells in found.items():
-        for part in _concurrent(cells):
-            amounts = excess * part
+            found.setdefault(kind, np.zeros_like(excess))[row, columns] += excess[row, columns]
+    for kind, whole in found.items():
+        for amounts in _concurrent(whole):
             # Beside a far slower rank, a slightly slow one costs nothing.
-            part = part & (amounts.sum(1) >= amounts.sum(1).max() / 4)[:, None]
-            ranks = own.ranks[part.any(1)].tolist()
+            named = amounts.sum(1) >= amounts.sum(1).max() / 4
+            ranks = own.ranks[named].tolist()
             source = _main_source(spans, amounts) if kind == "data_loading" else None
-            text = _describe(kind, ranks, amounts[part])
+            text = _describe(kind, ranks, amounts[named][amounts[named] > 0])
             yield Suspect(kind, ranks, amounts, text, kind != "one_rank_work", source)
+
+
+def _planned_on_top(own: OwnWork, excess: Floats, lasts: Flags) -> Floats:
+    """The planned work of a rank that is slow too."""
+    planned = np.zeros_like(excess)
+    for row in np.flatnonzero(lasts.any(1)).tolist():
+        beyond = (excess[row] - np.median(excess[row, lasts[row]])) * lasts[row]
+        least = max(
+            outliers.FAR_OUT * outliers.deviation(beyond[lasts[row]]), _SHORTEST_PAUSE * own.usual_length
+        )
+        columns = np.flatnonzero(beyond > least)
+        if len(columns) and is_planned(own, row, columns, excess):
+            planned[row, columns] = beyond[columns]
+    return planned
 
 
 def _late_cells(own: OwnWork, excess: Floats) -> tuple[Flags, Flags]:
@@ -127,16 +141,30 @@ def _late_cells(own: OwnWork, excess: Floats) -> tuple[Flags, Flags]:
         usable = ~paused[1:-1] | paused[:-2] | paused[2:]
     lasts = np.zeros(excess.shape, bool)
     lasts[:, usable] = outliers.lasting(excess[:, usable], LEAST_SHARE * own.usual_length)
-    return lasts, outliers.pauses(excess, *bounds, explained=lasts)
+    pauses = outliers.pauses(excess, *bounds, explained=lasts)
+    if own.steps is not None and len(own.steps) < outliers.FEWEST_FOR_A_SPREAD:
+        # So few steps say little of the noise. But noise is spread over a step, and a pause is in one piece.
+        longest = own.longest_pieces()
+        for rows in own.stages.values():
+            longest[rows] -= median_of_others(longest[rows])
+        is_plain = outliers.pauses(longest, own.unhindered_length, own.unhindered_length, explained=lasts)
+        pauses |= is_plain & (excess > bounds[0]) & (own.steps > 0)
+    return lasts, pauses
 
 
-def _concurrent(cells: Flags) -> Iterator[Flags]:
-    """Ranks that are slow mostly at the same time make one slowdown, since each hides the other's cost."""
+def _concurrent(amounts: Floats) -> Iterator[Floats]:
+    """Ranks that are slow mostly at the same time make one slowdown, since each hides the other's cost.
+
+    A rank that is far slower than another for a small part of that one's time has a cause of its own.
+    """
+    cells = amounts > 0
     rows = np.flatnonzero(cells.any(1))
     while len(rows):
-        leader = cells[rows[cells[rows].sum(1).argmax()]]
-        together = 2 * (cells[rows] & leader).sum(1) > cells[rows].sum(1)
-        yield cells & np.isin(np.arange(len(cells)), rows[together])[:, None]
+        leader = rows[cells[rows].sum(1).argmax()]
+        shared = (cells[rows] & cells[leader]).sum(1)
+        is_hidden = amounts[rows].sum(1) <= 2 * (amounts[leader] * cells[rows]).sum(1)
+        together = (2 * shared > cells[rows].sum(1)) & (is_hidden | (2 * shared > cells[leader].sum()))
+        yield amounts * np.isin(np.arange(len(cells)), rows[together])[:, None]
         rows = rows[~together]
 
 
@@ -215,7 +243,10 @@ def _heavy_stages(own: OwnWork, work: Floats) -> Iterator[Suspect]:
 def _uneven_work(own: OwnWork, work: Floats) -> Iterator[Suspect]:
     excess = np.zeros_like(work)
     for rows in own.stages.values():
-        excess[rows] = np.nan_to_num(work[rows] - _mean(work[rows]))
+        # Ordinary differences would be shared out among the ranks, but a pause would be gone.
+        peers = median_of_others(work[rows])
+        is_pause = work[rows] - peers > outliers.FAR_OUT * outliers.deviation(work[rows] - peers)
+        excess[rows] = np.nan_to_num(work[rows] - _mean(np.where(is_pause, peers, work[rows])))
     if work.shape[1] >= _FEWEST_UNEVEN_WINDOWS and excess.any():
         text = "Work is uneven: a different rank is last each time, and no rank is at fault"
         yield Suspect("uneven_work", [], excess, text, place="levelled")

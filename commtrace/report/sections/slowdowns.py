@@ -29,20 +29,20 @@ def summarise(reported: ReportedRun) -> Report:
 
 
 def brief(report: Report) -> Iterator[RenderableType]:
-    yield from _slowdowns(report["slowdowns"], _BRIEF_ROWS)
+    yield from _slowdowns(report, _BRIEF_ROWS)
 
 
 def render(report: Report) -> Iterator[RenderableType]:
-    yield from _slowdowns(report["slowdowns"], SHOWN_ROWS)
+    yield from _slowdowns(report, SHOWN_ROWS)
     if rows := report["stragglers"]:
         yield terminal.heading("Stragglers", "they made the others wait, and not because they were waiting")
-        cells = [(_straggler(row), terminal.duration(row["lost_ns"])) for row in rows[:SHOWN_ROWS]]
+        cells = [(_straggler(report, row), terminal.duration(row["lost_ns"])) for row in rows[:SHOWN_ROWS]]
         yield terminal.table("rank, and where it lost the most", ["lost"], cells)
         yield from rest_of(rows)
 
 
-def _slowdowns(rows: list[Row], shown: int) -> Iterator[RenderableType]:
-    if not rows:
+def _slowdowns(report: Report, shown: int) -> Iterator[RenderableType]:
+    if not (rows := report["slowdowns"]):
         return
     yield terminal.heading("Slowdowns", "worst first")
     for number, row in enumerate(rows[:shown], 1):
@@ -51,24 +51,24 @@ def _slowdowns(rows: list[Row], shown: int) -> Iterator[RenderableType]:
             row["source"]
             and f"{_PREPOSITIONS.get(row['kind'], 'before')} {terminal.short_source(row['source'])}"
         )
-        details = terminal.plain(listed(lost, _steps(row["steps"]), where), "dim")
+        details = terminal.plain(listed(lost, _steps(report, row["steps"]), where), "dim")
         yield terminal.Numbered(number, [terminal.plain(row["message"], "bold"), details])
     yield from rest_of(rows, shown)
 
 
-def _straggler(row: Row) -> Text:
+def _straggler(report: Report, row: Row) -> Text:
     who = f"rank {row['rank']}" + (f" on {row['host']}" if row["host"] else "")
     source, previous = (row[key] and terminal.short_source(row[key]) for key in ("source", "previous_source"))
     return described(
-        listed(who, _steps(row["steps"])),
+        listed(who, _steps(report, row["steps"])),
         f"late to {row['op'] or 'a call'}" + (f" at {source}" if source else ""),
         listed(row["phase"], terminal.modules([] if row["module"] is None else [row["module"]])),
         previous and f"after a call at {previous}",
     )
 
 
-def _steps(steps: list[int]) -> str | None:
-    if not steps:
+def _steps(report: Report, steps: list[int]) -> str | None:
+    if not steps or not report["steps"]:
         return None
     ranges = Numbers.of(pl.Series(steps)).ranges
     more = f" and more, {len(steps):,} in all" if len(ranges) > _SHOWN_RANGES else ""

@@ -19,7 +19,7 @@ _BRIEF_DIMENSIONS = 3
 
 def summarise(reported: ReportedRun) -> Report:
     ranks = reported.subtotals["rank"].unique().to_list()
-    return {"step_time": step_time(reported.graph, reported.typical_steps, ranks)}
+    return {"step_time": step_time(reported.graph, reported.typical_steps, ranks, reported.period)}
 
 
 def brief(report: Report) -> Iterator[RenderableType]:
@@ -38,14 +38,14 @@ def brief(report: Report) -> Iterator[RenderableType]:
             for row in (stages[0], stages[-1])
         )
         yield terminal.plain(f"Pipeline bubble: {least}" + (f", up to {most}" if len(stages) > 1 else ""))
-    yield from _unobserved(step)
+    yield from _doubts(step)
 
 
 def render(report: Report) -> Iterator[RenderableType]:
     if not (step := report["step_time"]) or not step["total_ns"]:
         return
     yield from _totals(report, step)
-    yield from _unobserved(step)
+    yield from _doubts(step)
     for key, label in _SPLITS.items():
         if any(row[key] is not None for row in step[f"by_{key}"]):
             yield from _split(step[f"by_{key}"], key, label)
@@ -70,11 +70,16 @@ def _totals(report: Report, step: Row) -> Iterator[RenderableType]:
     )
 
 
-def _unobserved(step: Row) -> Iterator[RenderableType]:
+def _doubts(step: Row) -> Iterator[RenderableType]:
     if step["unobserved_ns"] >= _NOTABLE_SHARE * step["total_ns"]:
         amount = _amount(step["unobserved_ns"], step)
         yield terminal.plain(
             f"Waits of {amount} left no record and are inferred; some may be computation.", "dim"
+        )
+    if step["undivided_ns"] >= _NOTABLE_SHARE * step["total_ns"]:
+        amount = _amount(step["undivided_ns"], step)
+        yield terminal.plain(
+            f"Of the transfer, {amount} may be waiting: not every member's entry is known.", "dim"
         )
 
 

@@ -45,7 +45,8 @@ def _step(step: Row, finished_steps: int) -> str:
     larger, smaller = sorted(_HELD, key=lambda part: -step[part])
     where = _mostly(step["by_mesh_dim"], larger, "mesh_dim", "on")
     sentence = f"{terminal.percent(step[larger] / total)} of {whole} is {_HELD[larger]}{where}"
-    if step.get("unobserved_ns", 0) >= _NOTABLE_SHARE * total:
+    doubt = step.get("unobserved_ns", 0) + step.get("undivided_ns", 0) * (larger == "exposed_transfer_ns")
+    if doubt >= _NOTABLE_SHARE * total:
         sentence = f"Up to {sentence}"
     if step[smaller] >= _NOTABLE_SHARE * total:
         sentence += f", and {terminal.percent(step[smaller] / total)} is {_HELD[smaller]}"
@@ -55,9 +56,10 @@ def _step(step: Row, finished_steps: int) -> str:
 def _slowdown(slowdowns: Sequence[Row]) -> str:
     if not slowdowns:
         return ""
-    worst = slowdowns[0]
+    worst = next((row for row in slowdowns if row["kind"] != "one_rank_work"), slowdowns[0])
+    aside = "" if worst is slowdowns[0] else "planned work aside, "
     who = f" ({name_ranks(worst['ranks'])})" if worst["ranks"] else ""
-    return f"; the worst slowdown is {_kind(worst)}{who}"
+    return f"; {aside}the worst slowdown is {_kind(worst)}{who}"
 
 
 def _volume(report: Report) -> str:
