@@ -49,6 +49,12 @@ def test_slow_rank_is_found_inside_its_tensor_parallel_group_with_the_layer():
     assert (slowdown.ranks, slowdown.source, slowdown.stragglers[0]["module"]) == ([6], TENSOR, "layers.2")
 
 
+@pytest.mark.parametrize("factor", [0.1, 0.3])
+def test_slow_rank_is_found_inside_its_tensor_parallel_group_without_recorded_waits(factor):
+    job = Job(replicas=2, tensor=2, detailed=False)
+    assert only_slowdown(job, Fault.on("slow_rank", factor, [3], ALL)).ranks == [3]
+
+
 @pytest.mark.parametrize("stages", [1, 2])
 def test_slow_one_of_three_peers_is_found(stages):
     job = Job(replicas=3, stages=stages, microbatches=2, noise=0)

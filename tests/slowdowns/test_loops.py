@@ -98,7 +98,8 @@ def test_slow_rank_inside_a_tensor_parallel_group_is_named_alone(tmp_path):
 @pytest.mark.parametrize(("pause", "expected"), [(0, []), (300, [("slow_rank", [1])])])
 def test_pause_is_found_in_two_steps_on_a_busy_machine(pause, expected):
     job = Job(2)
-    for step in [[(50, 50)], [(90, 50), (60, 10), (50, 60), (60, 40)], [(40, 50 + pause), (30, 20), (50, 60)]]:
+    noisy, paused = [(90, 50), (60, 10), (50, 60), (60, 40)], [(40, 50 + pause), (30, 20), (50, 60)]
+    for step in [[(50, 50)], noisy, paused]:
         for pieces in step:
             for rank, piece in enumerate(pieces):
                 job.compute(piece * MS, [rank])

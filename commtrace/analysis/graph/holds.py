@@ -30,6 +30,7 @@ _COLUMNS = {
     "step": pl.col("step"),
     "thread": pl.col("thread"),
     "in_model": pl.col("phase").ne_missing("other"),
+    "in_backward": pl.col("phase").eq_missing("backward"),
     "asked": pl.coalesce("issue_ns", "start_ns"),
     "start": pl.col("start_ns"),
     "done": _DONE,
@@ -116,7 +117,9 @@ def _inferred_waits(calls: pl.DataFrame, issue: Ints, done: Ints) -> tuple[Ints,
         # DDP waits once a backward pass, as soon as it has issued its last bucket.
         rows = np.flatnonzero(is_bucket)
         bucket, step = integers(calls["bucket"], -1)[rows], integers(calls["step"], 0)[rows]
-        begins_again = np.where(bucket[1:] < 0, np.diff(rows) > 1, np.diff(bucket) <= 0)
+        # Where buckets have no numbers, only a call outside the backward pass shows that it has ended.
+        outside = np.cumsum(~is_bucket & ~calls["in_backward"].to_numpy())[rows]
+        begins_again = np.where(bucket[1:] < 0, np.diff(outside) > 0, np.diff(bucket) <= 0)
         last = rows[np.append(begins_again | (np.diff(step) != 0), True)]
         wait[rows] = np.maximum(wait[rows], issue[last[np.searchsorted(last, rows)]])
     return np.where(calls["is_send"].to_numpy(), NEVER, wait), is_bucket
