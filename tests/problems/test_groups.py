@@ -8,6 +8,7 @@ import pytest
 from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.problems.diagnosis import Diagnosis
 from tests.problems.support import call, diagnosed, is_silent, kinds, played
+from tests.problems.test_watchdog import samples
 from tests.support.generated_runs import EPOCH, SECOND, Job
 
 
@@ -133,3 +134,12 @@ def test_member_that_goes_on_without_new_group_is_at_fault_and_not_the_rank_that
     job.states[0] = "open"
     rows = made([[0, 1]], [], status="pending", end_ns=None, name=None)
     assert kinds(diagnosed(job, group_creations=rows).problems) == [("never_joined", [1])]
+
+
+def test_member_that_is_still_working_before_new_group_is_not_suspected_nor_are_those_that_wait():
+    job = played([[], [call("train.py:20", "barrier")], []])
+    job.states = ["open"] * 3
+    rows = {"group_creations": made([[0, 2]], [], [], status="pending", end_ns=None, name=None)}
+    working = diagnosed(job, stall_samples=samples(20, rate=10**6), **rows)
+    assert is_silent(working) and [line[:6] for line in working.working] == ["Rank 2"]
+    assert kinds(diagnosed(job, stall_samples=samples(20), **rows).problems) == [("never_joined", [2])]

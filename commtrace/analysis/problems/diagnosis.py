@@ -55,14 +55,15 @@ class Diagnosis:
             problems = [*mismatches, *lost, standstill]
         elif standstill:
             problems = [*mismatches, *lost, *(symptom for symptom in symptoms if symptom.kind in _ENDINGS)]
-            suspicions.append(standstill)
+            if not all(rank in ranks and ranks[rank].is_working for rank in standstill.ranks):
+                suspicions.append(standstill)
         else:
             problems = divergence.trace_back(symptoms + lost, hangs.awaited)
         problems += mixed_gradients(tables, describer, disagreeing)
-        is_quiet = not problems and not standstill
+        is_quiet = not problems and not suspicions
         suspicions += long_computations(ranks, describer) if is_quiet else ()
         suspicions += [*divergence.suspicions(), *never_waited(tables, ranks, describer)]
-        working = still_working(ranks, describer) if is_quiet else []
+        working = still_working(tables, ranks, describer) if is_quiet else []
         return cls(problems, suspicions, working, ranks, hangs.awaited)
 
 

@@ -58,7 +58,7 @@ def _longest_pause(tables: Tables, status: RankStatus) -> int:
     return by_rank(tables.collectives)[status.rank].select(pause.filter(same_line).max()).item() or 0
 
 
-def still_working(ranks: dict[int, RankStatus], describer: CallDescriber) -> list[str]:
+def still_working(tables: Tables, ranks: dict[int, RankStatus], describer: CallDescriber) -> list[str]:
     """For a job without problems, a sentence on each long silence that was let pass."""
     waiters = defaultdict(list)
     for status in ranks.values():
@@ -68,15 +68,15 @@ def still_working(ranks: dict[int, RankStatus], describer: CallDescriber) -> lis
     alike = defaultdict(list)
     for status in ranks.values():
         if status.state == "running" and status.wait is None and status.idle_ns >= status.patience_ns:
-            alike[describer.place(status.rank, status.active_ns)].append(status)
+            alike[describer.place(status.rank, status.active_ns), status.is_working].append(status)
     lines = []
-    for place, (status, *rest) in alike.items():
+    for (place, _), (status, *rest) in alike.items():
         waiting = {waiter.rank: waiter for other in (status, *rest) for waiter in waiters[other.rank]}
-        usual = max((waiter.usual_wait_ns for waiter in waiting.values()), default=0)
+        waits = [waiter.usual_wait_ns for waiter in waiting.values()]
         reason = "the job has paused this long here before"
         if status.idle_ns < status.allowance_ns:
             reason = status.activity.excuse()
-        elif waiting and 2 * usual < status.idle_ns:
+        elif 2 * max(waits or [_longest_pause(tables, status)]) < status.idle_ns:
             continue
         line = f"Rank {status.rank} has made no call for {seconds(status.idle_ns)}"
         line += f"{f', at {place}' if place else ''}, but seems to be working: {reason}."

@@ -101,6 +101,12 @@ class RankStatus:
         return self.activity.allowance_ns(self.stall_limit_ns)
 
     @property
+    def is_working(self) -> bool:
+        """It still makes calls, or is within its allowance outside one."""
+        limit = max(self.patience_ns, 0 if self.wait else self.allowance_ns)
+        return self.state == "running" and self.idle_ns < limit
+
+    @property
     def stall_limit_ns(self) -> int:
         """The longer limit, for waits that a healthy job has too."""
         return self.stall_after_ns or _DEFAULT_STALL_NS
