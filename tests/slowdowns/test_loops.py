@@ -75,6 +75,15 @@ def test_pause_of_one_rank_is_no_part_of_anothers_slowness(tmp_path):
     assert (named(found), found[0].steps) == ([("slow_rank", [2]), ("slow_rank", [1])], [7])
 
 
+def test_long_pause_is_not_blurred_by_steps_that_lose_next_to_nothing(tmp_path):
+    work = steady(steps=8)
+    work[1] += STEP / 10
+    work[1, 4] += 500 * STEP
+    (found,) = find_slowdowns(graph_of(tmp_path, work))
+    assert found.steps == found.stragglers[0]["steps"] == [4]
+    assert "works 500.1 s longer" in found.message
+
+
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_random_pauses_cost_all_of_their_time(tmp_path, ranks):
     work = steady(ranks, 100) + STEP / 2 * (np.random.default_rng(1).random((ranks, 100)) < 0.1)

@@ -34,10 +34,10 @@ class Losses:
         excess = everywhere * self._windows
         if not excess.any():
             return None
+        selected = own.lengths[self._windows].sum()
         # A step that is long for another reason, such as a checkpoint, must not make this loss look small.
-        counted = self._windows if suspect.is_diffuse else excess > 0
-        length = np.minimum(own.lengths, np.median(own.lengths[counted]) + excess)[counted].sum()
-        least = LEAST_SHARE * length
+        length = np.minimum(own.lengths, np.median(own.lengths[excess > 0]) + excess)[excess > 0].sum()
+        least = LEAST_SHARE * (selected if suspect.is_diffuse else length)
         # Where ranks work in turn, the excess of each can count.
         if not length or (suspect.place != "levelled" and suspect.excess.clip(0).sum() < least):
             return None
@@ -46,7 +46,7 @@ class Losses:
         lost = gain * excess.sum() / everywhere[covered].sum() if is_replayed else excess.sum()
         if lost < least:
             return None
-        whole = own.lengths[self._windows].sum() if suspect.is_diffuse or own.steps is None else length
+        whole = selected if suspect.is_diffuse or own.steps is None else length
         return Loss(round(lost), float(min(lost / whole, 1)), self._windows, is_replayed)
 
     def _gain(self, change: Change, affected: Flags) -> tuple[float, Flags]:

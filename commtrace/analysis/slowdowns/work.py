@@ -8,6 +8,7 @@ import polars as pl
 from commtrace.analysis.calls import Flags, Floats
 from commtrace.analysis.graph.model import Graph, step_split
 from commtrace.analysis.slowdowns import outliers
+from commtrace.analysis.slowdowns.episodes import episodes
 from commtrace.analysis.slowdowns.outliers import median_of_others, quantile
 from commtrace.analysis.slowdowns.own_work import OwnWork
 from commtrace.analysis.slowdowns.planned import is_planned, longest_point, steps_that_make
@@ -109,7 +110,7 @@ def _slow_ranks(own: OwnWork, work: Floats) -> Iterator[Suspect]:
                 kind = "one_rank_work" if is_planned(own, row, columns, excess) else "slow_rank"
             found.setdefault(kind, np.zeros_like(excess))[row, columns] += excess[row, columns]
     for kind, whole in found.items():
-        for amounts in _concurrent(whole):
+        for amounts in episodes(whole):
             # Beside a far slower rank, a slightly slow one costs nothing.
             named = amounts.sum(1) >= amounts.sum(1).max() / 4
             ranks = own.ranks[named].tolist()
@@ -150,22 +151,6 @@ def _late_cells(own: OwnWork, excess: Floats) -> tuple[Flags, Flags]:
         is_plain = outliers.pauses(longest, own.unhindered_length, own.unhindered_length, explained=lasts)
         pauses |= is_plain & (excess > bounds[0]) & (own.steps > 0)
     return lasts, pauses
-
-
-def _concurrent(amounts: Floats) -> Iterator[Floats]:
-    """Ranks that are slow mostly at the same time make one slowdown, since each hides the other's cost.
-
-    A rank that is far slower than another for a small part of that one's time has a cause of its own.
-    """
-    cells = amounts > 0
-    rows = np.flatnonzero(cells.any(1))
-    while len(rows):
-        leader = rows[cells[rows].sum(1).argmax()]
-        shared = (cells[rows] & cells[leader]).sum(1)
-        is_hidden = amounts[rows].sum(1) <= 2 * (amounts[leader] * cells[rows]).sum(1)
-        together = (2 * shared > cells[rows].sum(1)) & (is_hidden | (2 * shared > cells[leader].sum()))
-        yield amounts * np.isin(np.arange(len(cells)), rows[together])[:, None]
-        rows = rows[~together]
 
 
 def _describe(kind: str, ranks: list[int], amounts: Floats) -> str:
