@@ -18,7 +18,7 @@ from tests.support.ranks import ROOT, command
 CHECKED = {
     "README": (1, "test_quoted_output.py"),
     "tutorial": (3, "test_quoted_output.py"),
-    "stragglers": (2, "test_quoted_output.py"),
+    "stragglers": (1, "test_quoted_output.py"),
     "hangs": (1, "test_quoted_output.py"),
     "needless-communication": (1, "findings/test_pages.py"),
     "regressions": (2, "findings/test_pages.py"),
