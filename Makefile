@@ -47,7 +47,7 @@ test-matrix:
 	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
 # The tests in which threads meet in the C++ part, and those that reach the rest of it.
-THREADED = $(patsubst %,tests/capture/test_%.py,completion device journal_writer modules_and_steps) \
+THREADED = $(patsubst %,tests/capture/test_%.py,completion device events future_waits journal_writer modules_and_steps spans) \
   $(patsubst %,tests/gpu/test_%.py,aborts graphs stream_waits)
 UNTHREADED = $(patsubst %,tests/capture/test_%.py,custom operators profiler redistributions symmetric_memory)
 
