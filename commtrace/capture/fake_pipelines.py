@@ -93,9 +93,10 @@ class _Neighbours:
 
 
 def _patch(neighbours: _Neighbours, schedules: Any) -> None:
-    stage_type, schedule_type = schedules.PipelineStage, Required.pipeline_schedule.get()
+    stage_type: Any = getattr(schedules, "PipelineStage", None)
     if not hasattr(stage_type, "_recv_meta"):  # before torch 2.13
         return
+    schedule_type = Required.pipeline_schedule.get()
     stage_type._send_meta = lambda stage, meta, dst_stage: neighbours.send(stage, meta, dst_stage)
     stage_type._recv_meta = lambda stage, src_stage: neighbours.receive(stage, src_stage)
     # The ranks vote on whether to infer shapes. The later of these functions refuses to on the fake backend.
