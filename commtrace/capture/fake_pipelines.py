@@ -94,7 +94,7 @@ class _Neighbours:
 
 def _patch(neighbours: _Neighbours, schedules: Any) -> None:
     stage_type: Any = getattr(schedules, "PipelineStage", None)
-    if not hasattr(stage_type, "_recv_meta"):  # before torch 2.13
+    if not hasattr(stage_type, "_recv_meta"):  # before torch 2.12
         return
     schedule_type = Required.pipeline_schedule.get()
     stage_type._send_meta = lambda stage, meta, dst_stage: neighbours.send(stage, meta, dst_stage)

@@ -90,7 +90,7 @@ def test_a_job_may_import_pipelining_on_any_torch(tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="earlier stages exchange their shapes in another way")
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="earlier stages exchange their shapes in another way")
 def test_a_later_rank_of_a_pipeline_learns_its_shapes(tmp_path):
     (tmp_path / "job.py").write_text(PIPELINE)
     result = command(
