@@ -20,13 +20,15 @@ PATH = pl.Schema(
 )
 
 
-def critical_path(graph: Graph, steps: Collection[int] | None = None) -> pl.DataFrame:
+def critical_path(
+    graph: Graph, steps: Collection[int] | None = None, points_at_once: int = MOST_POINTS
+) -> pl.DataFrame:
     """The path through those steps, by default all, in order of time."""
     sizes = graph.step_sizes.sort("step")
     if steps is not None:
         sizes = sizes.filter(pl.col("step").is_in(list(steps)))
     parts = [PATH.to_frame()]
-    for batch in sizes.with_columns(batch=pl.col("points").cum_sum() // MOST_POINTS).partition_by("batch"):
+    for batch in sizes.with_columns(batch=pl.col("points").cum_sum() // points_at_once).partition_by("batch"):
         wanted = batch["step"].to_list()
         # The path into a step's first call can begin in the step before it, on a rank that lags.
         rows = graph.points["step"].is_in([*wanted, *(step - 1 for step in wanted)]).arg_true()

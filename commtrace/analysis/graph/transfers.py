@@ -5,6 +5,7 @@ import polars as pl
 
 from commtrace.analysis.calls import IS_POINT_TO_POINT, IS_ROOT, Floats, Ints, dependencies, is_op
 from commtrace.analysis.graph.model import Graph, comparable_match
+from commtrace.analysis.totals.sums import CALL_BYTES
 
 # A call this small takes only latency. Such calls show how much of a larger one's time is latency too.
 _SMALL_BYTES = 4096
@@ -13,8 +14,8 @@ _SMALL_BYTES = 4096
 def transfers(graph: Graph, rows: Ints, origin: int) -> pl.DataFrame:
     """A row for each of these calls, with times counted from `origin`.
 
-    - `match` numbers the logical collectives from 0, and `gate` is when the last member had issued it.
-    - `end` is its end, or an estimate where only a bound is known, and `joins` whether that needed the gate.
+    - `match` numbers the logical collectives from 0, and `entered` is when the last member had started it.
+    - `end` is its end, or an estimate where only a bound is known, and `joins` whether that needed them all.
     - `service` is the time that it would take with its group's links to itself.
     - `scalable` is the share of that which is not latency.
     """
@@ -25,11 +26,10 @@ def transfers(graph: Graph, rows: Ints, origin: int) -> pl.DataFrame:
         "id",
         "op",
         "group",
-        "peer",
         "done_exact",
         "transfer_ns",
         match_id=comparable_match(tables),
-        bytes=pl.max_horizontal("in_bytes", "out_bytes"),
+        bytes=CALL_BYTES,
         on_device=pl.col("device_ns").is_not_null(),
         is_message=IS_POINT_TO_POINT,
         is_source=is_op("broadcast", "scatter") & IS_ROOT,
@@ -43,7 +43,7 @@ def transfers(graph: Graph, rows: Ints, origin: int) -> pl.DataFrame:
         match=(pl.coalesce("match_id", unmatched).rank("dense") - 1).cast(pl.Int64),
     )
     # A queued kernel has entered only when it starts.
-    calls = calls.with_columns(gate=pl.max("issue").over("match"), entered=pl.max("start").over("match"))
+    calls = calls.with_columns(entered=pl.max("start").over("match"))
     calls = calls.with_columns(joins=pl.col("needs_all") | (pl.col("done") >= pl.col("entered")))
     calls = _with_ends(calls)
     return _with_latency(calls.with_columns(service=_services(calls)))

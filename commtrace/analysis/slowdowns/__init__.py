@@ -1,7 +1,7 @@
 """Who or what makes steps longer than they need be, and what that costs."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,9 @@ class Slowdown:
     lost_ns: int
     step_share: float  # of the time of those steps, or of all where nobody is behind it
     stragglers: list[dict[str, Any]]  # its ranks that are at fault, as the report lists them
+
+    def as_row(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "stragglers"}
 
 
 def find_slowdowns(

@@ -16,6 +16,7 @@ from commtrace.analysis.calls import (
     match_count,
 )
 from commtrace.analysis.slowdowns.own_work import OwnWork
+from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.tables.text import name_ranks
 
 
@@ -100,7 +101,7 @@ def timed_transfers(own: OwnWork) -> Transfers:
         "mesh_dim",
         "source",
         **dict(zip(("low", "high"), pair, strict=True)),
-        bytes=pl.max_horizontal("in_bytes", "out_bytes"),
+        bytes=CALL_BYTES,
         time=pl.Series(times[seen > 0] / seen[seen > 0]),
         column=pl.Series(own.columns(matches["step"], matches["start_ns"])),
     ).filter(pl.col("column") >= 0)

@@ -3,8 +3,8 @@
 import polars as pl
 
 from commtrace.analysis.calls import ALWAYS, CALL_START, NEVER
-from commtrace.analysis.graph.critical_path import PATH, critical_path
-from commtrace.analysis.graph.model import Graph, build_graph
+from commtrace.analysis.graph.critical_path import critical_path
+from commtrace.analysis.graph.model import build_graph
 from commtrace.export.timeline.model import Track
 from commtrace.tables.schema import Tables
 
@@ -31,7 +31,7 @@ def path_tracks(tables: Tables, whole: Tables) -> list[Track]:
     start, end, call = pl.col("start_ns"), pl.col("end_ns"), pl.col("call")
     follows_a_gap = start.ne_missing(end.shift())
     path = (
-        _path(build_graph(whole), steps)
+        critical_path(build_graph(whole), steps, _POINTS_AT_ONCE)
         # Each call that a rank issues cuts its computation in two, whether or not it is on the path.
         .group_by(
             "rank",
@@ -53,12 +53,6 @@ def path_tracks(tables: Tables, whole: Tables) -> list[Track]:
         Track(rank, "critical path", own, own.select("step", *_ABOUT_A_CALL), leads=True)
         for (rank,), own in path.partition_by("rank", as_dict=True).items()
     ]
-
-
-def _path(graph: Graph, steps: set[int]) -> pl.DataFrame:
-    sizes = graph.step_sizes.filter(pl.col("step").is_in(list(steps))).sort("step")
-    parts = sizes.with_columns(part=pl.col("points").cum_sum() // _POINTS_AT_ONCE).partition_by("part")
-    return pl.concat([PATH.to_frame(), *(critical_path(graph, part["step"].to_list()) for part in parts)])
 
 
 def _extent(tables: Tables) -> tuple[int, int]:

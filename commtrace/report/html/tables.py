@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from commtrace.report import terminal
-from commtrace.report.sections import Report, Row, figure, figure_headings, listed
+from commtrace.report.sections import Report, Row, figure, figure_headings, listed, operation
 from commtrace.report.sections.redistributions import forced_by, tensor
 from commtrace.report.sections.totals import group_label
 from commtrace.tables.text import name_ranks
@@ -52,7 +52,7 @@ def cost_tables(report: Report) -> dict[str, Table]:
         "call_sites": _costs(
             report,
             "call_sites",
-            operation=_operation,
+            operation=operation,
             cause=lambda row: Cell(row["cause"] or "", remark=row["cause_detail"]),
             **place,
         ),
@@ -87,7 +87,7 @@ def path_tables(path: Row) -> list[Table]:
     total = path["compute_ns"] + path["transfer_ns"]
     place: dict[str, _Label] = {"phase": lambda row: row["phase"], "module": _module, "source": _source}
     firsts: dict[str, dict[str, _Label]] = {
-        "call_sites": {"call": _operation, "cause": lambda row: row["cause"]},
+        "call_sites": {"call": operation, "cause": lambda row: row["cause"]},
         "redistributions": {"redistribution": _placements},
     }
     tables = []
@@ -121,10 +121,6 @@ def _times(
 def _labelled(row: Row, labels: dict[str, _Label]) -> list[Cell]:
     values = (label(row) for label in labels.values())
     return [value if isinstance(value, Cell) else Cell(value or "") for value in values]
-
-
-def _operation(row: Row) -> str:
-    return (row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "")
 
 
 def _placements(row: Row) -> str:

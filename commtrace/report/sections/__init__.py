@@ -143,6 +143,10 @@ def described(first: str, *details: str | None) -> Text:
     return Text("\n").join([terminal.plain(first), *(terminal.plain(line, "dim") for line in lines)])
 
 
+def operation(row: Row) -> str:
+    return (row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "")
+
+
 def listed(*parts: str | None) -> str:
     return ", ".join(filter(None, parts))
 

@@ -15,6 +15,7 @@ from commtrace.report.sections import (
     cost_table,
     described,
     listed,
+    operation,
     rest_of,
 )
 
@@ -47,7 +48,6 @@ def _label(row: Row) -> Text:
     where = terminal.short_source(row["source"]) if row["source"] else "(no line of the user's)"
     if row["caller"]:
         where += f" from {terminal.short_source(row['caller'])}"
-    op = (row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "")
     cause = " ".join(filter(None, [row["cause"], row["cause_detail"]]))
     place = listed(row["phase"], terminal.modules(row["modules"]))
-    return described(listed(op, cause), where, place, row["code"] and f"`{row['code']}`")
+    return described(listed(operation(row), cause), where, place, row["code"] and f"`{row['code']}`")

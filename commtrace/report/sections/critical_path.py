@@ -7,7 +7,16 @@ import polars as pl
 from rich.console import RenderableType
 
 from commtrace.report import terminal
-from commtrace.report.sections import BRIEF_ROWS, SHOWN_ROWS, Report, ReportedRun, Row, listed, rest_of
+from commtrace.report.sections import (
+    BRIEF_ROWS,
+    SHOWN_ROWS,
+    Report,
+    ReportedRun,
+    Row,
+    listed,
+    operation,
+    rest_of,
+)
 
 _REMARK = "the transfers that the step's length depends on"
 
@@ -63,10 +72,7 @@ def render(report: Report) -> Iterator[RenderableType]:
 def _call_sites(report: Report, shown: int) -> Iterator[RenderableType]:
     if (path := report["critical_path"]) and (rows := path["call_sites"]):
         yield terminal.heading("Critical path", _REMARK)
-        names = (
-            (row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "") for row in rows
-        )
-        yield from _table("call", list(zip(names, rows, strict=True)), path, shown)
+        yield from _table("call", [(operation(row), row) for row in rows], path, shown)
 
 
 def _table(label: str, rows: Sequence[tuple[str, Row]], path: Row, shown: int) -> Iterator[RenderableType]:

@@ -1,7 +1,7 @@
 """What a network adds to a report, and a step's communication on it."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -13,7 +13,16 @@ from commtrace.analysis.network.call_times import CallTimes, call_times
 from commtrace.analysis.network.model import Network
 from commtrace.analysis.network.shortfall import slower_than
 from commtrace.report import terminal
-from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, described, listed, rest_of
+from commtrace.report.sections import (
+    SHOWN_ROWS,
+    Report,
+    ReportedRun,
+    Row,
+    described,
+    listed,
+    operation,
+    rest_of,
+)
 
 
 def with_network(report: Report, reported: ReportedRun, network: Network) -> Report:
@@ -24,7 +33,7 @@ def with_network(report: Report, reported: ReportedRun, network: Network) -> Rep
         notes.append(f"The findings' times are predicted on {network.name}, as if computation hid none.")
         return report | {"notes": notes, "findings": _timed_findings(reported, times)}
     found = slower_than(reported.graph, network, reported.steady_steps)
-    rows = [{key: value for key, value in asdict(each).items() if key != "stragglers"} for each in found]
+    rows = [slowdown.as_row() for slowdown in found]
     slowdowns = sorted([*report["slowdowns"], *rows], key=lambda row: -row["lost_ns"])
     return report | {"notes": notes, "slowdowns": slowdowns}
 
@@ -64,8 +73,9 @@ def _figures(row: Row) -> list[str]:
 
 
 def _line(row: Row) -> Text:
-    op = (row["op"] or "unknown") + (f" on {row['mesh_dim']}" if row["mesh_dim"] else "")
-    return described(listed(op, row["cause"]), row["source"] and terminal.short_source(row["source"]))
+    return described(
+        listed(operation(row), row["cause"]), row["source"] and terminal.short_source(row["source"])
+    )
 
 
 _SPLITS = {

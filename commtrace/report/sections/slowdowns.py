@@ -1,7 +1,6 @@
 """Who or what slows the job, and the ranks at fault."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 
 import polars as pl
 from rich.console import RenderableType
@@ -24,7 +23,7 @@ def summarise(reported: ReportedRun) -> Report:
     if tables is not reported.whole:
         steps = {*tables.steps["step"].unique(), *tables.collectives["step"].unique()} - {None}
     found = find_slowdowns(reported.graph, steps, reported.period) if reported.timed else []
-    rows = [{key: value for key, value in asdict(each).items() if key != "stragglers"} for each in found]
+    rows = [slowdown.as_row() for slowdown in found]
     return {"slowdowns": rows, "stragglers": stragglers_of(found)}
 
 
