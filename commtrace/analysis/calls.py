@@ -110,7 +110,7 @@ def batches(table: pl.DataFrame) -> Iterator[pl.DataFrame]:
 
 
 def match_count(collectives: pl.DataFrame) -> int:
-    return int(collectives.select(pl.col("match_id").max().fill_null(-1) + 1).item())
+    return int(collectives.select(pl.col("_match").max().fill_null(-1) + 1).item())
 
 
 def integers(column: pl.Series, missing: int) -> Ints:

@@ -21,7 +21,7 @@ def with_gains(findings: Sequence[Finding], graph: Graph) -> Iterator[Finding]:
         return
     rows = replayer.edges.calls["row"]
     site = combined(*_SITE)
-    calls = graph.tables.collectives[rows].select("rank", "id", "step", "match_id", site=site)
+    calls = graph.tables.collectives[rows].select("rank", "id", "step", "_match", site=site)
     # The same call on a rank of another group has the same place in the same step.
     calls = calls.with_columns(row=rows, nth=pl.int_range(pl.len()).over("rank", "step", "site"))
     for finding in findings:
@@ -42,7 +42,7 @@ def with_gains(findings: Sequence[Finding], graph: Graph) -> Iterator[Finding]:
 def _change(graph: Graph, calls: pl.DataFrame, own: pl.DataFrame) -> Change:
     place = ["step", "site", "nth"]
     alike = calls.join(own.select(*place, "share"), place, "left", nulls_equal=True)
-    in_match = pl.when(pl.col("match_id").is_not_null()).then(pl.max("share").over("match_id"))
+    in_match = pl.when(pl.col("_match").is_not_null()).then(pl.max("share").over("_match"))
     alike = alike.select("row", share=pl.coalesce(in_match, "share")).drop_nulls()
     left = np.ones(graph.tables.collectives.height, np.float32)
     left[alike["row"].to_numpy()] = 1 - alike["share"].to_numpy()

@@ -36,7 +36,7 @@ def survey(tables: Tables) -> pl.Series:
         pl.col("most") >= _LEAST_RATIO * pl.col("others")
     )
     return (
-        tables.collectives["match_id"].is_in(skewed["match_id"].implode()).fill_null(False).alias("is_skewed")
+        tables.collectives["_match"].is_in(skewed["_match"].implode()).fill_null(False).alias("is_skewed")
     )
 
 
@@ -49,12 +49,12 @@ def _loads(calls: pl.DataFrame, groups: pl.DataFrame) -> pl.DataFrame:
     received = pl.col("out_bytes").cast(pl.Float64)
     return (
         calls.lazy()
-        .filter(is_op("all_to_all"), pl.col("match_id").is_not_null())
+        .filter(is_op("all_to_all"), pl.col("_match").is_not_null())
         .with_columns(size=group_size(groups))
-        .group_by("match_id")
+        .group_by("_match")
         .agg(size.first(), seen=received.count(), total=received.sum(), most=CALL_BYTES.max())
         .filter(pl.col("seen") == size, size > 1, most > 0)
-        .select("match_id", "most", others=(total - most) / (size - 1), mean=total / size)
+        .select("_match", "most", others=(total - most) / (size - 1), mean=total / size)
         .collect(engine="streaming")
     )
 
@@ -74,11 +74,11 @@ def find(trace: RankTrace) -> Iterator[Finding]:
 
 def _finding(trace: RankTrace, calls: pl.DataFrame) -> Finding:
     tables = trace.tables
-    members = tables.collectives.select("rank", "match_id", "op", "group", "in_bytes", "out_bytes").filter(
-        pl.col("match_id").is_in(calls["match_id"].implode())
+    members = tables.collectives.select("rank", "_match", "op", "group", "in_bytes", "out_bytes").filter(
+        pl.col("_match").is_in(calls["_match"].implode())
     )
     loads = _loads(members, tables.groups)
-    busiest = members.join(loads, on="match_id").filter(pl.col("most") == CALL_BYTES)["rank"]
+    busiest = members.join(loads, on="_match").filter(pl.col("most") == CALL_BYTES)["rank"]
     rank, times = busiest.value_counts().sort("count", "rank", descending=[True, False]).row(0)
     most, others = loads.select(pl.mean("most", "others")).row(0)
     who = f"rank {rank}" if times == loads.height else f"the busiest rank, most often {rank},"
@@ -86,7 +86,7 @@ def _finding(trace: RankTrace, calls: pl.DataFrame) -> Finding:
         f"The splits of an all-to-all are imbalanced: {who} sends or receives {most:,.0f} bytes a call, "
         f"and the others {others:,.0f} on average. They all wait for it."
     )
-    calls = calls.join(loads, on="match_id", maintain_order="left").with_columns(bytes="most")
+    calls = calls.join(loads, on="_match", maintain_order="left").with_columns(bytes="most")
     excess = 1 - pl.col("mean") / pl.col("most")
     return trace.finding(
         "imbalanced_all_to_all", calls, message, _FIX, doubt=_DOUBT, bytes_share=excess, time_share=excess

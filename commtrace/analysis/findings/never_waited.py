@@ -56,9 +56,9 @@ def _unused_results(trace: RankTrace, calls: pl.DataFrame) -> Iterator[Finding]:
     if calls.is_empty():
         return
     # Every member must take part in a call that one of them needs, in any step and from whichever line.
-    is_related = among(calls, "stack") | among(calls, "match_id")
-    waited = trace.on_every_rank(is_related & pl.col("wait_ns").is_not_null(), "stack", "match_id")
-    is_needed = (among(waited, "stack") | among(waited, "match_id")).any().over("stack")
+    is_related = among(calls, "stack") | among(calls, "_match")
+    waited = trace.on_every_rank(is_related & pl.col("wait_ns").is_not_null(), "stack", "_match")
+    is_needed = (among(waited, "stack") | among(waited, "_match")).any().over("stack")
     for alike in split(calls.filter(~is_needed), "source"):
         call = alike.row(0, named=True)
         yield trace.finding(

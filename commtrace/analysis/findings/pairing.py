@@ -14,12 +14,12 @@ def is_mispaired(trace: RankTrace, calls: pl.DataFrame) -> bool:
     """Whether some rank answers one of `calls` with other arguments, or from another line or step."""
     # The lines' calls in the steps that were not chosen can show it too.
     calls = trace.calls.filter(among(calls, "stack") | among(calls, "id"))
-    columns = "rank", "match_id", "group", "stack", "step", "status"
-    members = trace.on_every_rank(among(calls, "match_id"), *columns, *_ARGUMENTS)
+    columns = "rank", "_match", "group", "stack", "step", "status"
+    members = trace.on_every_rank(among(calls, "_match"), *columns, *_ARGUMENTS)
     if (members["status"] == "failed").any() or len(disagreeing(members)):
         return True
-    own = calls.select("match_id", own_stack="stack", own_step="step")
-    pairs = members.lazy().join(own.lazy(), on="match_id")
+    own = calls.select("_match", own_stack="stack", own_step="step")
+    pairs = members.lazy().join(own.lazy(), on="_match")
     # Ranks may begin counting at different steps, but one that makes a call more than the others drifts.
     drifts = pairs.group_by("rank", "group").agg(n=(pl.col("step") - pl.col("own_step")).n_unique())
     # A root often has a branch of its own.

@@ -48,14 +48,14 @@ def survey(tables: Tables) -> pl.Series:
     for batch in batches(calls):
         ranks = batch["rank"]
         uses = _uses(batch, rows_of_rank(tables.redistributions, ranks[0], ranks[-1]), is_fake)
-        found.append(uses.filter("unchanged").select(pl.col("row") + offset, "match_id", "place", "sites"))
-        fresh.append(uses.filter(~pl.col("unchanged"))["match_id"].unique())
+        found.append(uses.filter("unchanged").select(pl.col("row") + offset, "_match", "place", "sites"))
+        fresh.append(uses.filter(~pl.col("unchanged"))["_match"].unique())
         changed.append(uses.filter("seen", ~pl.col("unchanged"))["place"].unique())
         crossed.append(uses.filter("seen", "overwritten")["sites"].drop_nulls().unique())
         offset += batch.height
     # One rank's shard can stay as it was while another's changes, in its own group or in a parallel one.
     confirmed = pl.concat(found).filter(
-        ~pl.col("match_id").is_in(pl.concat(fresh).unique().implode()).fill_null(False),
+        ~pl.col("_match").is_in(pl.concat(fresh).unique().implode()).fill_null(False),
         ~pl.col("place").is_in(pl.concat(changed).unique().implode()),
         # Two lines cannot share a result if the tensor ever changes between them, in whichever step.
         ~pl.col("sites").is_in(pl.concat(crossed).unique().implode()).fill_null(False),
@@ -73,7 +73,7 @@ def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame, is_fake: pl.Expr) 
     calls = calls.with_row_index("row").select(
         "row",
         "rank",
-        "match_id",
+        "_match",
         "in_bytes",
         "op",
         site=combined("stack", "module"),
@@ -112,7 +112,7 @@ def _uses(calls: pl.DataFrame, redistributions: pl.DataFrame, is_fake: pl.Expr) 
     content, site = combined("input_version", "_input_digest"), pl.col("site")
     return uses.select(
         "row",
-        "match_id",
+        "_match",
         "place",
         seen=seen,
         unchanged=unchanged,

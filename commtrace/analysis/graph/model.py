@@ -72,9 +72,9 @@ def step_split(graph: Graph) -> pl.DataFrame:
 
 
 def comparable_match(tables: Tables) -> pl.Expr:
-    """A call's `match_id`, unless its rank's times cannot be compared with the others'."""
+    """A call's `_match`, unless its rank's times cannot be compared with the others'."""
     aligned = tables.ranks.filter(pl.col("clock_uncertainty_ns").is_not_null())["rank"]
-    return pl.when(pl.col("rank").is_in(aligned.implode())).then("match_id")
+    return pl.when(pl.col("rank").is_in(aligned.implode())).then("_match")
 
 
 def build_graph(tables: Tables) -> Graph:

@@ -93,8 +93,8 @@ def calls_from(tables: Tables, places: Sequence[str]) -> Flags:
         pl.col("stack").is_in(named["stack"].drop_nulls().implode()),
         pl.col("source").is_in(named.filter(pl.col("frame") == pl.col("source"))["source"].implode()),
     ).fill_null(False)
-    matches = calls.lazy().filter(is_named).select(pl.col("match_id").drop_nulls().unique()).collect()
-    is_peer = pl.col("match_id").is_in(matches["match_id"].implode()).fill_null(False)
+    matches = calls.lazy().filter(is_named).select(pl.col("_match").drop_nulls().unique()).collect()
+    is_peer = pl.col("_match").is_in(matches["_match"].implode()).fill_null(False)
     return calls.select(is_named | is_peer).to_series().to_numpy()
 
 

@@ -28,7 +28,7 @@ def transfers(graph: Graph, rows: Ints, origin: int) -> pl.DataFrame:
         "group",
         "done_exact",
         "transfer_ns",
-        match_id=comparable_match(tables),
+        _match=comparable_match(tables),
         bytes=CALL_BYTES,
         on_device=pl.col("device_ns").is_not_null(),
         is_message=IS_POINT_TO_POINT,
@@ -40,7 +40,7 @@ def transfers(graph: Graph, rows: Ints, origin: int) -> pl.DataFrame:
     unmatched = -1 - pl.int_range(pl.len())
     calls = calls.with_columns(
         issue=(graph.issued_ns[rows] - origin).astype(float),
-        match=(pl.coalesce("match_id", unmatched).rank("dense") - 1).cast(pl.Int64),
+        match=(pl.coalesce("_match", unmatched).rank("dense") - 1).cast(pl.Int64),
     )
     # A queued kernel has entered only when it starts.
     calls = calls.with_columns(entered=pl.max("start").over("match"))

@@ -39,7 +39,7 @@ _NO_OFFSET = Offset(np.zeros(1), np.zeros(1), 0.0, 0.0)
 
 
 def on_one_clock(tables: Tables) -> Tables:
-    """Move every time, and add each rank's offset, drift and uncertainty to `ranks`. Needs `match_id`."""
+    """Move every time, and add each rank's offset, drift and uncertainty to `ranks`. Needs `_match`."""
     clocks = clock_numbers(tables.ranks)
     # Floats keep nanoseconds only when they count from somewhere near.
     origin = tables.collectives.select(pl.col("start_ns").min().fill_null(0)).item()
@@ -102,10 +102,10 @@ def _fit_clocks(tables: Tables, clocks: dict[int, int], origin: int) -> dict[int
         own = pl.concat([tables.collectives.clear(), *(calls[r] for r in members[clock] if r in calls)])
         return (
             own.lazy()
-            .select("match_id", **columns)
-            .group_by("match_id")
+            .select("_match", **columns)
+            .group_by("_match")
             .agg(pl.col("supplied").max(), pl.col("satisfied", "ended").min())
-            .filter(pl.col("match_id").is_not_null(), pl.coalesce("supplied", "satisfied").is_not_null())
+            .filter(pl.col("_match").is_not_null(), pl.coalesce("supplied", "satisfied").is_not_null())
             .collect()
         )
 
@@ -133,11 +133,11 @@ class _Anchors:
         # The member that came last waited for nobody, so the shortest duration is the transfer, on any clock.
         self._transfer = np.full(matches, np.inf)
         for batch in batches(calls):
-            timed = batch.select("match_id", (pl.col("done_ns") - pl.col("start_ns")).cast(pl.Float64))
+            timed = batch.select("_match", (pl.col("done_ns") - pl.col("start_ns")).cast(pl.Float64))
             np.minimum.at(self._transfer, *(column.to_numpy() for column in timed.drop_nulls()))
 
     def add(self, seen: pl.DataFrame, offset: Offset) -> None:
-        ids, times = seen["match_id"].to_numpy(), _times(seen)
+        ids, times = seen["_match"].to_numpy(), _times(seen)
         supplied, satisfied, ended = times - offset.at(times)
         self._supplied[ids] = np.fmax(self._supplied[ids], supplied - offset.uncertainty)
         self._satisfied[ids] = np.fmin(self._satisfied[ids], satisfied + offset.uncertainty)
@@ -145,7 +145,7 @@ class _Anchors:
         self._ended[ids[new]], self._uncertainty[ids[new]] = ended[new], offset.uncertainty
 
     def compare(self, seen: pl.DataFrame) -> ClockSamples:
-        ids, times = seen["match_id"].to_numpy(), _times(seen)
+        ids, times = seen["_match"].to_numpy(), _times(seen)
         when = np.fmax(times[0], times[1])
         shared = np.flatnonzero(~np.isnan(self._uncertainty[ids]))
         shared = shared[np.argsort(when[shared])]

@@ -51,7 +51,7 @@ def costs(tables: Tables) -> pl.DataFrame:
     arrivals = _last_arrivals(tables, errors)
     parts = []
     for batch in batches(tables.collectives):
-        batch = batch.with_columns(arrivals.select(pl.all().gather(batch["match_id"])))
+        batch = batch.with_columns(arrivals.select(pl.all().gather(batch["_match"])))
         parts.append(_split(batch, tables.groups, errors))
     split = pl.concat(parts)
     del parts
@@ -60,7 +60,7 @@ def costs(tables: Tables) -> pl.DataFrame:
 
 def _last_arrivals(tables: Tables, errors: ClockErrors) -> pl.DataFrame:
     """For each match: who entered last and when, whether that is beyond doubt, and how many were seen."""
-    calls = tables.collectives.select("rank", "match_id", "start_ns", "_bounded")
+    calls = tables.collectives.select("rank", "_match", "start_ns", "_bounded")
     count = max(match_count(calls), 1)
     last, last_rank, seen = np.full(count, ALWAYS), np.zeros(count, np.int64), np.zeros(count, np.int64)
     doubtful, adrift = np.zeros(count, bool), np.zeros(count, bool)
@@ -140,18 +140,18 @@ def _with_early_leavers(split: pl.DataFrame, tables: Tables, errors: ClockErrors
     rows = split["left_early"].arg_true()
     if rows.is_empty():
         return split
-    needed = "rank", "match_id", "group", "op", "start_ns", "done_ns", "done_exact", "status"
+    needed = "rank", "_match", "group", "op", "start_ns", "done_ns", "done_exact", "status"
     calls = tables.collectives.select(*needed, "in_bytes", "out_bytes")[rows].with_columns(row=rows)
     entries = (
         tables.collectives.lazy()
-        .select("match_id", last_rank="rank", gate="start_ns")
-        .filter(pl.col("match_id").is_in(calls["match_id"].unique().implode()))
+        .select("_match", last_rank="rank", gate="start_ns")
+        .filter(pl.col("_match").is_in(calls["_match"].unique().implode()))
         .drop_nulls()
         .sort("gate")
         .collect()
     )
     calls = calls.sort("done_ns").join_asof(
-        entries, left_on="done_ns", right_on="gate", by="match_id", check_sortedness=False
+        entries, left_on="done_ns", right_on="gate", by="_match", check_sortedness=False
     )
     error = pl.Series(errors.between(integers(calls["rank"], 0), integers(calls["last_rank"], 0)))
     calls = calls.with_columns(size=group_size(tables.groups), error=error).sort("row")

@@ -1,4 +1,4 @@
-"""Give the rows of one logical collective, and a send and its receive, the same `match_id`."""
+"""Give the rows of one logical collective, and a send and its receive, the same `_match`."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class _Member:
 
 
 def match(tables: Tables) -> tuple[pl.Series, list[str]]:
-    """The `match_id` of each row, and notes. Ids are dense, and rise with position in a group."""
+    """The `_match` of each row, and notes. Ids are dense, and rise with position in a group."""
     shifts = pl.DataFrame(list(_collective_shifts(tables)), schema=_SHIFT, orient="row")
     unaligned = defaultdict(set)
     for rank, group, _ in shifts.filter(pl.col("shift").is_null()).iter_rows():
@@ -72,7 +72,7 @@ def _keys(places: pl.DataFrame, first_stream: int = 0) -> Ints:
 
 def _numbered(keys: Ints) -> pl.Series:
     distinct = pl.Series(keys).unique().sort().to_numpy()
-    ids = pl.Series("match_id", np.searchsorted(distinct[distinct != _UNKNOWN], keys), pl.Int64)
+    ids = pl.Series("_match", np.searchsorted(distinct[distinct != _UNKNOWN], keys), pl.Int64)
     return ids.scatter(np.flatnonzero(keys == _UNKNOWN), None)
 
 

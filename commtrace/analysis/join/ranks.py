@@ -15,11 +15,11 @@ def join_ranks(tables: Tables) -> Tables:
     `collectives` gains `match_id`, `wait_for_peers_ns`, `transfer_ns`, `late_rank`, `algbw_gbps` and
     `busbw_gbps`. `ranks` gains `clock_offset_ns`, `clock_drift_ppm` and `clock_uncertainty_ns`.
     """
-    if "match_id" in tables.collectives.columns:
+    if "_match" in tables.collectives.columns:
         return tables
     if not tables.collectives["rank"].is_sorted():
         tables = replace(tables, collectives=tables.collectives.sort("rank", maintain_order=True))
     ids, notes = match(tables)
-    tables = replace(tables, collectives=tables.collectives.with_columns(ids), notes=(*tables.notes, *notes))
+    tables = replace(tables, collectives=tables.collectives.with_columns(ids, match_id=ids), notes=(*tables.notes, *notes))
     tables = with_bounds_of_steps(on_one_clock(tables))
     return replace(tables, collectives=tables.collectives.with_columns(costs(tables)))

@@ -55,9 +55,9 @@ def call_times(tables: Tables, network: Network, bandwidth: float = 1.0) -> Call
 
 def _of_slowest_member(time: Floats, calls: pl.DataFrame) -> Floats:
     """The members of an uneven all-to-all move different amounts, and end together."""
-    if "match_id" not in calls.columns:
+    if "_match" not in calls.columns:
         return time
-    match, slowest = integers(calls["match_id"], -1), np.full(match_count(calls) + 1, np.nan)
+    match, slowest = integers(calls["_match"], -1), np.full(match_count(calls) + 1, np.nan)
     np.fmax.at(slowest, match, time)
     return np.where(match < 0, time, slowest[match])
 

@@ -82,11 +82,11 @@ def _lost_sends(tables: Tables, describer: CallDescriber, ranks: dict[int, RankS
     messages = tables.collectives.lazy().with_row_index("row").filter(IS_POINT_TO_POINT)
     received = messages.filter(is_op("recv"))
     lost = (
-        messages.filter(is_op("send"), pl.col("match_id").is_not_null(), pl.col("rank").is_in(list(closed)))
+        messages.filter(is_op("send"), pl.col("_match").is_not_null(), pl.col("rank").is_in(list(closed)))
         # Gloo ends a send only once it is received, perhaps outside the receiver's trace.
         .filter(~on_backend(tables.groups, "fake"), ~(IS_DONE & on_backend(tables.groups, "gloo")))
-        .select("row", "rank", "peer", "group", "match_id", "issue_ns", done=IS_DONE)
-        .join(received.select("match_id"), "match_id", "anti")
+        .select("row", "rank", "peer", "group", "_match", "issue_ns", done=IS_DONE)
+        .join(received.select("_match"), "_match", "anti")
         # A receive from any source that was never waited on may have taken it.
         .join(
             received.filter(pl.col("peer").is_null()).select("group", peer="rank"), ["group", "peer"], "anti"

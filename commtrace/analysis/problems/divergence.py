@@ -115,7 +115,7 @@ class Divergence:
         for waiter, others in sorted(awaited.items(), key=lambda item: len(item[1])):
             suspects = [rank for rank in others if rank in at_fault or (is_cycle and rank in awaited)]
             if suspects and (wait := self._ranks[waiter].wait):
-                by_call.setdefault(wait.call["match_id"], (waiter, suspects[0]))
+                by_call.setdefault(wait.call["_match"], (waiter, suspects[0]))
         return list(by_call.values())[:_MOST_PAIRS]
 
     def _parting(self, rank: int, peer: int, symptom: Problem) -> Parting | None:
@@ -149,8 +149,8 @@ class Divergence:
         first = min(filter(None, calls), key=lambda call: call["op"] in ("send", "recv"))
         odd = min(sides, key=len) if len(sides[0]) != len(sides[1]) else None
         cause = f"Likely cause: {why_they_part(parting, sides)}"
-        is_paired = all(calls) and len({call["match_id"] for call in calls if call}) == 1
-        is_earlier = is_paired and first["match_id"] not in {call["match_id"] for call in symptom.calls}
+        is_paired = all(calls) and len({call["_match"] for call in calls if call}) == 1
+        is_earlier = is_paired and first["_match"] not in {call["_match"] for call in symptom.calls}
         # `never_arrived` blames the absent ranks, and would be wrong about those that are the odd ones.
         blames_others = symptom.kind == "never_arrived" and odd is not None and odd != symptom.ranks
         routes = _routes([(call, ranks) for call, ranks in zip(calls, sides, strict=True) if call])
@@ -211,7 +211,7 @@ class Divergence:
         lowest, highest = np.full(count, NEVER), np.full(count, ALWAYS)
         for batch in batches(calls):
             rows = batch.lazy().filter(IS_COLLECTIVE, ~is_op("barrier"))
-            known = rows.select("match_id", purpose=self._sites.purpose).drop_nulls().collect()
+            known = rows.select("_match", purpose=self._sites.purpose).drop_nulls().collect()
             ids, purposes = (column.to_numpy() for column in known)
             np.minimum.at(lowest, ids, purposes)
             np.maximum.at(highest, ids, purposes)
@@ -220,11 +220,11 @@ class Divergence:
             return
         patterns = pl.DataFrame({"id": mixed, "low": lowest[mixed], "high": highest[mixed]})
         firsts = patterns.unique(["low", "high"], keep="first").sort("id").head(_MOST_PATTERNS)["id"]
-        rows = calls.lazy().filter(pl.col("match_id").is_in(firsts.implode()))
+        rows = calls.lazy().filter(pl.col("_match").is_in(firsts.implode()))
         rows = rows.with_columns(purpose=self._sites.purpose).drop_nulls("purpose")
-        for members in rows.sort("issue_ns").collect().partition_by("match_id"):
+        for members in rows.sort("issue_ns").collect().partition_by("_match"):
             group = members["group"][0]
-            if members["match_id"][0] in self._mismatched:
+            if members["_match"][0] in self._mismatched:
                 self._out_of_step.add(group)
             elif group not in self._out_of_step:
                 yield members.sort("rank").to_dicts()

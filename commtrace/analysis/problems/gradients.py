@@ -47,10 +47,10 @@ def mixed_gradients(
         changes.select("module", "step").unique(maintain_order=True).head(_MOST_CHANGES).rows()
     ):
         is_there = pl.col("module").eq_missing(module) & pl.col("step").eq_missing(step)
-        rows = tables.collectives.filter(is_there, cause="fsdp", op="reduce_scatter").drop_nulls("match_id")
-        for members in rows.partition_by("match_id"):
+        rows = tables.collectives.filter(is_there, cause="fsdp", op="reduce_scatter").drop_nulls("_match")
+        for members in rows.partition_by("_match"):
             calls = members.to_dicts()
-            if calls[0]["match_id"] not in mismatched and (lacking := _lacking(calls, tables)):
+            if calls[0]["_match"] not in mismatched and (lacking := _lacking(calls, tables)):
                 summary = (
                     f"the gradients of different parameters were added up in {describer.group(calls[0])}."
                 )

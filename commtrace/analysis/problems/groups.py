@@ -122,7 +122,7 @@ def _ended_without_a_member(
     tables: Tables, ranks: dict[int, RankStatus], describer: CallDescriber
 ) -> Problem | None:
     """A call cannot end without a member's data, so one that did had somebody else for a peer."""
-    match_id = pl.col("match_id")
+    match_id = pl.col("_match")
     needs_all = IS_DONE & dependencies(tables.groups)[1] & pl.col("peer").is_null()
     parts = (
         batch.lazy()
@@ -142,7 +142,7 @@ def _ended_without_a_member(
         if not isinstance(last, int) or not rows["is_aligned"].all():
             continue
         behind = [r for r in describer.members({"group": group}) if r in ranks and reached.get(r, -1) < last]
-        calls = tables.collectives.filter(IS_DONE, match_id=last).to_dicts() if behind else []
+        calls = tables.collectives.filter(IS_DONE, _match=last).to_dicts() if behind else []
         # Unless it had left the group's previous call, the member may only be counting from another.
         left = dict(rows.select("rank", "left_ns").iter_rows())
         absent = [

@@ -20,7 +20,7 @@ class Hangs:
         self._ranks = ranks
         self._over = not any(status.state == "running" for status in ranks.values())
         waits = {rank: status.wait for rank, status in ranks.items() if status.wait}
-        self._excused = {rank for rank, wait in waits.items() if wait.call["match_id"] in explained}
+        self._excused = {rank for rank, wait in waits.items() if wait.call["_match"] in explained}
         self._waits = {rank: wait for rank, wait in waits.items() if rank not in self._excused}
         self._forget_aftermath()
         awaited = {rank: self._whom(ranks[rank], wait) for rank, wait in self._waits.items()}
@@ -143,7 +143,7 @@ class Hangs:
     def _cycle(self, ranks: list[int]) -> Problem:
         by_call = defaultdict(list)
         for rank in ranks:
-            match_id = self._waits[rank].call["match_id"]
+            match_id = self._waits[rank].call["_match"]
             by_call[-1 - rank if match_id is None else match_id].append(rank)
         *smaller, largest = sorted(by_call.values(), key=len)
         # Where most of the ranks are in one call, the rest are out of step with them.
@@ -192,7 +192,7 @@ class Hangs:
                 overdue = rank not in self.awaited and not (wait.finished and call["device"] == "cpu")
             hung = held and overdue and status.state != "closed"
             if not wait.absent and (wait.failed or hung or status.state == "raised"):
-                by_match[call["match_id"]].append(rank)
+                by_match[call["_match"]].append(rank)
         if not by_match:
             return []
         earliest = min(by_match.values(), key=lambda ranks: self._waits[ranks[0]].call["issue_ns"] or 0)

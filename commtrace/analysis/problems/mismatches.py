@@ -24,7 +24,7 @@ from commtrace.analysis.problems.gradients import missing_gradients
 from commtrace.analysis.problems.problem import Call, CallDescriber, Problem, abridged
 from commtrace.tables.schema import Tables
 
-_COMPARED = pl.col("match_id").is_not_null() & ~is_op("custom")
+_COMPARED = pl.col("_match").is_not_null() & ~is_op("custom")
 # What members must agree on, most basic first: the kind of problem, its words, and the value.
 _TERMS = {
     "operation_mismatch": (
@@ -50,20 +50,20 @@ def find_mismatches(tables: Tables, describer: CallDescriber) -> tuple[list[Prob
     calls = tables.collectives.lazy()
     # After one call is out of step the rest are too, but one that ended well does not explain a hang.
     firsts = (
-        calls.filter(pl.col("match_id").is_in(pl.Series(ids).implode()))
-        .group_by("match_id")
+        calls.filter(pl.col("_match").is_in(pl.Series(ids).implode()))
+        .group_by("_match")
         .agg(pl.first("group"), done=IS_DONE.all(), issued=pl.min("issue_ns"))
-        .sort("issued", "match_id")
+        .sort("issued", "_match")
         .unique(["group", "done"], keep="first", maintain_order=True)
         .head(_MOST_PROBLEMS)
         .collect()
     )
     rows = (
-        calls.filter(pl.col("match_id").is_in(firsts["match_id"].implode())).with_columns(**_VALUES).collect()
+        calls.filter(pl.col("_match").is_in(firsts["_match"].implode())).with_columns(**_VALUES).collect()
     )
     problems: dict[tuple[str, str], Problem] = {}
-    for match_id, group in firsts.select("match_id", "group").iter_rows():
-        members = rows.filter(match_id=match_id).to_dicts()
+    for match_id, group in firsts.select("_match", "group").iter_rows():
+        members = rows.filter(_match=match_id).to_dicts()
         if problem := _disagreement(members, tables, describer) or _split_problem(members, describer):
             problems.setdefault((group, str(problem.ranks)), problem)
     return list(problems.values()), set(ids.tolist())
@@ -74,8 +74,8 @@ def disagreeing(calls: pl.DataFrame) -> Ints:
     count = match_count(calls)
     lowest, highest = np.full((len(_VALUES), count), NEVER), np.full((len(_VALUES), count), ALWAYS)
     for batch in batches(calls):
-        values = batch.lazy().filter(_COMPARED).select("match_id", **_VALUES).collect()
-        ids = values["match_id"].to_numpy()
+        values = batch.lazy().filter(_COMPARED).select("_match", **_VALUES).collect()
+        ids = values["_match"].to_numpy()
         for kind, low, high in zip(_VALUES, lowest, highest, strict=True):
             np.minimum.at(low, ids, integers(values[kind], NEVER))
             np.maximum.at(high, ids, integers(values[kind], ALWAYS))
@@ -124,7 +124,7 @@ def _unpaired_splits(tables: Tables, describer: CallDescriber) -> Ints:
     balance, absent, unfinished = np.zeros(count, np.int64), np.zeros(count, np.int64), np.zeros(count, bool)
     for place, size, calls in _all_to_alls(tables, describer):
         sending, receiving = np.random.default_rng(0).integers(1, NEVER, (2, size))
-        ids = calls["match_id"].to_numpy()
+        ids = calls["_match"].to_numpy()
         sent, expected = (_splits(calls, side, size) for side in ("in", "out"))
         balance[ids] += sent @ receiving * sending[place] - expected @ sending * receiving[place]
         absent[ids] = np.where(absent[ids] == 0, size + 1, absent[ids]) - 1
@@ -132,7 +132,7 @@ def _unpaired_splits(tables: Tables, describer: CallDescriber) -> Ints:
     suspects = (balance != 0) & (absent == 1)
     # With a member missing, the sum says nothing. Those few that matter are compared pair by pair.
     for match_id in np.flatnonzero(unfinished & (absent > 1))[:_MOST_PROBLEMS]:
-        members = tables.collectives.filter(match_id=int(match_id)).to_dicts()
+        members = tables.collectives.filter(_match=int(match_id)).to_dicts()
         suspects[match_id] = _split_problem(members, describer) is not None
     return np.flatnonzero(suspects)
 
@@ -144,7 +144,7 @@ def _all_to_alls(tables: Tables, describer: CallDescriber) -> Iterator[tuple[int
     sizes = "in_numel", "out_numel"
     for batch in batches(tables.collectives):
         calls = batch.lazy().filter(_COMPARED, is_op("all_to_all")).drop_nulls(sizes)
-        calls = calls.select("rank", "group", "match_id", "in_splits", "out_splits", *sizes, done=IS_DONE)
+        calls = calls.select("rank", "group", "_match", "in_splits", "out_splits", *sizes, done=IS_DONE)
         for (rank, group), rows in calls.collect().group_by("rank", "group"):
             if rank in (members := describer.members({"group": group})):
                 yield members.index(rank), len(members), rows

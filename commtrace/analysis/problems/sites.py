@@ -11,7 +11,7 @@ from commtrace.analysis.calls import IS_POINT_TO_POINT, IS_ROOT, Ints, batches, 
 from commtrace.analysis.problems.problem import Call
 from commtrace.tables.schema import FRAME_SEPARATOR, Tables
 
-IS_COLLECTIVE = pl.col("match_id").is_not_null() & ~is_op("send", "recv", "custom")
+IS_COLLECTIVE = pl.col("_match").is_not_null() & ~is_op("send", "recv", "custom")
 _IS_ROOTED = is_op("broadcast", "reduce", "gather", "scatter")
 _STACK = pl.coalesce("stack", "source")
 # These pair their calls by what they move, from whichever line they are set off.
@@ -88,7 +88,7 @@ class CallSites:
                 site=self.site,
                 purpose=self.purpose,
                 step="step",
-                match=pl.when(IS_COLLECTIVE).then("match_id"),
+                match=pl.when(IS_COLLECTIVE).then("_match"),
             )
             site, purpose, step, match = columns.collect()
             numbers = integers(site, 0), integers(purpose, 0), integers(step, 0), integers(match, -1)

@@ -35,9 +35,9 @@ def _stands_for_its_replay(tables: Tables, unfinished: pl.DataFrame) -> pl.Expr:
     """
     if not unfinished["replay_id"].count():
         return pl.lit(True)
-    ids = unfinished["match_id"].drop_nulls().implode()
-    seen = tables.collectives.select(pl.col("match_id").filter(pl.col("match_id").is_in(ids))).to_series()
-    members = pl.col("match_id").replace_strict(*seen.value_counts(), default=None, return_dtype=pl.Int64)
+    ids = unfinished["_match"].drop_nulls().implode()
+    seen = tables.collectives.select(pl.col("_match").filter(pl.col("_match").is_in(ids))).to_series()
+    members = pl.col("_match").replace_strict(*seen.value_counts(), default=None, return_dtype=pl.Int64)
     is_eager = pl.col("replay_id").is_null()
     channel = pl.struct(
         "rank",

@@ -204,16 +204,16 @@ class _Arrivals:
         self._ends: dict[int, dict[int, int]] = {}
         if unfinished.is_empty():
             return
-        ids = unfinished["match_id"].drop_nulls().unique().implode()
+        ids = unfinished["_match"].drop_nulls().unique().implode()
         for batch in batches(tables.collectives):
-            for call in batch.filter(pl.col("match_id").is_in(ids)).iter_rows(named=True):
-                self._present[call["match_id"]].append(call)
+            for call in batch.filter(pl.col("_match").is_in(ids)).iter_rows(named=True):
+                self._present[call["_match"]].append(call)
             counted = batch.lazy().filter(~IS_POINT_TO_POINT, ~is_op("custom"), pl.col("seq").is_not_null())
-            reached = counted.group_by("rank", "group").agg(pl.col("match_id").max()).collect()
+            reached = counted.group_by("rank", "group").agg(pl.col("_match").max()).collect()
             self._reached |= {(rank, group): last for rank, group, last in reached.iter_rows()}
 
     def wait_in(self, call: Call) -> Wait:
-        match_id, peer = call["match_id"], call["peer"]
+        match_id, peer = call["_match"], call["peer"]
         present = self._present.get(match_id, [call])
         if is_refused(call):
             return Wait(call, [], [], present)
@@ -231,14 +231,14 @@ class _Arrivals:
         return Wait(call, absent, unseen, present, self._finished(call, present))
 
     def _finished(self, call: Call, present: list[Call]) -> list[int]:
-        if (ends := self._ends.get(call["match_id"])) is None:
+        if (ends := self._ends.get(call["_match"])) is None:
             members = self._describer.members(call)
             ends = {rank: 0 for rank in members if self._has_issued(rank, call)}
             for other in present:
                 ends.pop(other["rank"], None)
                 if other["status"] == "done":
                     ends[other["rank"]] = other["done_ns"] or 0
-            self._ends[call["match_id"]] = ends
+            self._ends[call["_match"]] = ends
         own = self._ranks[call["rank"]]
         if own.state == "dumped":
             return list(ends)
@@ -266,6 +266,6 @@ class _Arrivals:
                 continue
             elif (reached := self._reached.get((rank, call["group"]), -1)) is None:
                 unseen.append(rank)
-            elif reached < call["match_id"]:
+            elif reached < call["_match"]:
                 absent.append(rank)
         return absent, unseen

@@ -39,8 +39,8 @@ class Transfers:
     def by_call(self, cells: Floats) -> np.ndarray:
         """A matrix of links by windows as an array by call, with 1 for the rest."""
         by_match = np.ones(match_count(self.calls) + 1, np.float32)
-        by_match[self.matches["match_id"].to_numpy()] = self._by_match(cells)
-        return np.concatenate([by_match[integers(batch["match_id"], -1)] for batch in batches(self.calls)])
+        by_match[self.matches["_match"].to_numpy()] = self._by_match(cells)
+        return np.concatenate([by_match[integers(batch["_match"], -1)] for batch in batches(self.calls)])
 
     def main_source(self, cells: Flags) -> str | None:
         totals = (
@@ -68,7 +68,7 @@ def timed_transfers(own: OwnWork) -> Transfers:
             batch.lazy()
             .with_row_index("row", first)
             .filter(is_timed)
-            .select("row", "match_id", "transfer_ns")
+            .select("row", "_match", "transfer_ns")
         )
         own_rows, ids, taken = (integers(column, 0) for column in timed.drop_nulls().collect())
         rows[ids] = own_rows
@@ -76,7 +76,7 @@ def timed_transfers(own: OwnWork) -> Transfers:
         np.add.at(seen, ids, np.ones(len(ids), np.int32))
         first += batch.height
     needed = (
-        "match_id",
+        "_match",
         "rank",
         "peer",
         "group",
@@ -94,7 +94,7 @@ def timed_transfers(own: OwnWork) -> Transfers:
         pl.when(IS_POINT_TO_POINT).then(end("rank", "peer")) for end in (pl.min_horizontal, pl.max_horizontal)
     )
     matches = matches.select(
-        "match_id",
+        "_match",
         "group",
         "op",
         "device",

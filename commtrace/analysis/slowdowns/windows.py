@@ -34,7 +34,7 @@ def _turns(graph: Graph, points: dict[int, pl.DataFrame]) -> Ints:
         return counts * np.arange(turns + 1) // turns
     edges = np.zeros((len(points), len(borders) + 1), np.int64)
     for row, own in enumerate(points.values()):
-        ids = integers(calls["match_id"].gather(own["call"]), -1)
+        ids = integers(calls["_match"].gather(own["call"]), -1)
         ids = np.where(np.isin(ids, borders) & own["issues"].to_numpy(), ids, -1)
         edges[row, 1:] = np.searchsorted(np.maximum.accumulate(ids), borders) + 1
     edges = np.minimum(edges, counts)
@@ -43,13 +43,13 @@ def _turns(graph: Graph, points: dict[int, pl.DataFrame]) -> Ints:
 
 def _borders(calls: pl.DataFrame, ranks: int) -> Ints:
     """The matches of one line that all ranks call: the rarest that recurs enough, so that turns are alike."""
-    members = np.bincount(integers(calls["match_id"], -1) + 1)[1:]
-    own = max(by_rank(calls).values(), key=len).filter(~IS_POINT_TO_POINT).drop_nulls("match_id")
-    own = own.filter(members[own["match_id"].to_numpy()] == ranks)
+    members = np.bincount(integers(calls["_match"], -1) + 1)[1:]
+    own = max(by_rank(calls).values(), key=len).filter(~IS_POINT_TO_POINT).drop_nulls("_match")
+    own = own.filter(members[own["_match"].to_numpy()] == ranks)
     if own.is_empty():
         return np.zeros(0, np.int64)
     own = own.filter(pl.col("group").eq_missing(pl.col("group").mode().sort().first()))
-    sites = own.group_by("op", "source", "module", maintain_order=True).agg("match_id", count=pl.len())
+    sites = own.group_by("op", "source", "module", maintain_order=True).agg("_match", count=pl.len())
     recurring = sites.filter(pl.col("count") >= _FEWEST_TURNS).sort("count", maintain_order=True)
-    ids = np.sort((recurring["match_id"][0] if recurring.height else own["match_id"]).to_numpy())
+    ids = np.sort((recurring["_match"][0] if recurring.height else own["_match"]).to_numpy())
     return ids[:: -(len(ids) // _MOST_TURNS + 1)][::-1]

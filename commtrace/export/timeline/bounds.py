@@ -15,19 +15,19 @@ def delivery(calls: pl.DataFrame) -> pl.Expr:
 
     A pipeline waits for all its sends at the end of the step, long after their data arrived.
     """
-    if "match_id" not in calls.columns or calls.is_empty():
+    if "_match" not in calls.columns or calls.is_empty():
         return pl.lit(None, pl.Int64)
 
     def matched(is_chosen: pl.Expr) -> pl.DataFrame:
-        parts = (rows.select(pl.col("match_id", "done_ns").filter(is_chosen)) for _, rows in windows(calls))
+        parts = (rows.select(pl.col("_match", "done_ns").filter(is_chosen)) for _, rows in windows(calls))
         return pl.concat(parts).drop_nulls()
 
     sends = matched(_IS_LOOSE_SEND)
     if sends.is_empty():
         return pl.lit(None, pl.Int64)
     recvs = (
-        sends.select("match_id").join(matched(is_op("recv") & IS_DONE), "match_id", "left").sort("match_id")
+        sends.select("_match").join(matched(is_op("recv") & IS_DONE), "_match", "left").sort("_match")
     )
-    row = pl.lit(recvs["match_id"]).search_sorted(pl.col("match_id").fill_null(0)).clip(0, recvs.height - 1)
-    is_found = pl.lit(recvs["match_id"]).gather(row) == pl.col("match_id")
+    row = pl.lit(recvs["_match"]).search_sorted(pl.col("_match").fill_null(0)).clip(0, recvs.height - 1)
+    is_found = pl.lit(recvs["_match"]).gather(row) == pl.col("_match")
     return pl.when(_IS_LOOSE_SEND & is_found).then(pl.lit(recvs["done_ns"]).gather(row))

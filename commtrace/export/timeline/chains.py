@@ -40,12 +40,12 @@ class Chains:
 
     def __init__(self, tables: Tables) -> None:
         calls = tables.collectives
-        if "match_id" not in calls.columns:
-            calls = calls.clear().with_columns(match_id=pl.lit(None, pl.Int64))
-        self._match_ids, self._matches = calls["match_id"], match_count(calls)
+        if "_match" not in calls.columns:
+            calls = calls.clear().with_columns(_match=pl.lit(None, pl.Int64))
+        self._match_ids, self._matches = calls["_match"], match_count(calls)
         self._links = np.zeros(calls.height, np.uint8)
         end = call_end(tables.ranks)
-        needed = calls.select(sorted({"match_id", "op", *end.meta.root_names()}))
+        needed = calls.select(sorted({"_match", "op", *end.meta.root_names()}))
         for rows in _whole_matches(self._match_ids):
             linked = _linked(needed[rows].with_columns(row=rows, end_ns=end))
             links = linked["link"].to_numpy()
@@ -57,12 +57,12 @@ class Chains:
         """For rows of `collectives`: the number of the arrow that `enters`, whether that `is_late`, and the
         number of the one that `leaves`."""
         if not self._matches:
-            calls = pl.DataFrame({"link": np.zeros(len(rows), np.int64)}).with_columns(match_id=0)
+            calls = pl.DataFrame({"link": np.zeros(len(rows), np.int64)}).with_columns(_match=0)
         else:
             links = self._links[rows.to_numpy()].astype(np.int64)
-            calls = pl.DataFrame({"link": links, "match_id": self._match_ids.gather(rows)})
+            calls = pl.DataFrame({"link": links, "_match": self._match_ids.gather(rows)})
         link = pl.col("link")
-        number = link // _PLACE * self._matches + pl.col("match_id")
+        number = link // _PLACE * self._matches + pl.col("_match")
         return calls.select(
             enters=pl.when(link & _ENTERS != 0).then(number),
             leaves=pl.when(link & _LEAVES != 0).then(number + self._matches),
@@ -85,12 +85,12 @@ def _linked(calls: pl.DataFrame) -> pl.DataFrame:
     # Members are chained in order of arrival, so that arrows end at the late rank. A recv follows its send.
     members = (
         calls.filter(~IS_BOUNDED)
-        .select("row", "match_id", "end_ns", start_ns=CALL_START, is_recv=is_op("recv"))
+        .select("row", "_match", "end_ns", start_ns=CALL_START, is_recv=is_op("recv"))
         .drop_nulls("start_ns")
-        .sort("match_id", "is_recv", "start_ns", "row")
+        .sort("_match", "is_recv", "start_ns", "row")
         .with_row_index("position")
     )
-    follows = pl.col("match_id").eq_missing(pl.col("match_id").shift())
+    follows = pl.col("_match").eq_missing(pl.col("_match").shift())
     place = pl.col("position") - pl.when(~follows).then("position").forward_fill()
     before = pl.col("start_ns").shift()
     is_late = follows & pl.col("is_recv") & (pl.col("start_ns") <= before)
