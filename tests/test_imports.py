@@ -23,7 +23,8 @@ ALLOWED = {
     "expectation": {"api", *READING},
     "debug": {"api", "capture", *READING},
     "bench": {"api", "capture", *READING},
-    "cli": {"api", "capture", "debug", "bench", *READING},
+    "watch": {"analysis", "report", "tables"},
+    "cli": {"api", "capture", "debug", "bench", "watch", *READING},
     "__main__": {"cli"},
 }
 # `demo` is a training script, which the tool only copies.
