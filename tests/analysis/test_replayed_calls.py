@@ -82,7 +82,7 @@ def joined(folder):
 def test_each_total_counts_a_replays_span_once_as_a_bound(tmp_path):
     tables = joined(write(tmp_path))
     subtotals = sums.subtotals(tables)
-    redistributions = sums.redistribution_totals(tables)
+    redistributions = sums.redistribution_totals(sums.redistribution_subtotals(tables))
     assert redistributions["inside_ns"].to_list() == [4 * 900 * MS] * 2
     for totals in (
         sums.totals_by(subtotals, "cause"),
@@ -102,7 +102,10 @@ def test_timed_calls_add_up_beside_those_that_are_not(tmp_path):
         ("all_reduce", 4 * 900 * MS, False),
         ("reduce_scatter", 4 * LAYERS * MS, True),
     ]
-    assert sums.redistribution_totals(tables)["time_ns"].to_list() == [4 * LAYERS * MS] * 2
+    assert (
+        sums.redistribution_totals(sums.redistribution_subtotals(tables))["time_ns"].to_list()
+        == [4 * LAYERS * MS] * 2
+    )
     assert tables.collectives.filter(op="all_gather")["transfer_ns"].unique().to_list() == [MS]
 
 

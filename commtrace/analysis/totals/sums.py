@@ -26,6 +26,14 @@ _MODULES = pl.col("module").drop_nulls().unique().alias("modules")
 # The path goes through one rank at a time, so this is a sum over the ranks and not a mean.
 _CRITICAL = pl.sum("_critical").round().cast(pl.Int64).alias("critical_path_ns")
 
+# How two parts' figures combine, where they do not add up.
+_MERGERS = {
+    **{name: pl.first(name) for name in ("_code", "_function", "shape")},
+    "is_bound": pl.col("is_bound").any(),
+    "_least_shape": pl.min("_least_shape"),
+    "_most_shape": pl.max("_most_shape"),
+}
+
 _CALL_KEYS = ("op", "group", "mesh_dim", "cause", "cause_detail", "phase", "module", "source", "stack")
 _REDISTRIBUTION_KEYS = ("src", "dst", "kind", "aten_op", "arg_index", "mesh", "dtype", "phase", "source")
 
@@ -42,26 +50,50 @@ def subtotals(tables: Tables, critical: pl.DataFrame | None = None) -> pl.DataFr
     `critical` gives some calls, by `rank` and `id`, their `_critical` time on a step's critical path.
     """
     own_time = pl.when(~IS_BOUNDED).then(_CALL_TIME)
-    measures = {"bytes": CALL_BYTES, "time_ns": own_time, "blocked_ns": pl.col("blocked_ns")}
+    measures = {"bytes": CALL_BYTES.cast(pl.Int128), "time_ns": own_time, "blocked_ns": pl.col("blocked_ns")}
     measures["_critical"] = pl.col("_critical")
+    flags = {f"_{status}": pl.col("status").eq_missing(status) for status in ("pending", "failed")}
+    flags["_bounded"] = IS_BOUNDED
     if "wait_for_peers_ns" in tables.collectives.columns:
         measures["wait_for_peers_ns"] = pl.col("wait_for_peers_ns")
     return pl.concat(
         _by_rank_and(
             _CALL_KEYS,
             _with_critical(block, critical).select(
-                "rank", *_CALL_KEYS, "_code", "_function", **_REPLAY_SPAN, is_bound=_IS_BOUND, **measures
+                "rank",
+                *_CALL_KEYS,
+                "_code",
+                "_function",
+                **_REPLAY_SPAN,
+                is_bound=_IS_BOUND,
+                **measures,
+                **flags,
             ),
             tables.replays,
             [
                 pl.col("_code", "_function").first(),
                 pl.col("is_bound").any(),
                 *map(_sum, measures),
-                pl.len().alias("calls"),
+                pl.col(*flags).sum().cast(pl.Int64),
+                pl.len().cast(pl.Int64).alias("calls"),
             ],
         )
         for block in batches(tables.collectives)
     )
+
+
+def merged(*parts: pl.DataFrame) -> pl.DataFrame:
+    """Subtotals of calls, or of redistributions, as if they had been made in one pass."""
+    rows = pl.concat(parts, how="diagonal_relaxed")
+    keys = [name for name in rows.columns if name in {"rank", "_graph", *_CALL_KEYS, *_REDISTRIBUTION_KEYS}]
+    others = [name for name in rows.columns if name not in (*keys, "_graph_spans")]
+    totals = rows.group_by(keys).agg(_MERGERS.get(name, _sum(name)) for name in others)
+    if "_graph" not in keys:
+        return totals
+    graphs = pl.concat(
+        part.group_by("rank", "_graph").agg(pl.first("_graph_spans")) for part in parts if "_graph" in part
+    )
+    return totals.join(graphs.group_by("rank", "_graph").sum(), ["rank", "_graph"], "left")
 
 
 def _with_critical(calls: pl.DataFrame, critical: pl.DataFrame | None) -> pl.DataFrame:
@@ -111,12 +143,8 @@ def module_totals(subtotals: pl.DataFrame) -> pl.DataFrame:
     return _for_one_rank(alike, ("layer", "mesh_dim"), [_MODULES])
 
 
-def redistribution_totals(tables: Tables, critical: pl.DataFrame | None = None) -> pl.DataFrame:
-    """Totals by placements and cause, with layers folded as in `call_sites`.
-
-    `time_ns` is `inside_ns`, during which its collectives ran, even after it returned, plus `outside_ns`,
-    the rest of its own span: planning, padding and copies. `shape` is null where it varied.
-    """
+def redistribution_subtotals(tables: Tables, critical: pl.DataFrame | None = None) -> pl.DataFrame:
+    """As `subtotals`, for redistributions."""
     parts = []
     for block in batches(tables.redistributions):
         ranks = block["rank"]
@@ -124,8 +152,16 @@ def redistribution_totals(tables: Tables, critical: pl.DataFrame | None = None) 
             rows_of_rank(tables.collectives, ranks[0], ranks[-1]) if len(ranks) else tables.collectives[:0]
         )
         parts.append(_redistribution_subtotals(block, _with_critical(calls, critical), tables.replays))
-    rows = pl.concat(parts)
-    rows = rows.with_columns(without_numbers(rows["module"]).alias("_layer"))
+    return pl.concat(parts)
+
+
+def redistribution_totals(subtotals: pl.DataFrame) -> pl.DataFrame:
+    """Totals by placements and cause, with layers folded as in `call_sites`.
+
+    `time_ns` is `inside_ns`, during which its collectives ran, even after it returned, plus `outside_ns`,
+    the rest of its own span: planning, padding and copies. `shape` is null where it varied.
+    """
+    rows = subtotals.with_columns(without_numbers(subtotals["module"]).alias("_layer"))
     has_one_shape = pl.col("_least_shape").min() == pl.col("_most_shape").max()
     details = [pl.when(has_one_shape).then(pl.col("_row").first()).alias("_row"), _MODULES, _CRITICAL]
     totals = _for_one_rank(rows.with_row_index("_row"), (*_REDISTRIBUTION_KEYS, "_layer"), details)
@@ -174,7 +210,7 @@ def _redistribution_subtotals(
         .with_row_index("_row")
     )
     sums = [
-        pl.len().alias("count"),
+        pl.len().cast(pl.Int64).alias("count"),
         pl.col("calls", "bytes", "_critical").sum(),
         *map(_sum, ("time_ns", "inside_ns", "outside_ns")),
         pl.col("is_bound").any(),
@@ -234,20 +270,22 @@ def _own_costs(redistributions: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFra
 
 def _for_one_rank(rows: pl.DataFrame, keys: Sequence[str], details: Sequence[pl.Expr] = ()) -> pl.DataFrame:
     counts = [name for name in ("count", "calls") if name in rows.columns]
-    amounts = ["bytes", *(name for name in rows.columns if name.endswith("_ns"))]
+    times = [name for name in rows.columns if name.endswith("_ns")]
     # Sums over a thousand ranks can outgrow an integer column.
-    rows = rows.with_columns(pl.col(*counts, *amounts).cast(pl.Float64))
+    rows = rows.with_columns(pl.col(*counts, *times).cast(pl.Float64), pl.col("bytes").cast(pl.Int128))
     if "_spans" in rows.columns:
         rows = _with_spans(rows, keys)
     totals = rows.group_by(keys).agg(
         *details,
         pl.col("rank").n_unique().alias("ranks"),
-        *map(_sum, counts + amounts),
+        *map(_sum, [*counts, "bytes", *times]),
         time_exact=~pl.col("is_bound").any(),
     )
     return totals.with_columns(
         (pl.col(counts) / pl.col("ranks")).round(2),
-        (pl.col(amounts) / pl.col("ranks")).round().cast(pl.Int64, strict=False),
+        # A week's bytes have more digits than a float.
+        ((pl.col("bytes") + pl.col("ranks") // 2) // pl.col("ranks")).cast(pl.Int64, strict=False),
+        (pl.col(times) / pl.col("ranks")).round().cast(pl.Int64, strict=False),
     )
 
 

@@ -21,6 +21,16 @@ class Traffic:
     bytes: Ints
     known: list[bool]  # False for a row whose ranks left no journal
 
+    def __add__(self, other: "Traffic") -> "Traffic":
+        """Of two parts of one run."""
+        size = max(len(self.known), len(other.known))
+        total, known = np.zeros((size, size), np.int64), np.zeros(size, bool)
+        for part in (self, other):
+            rows = len(part.known)
+            total[:rows, :rows] += part.bytes
+            known[:rows] |= np.array(part.known, bool)
+        return Traffic(self.block, total, known.tolist())
+
 
 def traffic_matrix(tables: Tables, most_rows: int = 1024) -> Traffic:
     """Counted at the sender. What a rank keeps, and calls of unknown members or size, are left out."""

@@ -7,7 +7,6 @@ import numpy as np
 import plotly.graph_objects as go
 
 from commtrace.analysis.totals.sums import module_totals
-from commtrace.analysis.totals.traffic import traffic_matrix
 from commtrace.report import terminal
 from commtrace.report.sections import ReportedRun, costliest_first
 
@@ -20,7 +19,7 @@ _BYTES_AXIS = {"tickformat": "~s", "ticksuffix": "B"}
 
 def bytes_by_module(reported: ReportedRun) -> go.Figure | None:
     layers: dict[str | None, list[dict[str, Any]]] = {}
-    for row in costliest_first(reported, module_totals(reported.subtotals)):
+    for row in costliest_first(reported, module_totals(reported.ledger.calls)):
         if row["bytes"]:
             layers.setdefault(row["layer"], []).append(row)
     if not layers:
@@ -61,7 +60,7 @@ def bytes_by_module(reported: ReportedRun) -> go.Figure | None:
 
 
 def traffic(reported: ReportedRun) -> go.Figure | None:
-    matrix = traffic_matrix(reported.tables)
+    matrix = reported.ledger.traffic
     if not matrix.bytes.any():
         return None
     cells = matrix.bytes.astype(np.float32)

@@ -17,6 +17,7 @@ from commtrace.analysis.problems.diagnosis import Diagnosis
 from commtrace.analysis.problems.liveness import glance
 from commtrace.analysis.select import Period
 from commtrace.analysis.totals import sums
+from commtrace.analysis.totals.ledger import Ledger
 from commtrace.report import terminal
 from commtrace.tables.schema import Tables, public
 
@@ -87,16 +88,16 @@ class ReportedRun:
         )
 
     @cached_property
-    def subtotals(self) -> pl.DataFrame:
-        return sums.subtotals(self.tables, self._critical_calls)
+    def ledger(self) -> Ledger:
+        return Ledger.of(self.tables, self._critical_calls)
 
     @cached_property
     def call_sites(self) -> list[Row]:
-        return costliest_first(self, sums.call_sites(self.subtotals))
+        return costliest_first(self, sums.call_sites(self.ledger.calls))
 
     @cached_property
     def redistributions(self) -> list[Row]:
-        return costliest_first(self, sums.redistribution_totals(self.tables, self._critical_calls))
+        return costliest_first(self, sums.redistribution_totals(self.ledger.redistributions))
 
 
 def costliest_first(reported: ReportedRun, totals: pl.DataFrame) -> list[Row]:

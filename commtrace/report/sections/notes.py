@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from commtrace.analysis.calls import IS_BOUNDED
 from commtrace.report import terminal
 from commtrace.report.sections import Report, ReportedRun
 from commtrace.tables.text import counted, name_ranks
@@ -16,7 +15,7 @@ def summarise(reported: ReportedRun) -> Report:
     for (message,), raised in tables.ranks.filter(state="raised").group_by("message", maintain_order=True):
         if not any(message in note for note in notes if message):
             notes.append(f"The job raised on {name_ranks(raised['rank'])}: {message}")
-    if bounded := tables.collectives.select(IS_BOUNDED.sum()).item():
+    if bounded := reported.ledger.total("_bounded"):
         notes.append(
             f"For {counted(bounded, 'replayed call')}, only the span of the CUDA graph's replay is known. "
             "Each total counts such a span once, as a bound, and waits for peers in it are unknown."

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-import polars as pl
 from rich.console import RenderableType
 
-from commtrace.analysis.totals.sums import CALL_BYTES
 from commtrace.report import terminal
 from commtrace.report.sections import Report, ReportedRun, listed
 from commtrace.report.sections.verdict import verdict
@@ -13,21 +11,16 @@ from commtrace.tables.text import counted
 
 
 def summarise(reported: ReportedRun) -> Report:
-    tables = reported.tables
-    status = pl.col("status")
-    all_ranks = tables.collectives.lazy().select(
-        calls=pl.len(),
-        bytes=CALL_BYTES.cast(pl.Int128).sum(),
-        pending=(status == "pending").sum(),
-        failed=(status == "failed").sum(),
-        redistributions=tables.redistributions.height,
-    )
+    tables, ledger = reported.tables, reported.ledger
     return {
         "world_size": tables.world_size,
-        "ranks": len({*tables.ranks["rank"], *reported.subtotals["rank"].unique()}),
+        "ranks": len({*tables.ranks["rank"], *ledger.ranks}),
         "steps": tables.steps.filter("complete")["step"].n_unique(),
         "backends": sorted(tables.groups["backend"].drop_nulls().unique()),
-        "all_ranks": all_ranks.collect(engine="streaming").row(0, named=True),
+        "all_ranks": {
+            **{name.lstrip("_"): ledger.total(name) for name in ("calls", "bytes", "_pending", "_failed")},
+            "redistributions": int(ledger.redistributions["count"].sum()),
+        },
     }
 
 

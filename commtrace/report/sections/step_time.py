@@ -18,7 +18,7 @@ _BRIEF_DIMENSIONS = 3
 
 
 def summarise(reported: ReportedRun) -> Report:
-    ranks = reported.subtotals["rank"].unique().to_list()
+    ranks = reported.ledger.ranks
     return {"step_time": step_time(reported.graph, reported.typical_steps, ranks, reported.period)}
 
 

@@ -24,12 +24,12 @@ _SHOWN_GROUPS = 4
 
 def summarise(reported: ReportedRun) -> Report:
     groups = reported.tables.groups.select("group", "description", "size")
-    by_group = group_totals(reported.subtotals).join(groups, on="group", how="left")
+    by_group = group_totals(reported.ledger.calls).join(groups, on="group", how="left")
     return {
-        "by_op": costliest_first(reported, totals_by(reported.subtotals, "op")),
+        "by_op": costliest_first(reported, totals_by(reported.ledger.calls, "op")),
         "by_group": costliest_first(reported, by_group),
-        "by_cause": costliest_first(reported, totals_by(reported.subtotals, "cause")),
-        "by_mesh_dim": costliest_first(reported, totals_by(reported.subtotals, "mesh_dim")),
+        "by_cause": costliest_first(reported, totals_by(reported.ledger.calls, "cause")),
+        "by_mesh_dim": costliest_first(reported, totals_by(reported.ledger.calls, "mesh_dim")),
     }
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from commtrace.analysis.totals.traffic import traffic_matrix
 from commtrace.report import terminal
 from commtrace.report.sections import Report, ReportedRun
 
@@ -14,7 +13,7 @@ _SHOWN_PAIRS = 5
 
 
 def summarise(reported: ReportedRun) -> Report:
-    traffic = traffic_matrix(reported.tables)
+    traffic = reported.ledger.traffic
     rows = [row.tolist() if known else None for row, known in zip(traffic.bytes, traffic.known, strict=True)]
     return {"traffic": {"ranks_per_cell": traffic.block, "bytes": rows}}
 

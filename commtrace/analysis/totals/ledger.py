@@ -1,0 +1,42 @@
+"""The sums behind every total. They are small, and those of a run's parts add up to the run's."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from commtrace.analysis.totals import sums
+from commtrace.analysis.totals.traffic import Traffic, traffic_matrix
+from commtrace.tables.schema import Tables
+
+
+@dataclass(frozen=True)
+class Ledger:
+    calls: pl.DataFrame  # a row for each rank and kind of call
+    redistributions: pl.DataFrame  # the same for redistributions
+    traffic: Traffic
+
+    @classmethod
+    def of(cls, tables: Tables, critical: pl.DataFrame | None = None) -> "Ledger":
+        """`critical` gives some calls, by `rank` and `id`, their `_critical` time on a step's path."""
+        return cls(
+            sums.subtotals(tables, critical),
+            sums.redistribution_subtotals(tables, critical),
+            traffic_matrix(tables),
+        )
+
+    def __add__(self, other: "Ledger") -> "Ledger":
+        """Neither part may hold a redistribution or a replay whose calls are in the other."""
+        return Ledger(
+            sums.merged(self.calls, other.calls),
+            sums.merged(self.redistributions, other.redistributions),
+            self.traffic + other.traffic,
+        )
+
+    @property
+    def ranks(self) -> list[int]:
+        """Those that made a call."""
+        return self.calls["rank"].unique().sort().to_list()
+
+    def total(self, column: str) -> int:
+        """Over all ranks: `calls` or `bytes`, or the calls that are `_pending`, `_failed` or `_bounded`."""
+        return int(self.calls[column].sum())
