@@ -71,7 +71,7 @@ def test_ranks_that_began_at_different_calls_are_aligned_or_said_not_to_be(seed,
     calls = joined.collectives
     assert_true_matches(calls)
     assert calls.filter(~pl.col("op").is_in(["send", "recv"]))["match_id"].null_count() == 0
-    assert calls["match_id"].has_nulls() == any("cannot be aligned" in note for note in joined.notes)
+    assert calls["_match"].has_nulls() == any("cannot be aligned" in note for note in joined.notes)
 
 
 @seeded

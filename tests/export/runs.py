@@ -53,10 +53,10 @@ def redistribution(rank, start, end, src="[S(0)]", dst="[R]", **columns):
 
 
 def tables(calls, redistributions=(), steps=(), backend="gloo", end=1_000_000, notes=()):
-    """Ids count up on each rank. Steps are (rank, step, start, end), and a call may give its `match_id`."""
+    """Ids count up on each rank. Steps are (rank, step, start, end), and a call may give its `_match`."""
     calls, redistributions = _numbered(calls), _numbered(redistributions)
     ranks = sorted({row["rank"] for row in calls + redistributions})
-    matched = {"match_id": pl.Int64} if any("match_id" in row for row in calls) else {}
+    matched = {"_match": pl.Int64} if any("_match" in row for row in calls) else {}
     groups = [
         {"group": group, "name": group, "backend": backend, "size": len(ranks), "ranks": ranks}
         for group in dict.fromkeys(row["group"] for row in calls)

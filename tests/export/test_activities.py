@@ -135,8 +135,8 @@ def test_each_stage_has_a_track_of_microbatches(tracks):
 
 def test_bounds_have_a_track_of_their_own_and_a_send_ends_with_its_recv(tmp_path):
     loose = {"is_async": True, "done_exact": False, "phase": "other"}
-    calls = [call(0, 100 * n, 1000, "send", match_id=n, **loose) for n in range(4)]
-    calls += [call(1, 100 * n + 10, 100 * n + 30, "recv", match_id=n, phase="other") for n in range(3)]
+    calls = [call(0, 100 * n, 1000, "send", _match=n, **loose) for n in range(4)]
+    calls += [call(1, 100 * n + 10, 100 * n + 30, "recv", _match=n, phase="other") for n in range(3)]
     calls += [call(1, 500, 900, "reduce_scatter", **loose)]
     run = tables(calls)
     sends = [("send", *times) for times in ((0, 30), (100, 130), (200, 230), (300, 1000))]

@@ -20,19 +20,19 @@ END = 100_000
 
 def eventful_run():
     calls = [
-        call(0, 110, 190, "all_gather", redistribution_id=0, out_bytes=128, match_id=1, tag=1),
-        call(1, 150, 191, "all_gather", match_id=1, tag=2),
-        call(2, 120, 192, "all_gather", match_id=1, tag=3),
+        call(0, 110, 190, "all_gather", redistribution_id=0, out_bytes=128, _match=1, tag=1),
+        call(1, 150, 191, "all_gather", _match=1, tag=2),
+        call(2, 120, 192, "all_gather", _match=1, tag=3),
         call(0, 310, 900, "reduce_scatter", redistribution_id=1, is_async=True, tag=4),
         call(0, 320, 950, is_async=True, redistribution_id=1, tag=5),
         call(0, 1000, 1100, "broadcast", redistribution_id=2, tag=6),
         call(0, 1050, 1200, "barrier", thread=8, in_bytes=0, out_bytes=0, tag=7),
-        call(1, 2000, 2600, "recv", is_async=True, match_id=2, tag=8),
-        call(0, 2500, 2550, "send", is_async=True, match_id=2, tag=9),
-        call(1, 3000, 3010, "send", is_async=True, match_id=3, tag=10),
-        call(0, 3500, 3510, "recv", is_async=True, match_id=3, tag=11),
-        call(1, 4000, 4010, "recv", is_async=True, match_id=4, tag=12),
-        call(2, 4500, 4510, "send", is_async=True, match_id=4, tag=13),
+        call(1, 2000, 2600, "recv", is_async=True, _match=2, tag=8),
+        call(0, 2500, 2550, "send", is_async=True, _match=2, tag=9),
+        call(1, 3000, 3010, "send", is_async=True, _match=3, tag=10),
+        call(0, 3500, 3510, "recv", is_async=True, _match=3, tag=11),
+        call(1, 4000, 4010, "recv", is_async=True, _match=4, tag=12),
+        call(2, 4500, 4510, "send", is_async=True, _match=4, tag=13),
         call(1, 5000, 5001, status="failed", error=AWKWARD, tag=14),
         call(2, 6000, None, tag=15),
         call(1, 7000, None, is_async=True, _abandoned=True, tag=16),
@@ -129,7 +129,7 @@ def test_the_counter_follows_the_bytes_in_flight(trace):
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_members_that_arrive_together_are_still_chained(suffix, tmp_path):
-    calls = [call(rank, 10, 20 + rank, match_id=0) for rank in range(4)]
+    calls = [call(rank, 10, 20 + rank, _match=0) for rank in range(4)]
     export(tables(calls), tmp_path / f"a.{suffix}")
     slices, arrows, _ = imported(tmp_path / f"a.{suffix}")
     assert sum(piece["category"] == "collective" for piece in slices) == 4

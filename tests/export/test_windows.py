@@ -24,7 +24,7 @@ def tangled_run(seed, ranks=2, count=60):
         cause_ids = [99]  # one that was dropped
         for number in range(count):
             issue, thread = 10 * number + chance.randrange(3), chance.choice([7, 7, 7, 8, None])
-            columns = {"thread": thread, "step": number // 4, "match_id": number}
+            columns = {"thread": thread, "step": number // 4, "_match": number}
             if chance.random() < 0.5:
                 end = chance.choice([None, issue, *[issue + 5] * 4, issue + 25])
                 cause_ids.append(len(cause_ids) - 1)
@@ -104,7 +104,7 @@ def test_json_has_the_same_events_from_tiny_windows_as_from_one(tmp_path, monkey
 
 
 def test_a_chain_runs_through_more_members_than_a_byte_can_place():
-    found = chains.Chains(tables([call(rank, 100 - rank, 200, match_id=3) for rank in range(70)]))
+    found = chains.Chains(tables([call(rank, 100 - rank, 200, _match=3) for rank in range(70)]))
     arrows = found.arrows(pl.int_range(70, eager=True)).reverse()
     assert arrows["enters"].to_list() == [None, *arrows["leaves"][:-1]]
     assert arrows["leaves"].drop_nulls().n_unique() == 69

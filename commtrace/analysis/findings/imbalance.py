@@ -35,9 +35,7 @@ def survey(tables: Tables) -> pl.Series:
     skewed = _loads(tables.collectives, tables.groups).filter(
         pl.col("most") >= _LEAST_RATIO * pl.col("others")
     )
-    return (
-        tables.collectives["_match"].is_in(skewed["_match"].implode()).fill_null(False).alias("is_skewed")
-    )
+    return tables.collectives["_match"].is_in(skewed["_match"].implode()).fill_null(False).alias("is_skewed")
 
 
 def _loads(calls: pl.DataFrame, groups: pl.DataFrame) -> pl.DataFrame:

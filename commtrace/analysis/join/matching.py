@@ -1,4 +1,4 @@
-"""Give the rows of one logical collective, and a send and its receive, the same `_match`."""
+"""Give the rows of one logical collective, and a send and its receive, the same number."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from commtrace.analysis.calls import NEVER, Ints, batches, clock_numbers, intege
 from commtrace.analysis.join.alignment import CallSequence, comparable, find_shift
 from commtrace.analysis.join.channels import Channels
 from commtrace.analysis.join.clocks import on_one_clock
+from commtrace.analysis.join.match_ids import match_ids
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import name_ranks
 
@@ -32,8 +33,11 @@ class _Member:
     shift: int = 0
 
 
-def match(tables: Tables) -> tuple[pl.Series, list[str]]:
-    """The `_match` of each row, and notes. Ids are dense, and rise with position in a group."""
+def match(tables: Tables) -> tuple[list[pl.Series], list[str]]:
+    """The columns `_match` and `match_id`, and notes.
+
+    `_match` is dense and rises with position in a group, and so holds only within these tables.
+    """
     shifts = pl.DataFrame(list(_collective_shifts(tables)), schema=_SHIFT, orient="row")
     unaligned = defaultdict(set)
     for rank, group, _ in shifts.filter(pl.col("shift").is_null()).iter_rows():
@@ -42,7 +46,7 @@ def match(tables: Tables) -> tuple[pl.Series, list[str]]:
 
     channels, moves = Channels.of(tables), {}
     if channels.table["doubtful"].any():
-        so_far = replace(tables, collectives=tables.collectives.with_columns(_numbered(keys)))
+        so_far = replace(tables, collectives=tables.collectives.with_columns(_numbered(keys)[0]))
         moves = channels.shifts(on_one_clock(so_far))
         del so_far
     lost = channels.table.filter(pl.col("channel").is_in([c for c, shift in moves.items() if shift is None]))
@@ -61,7 +65,12 @@ def match(tables: Tables) -> tuple[pl.Series, list[str]]:
         "their records begin at different calls, and nothing shows which. They are left unmatched."
         for group, ranks in unaligned.items()
     ]
-    return _numbered(keys), notes
+    matches, distinct = _numbered(keys)
+    # A position among a tag's messages counts from wherever the records begin.
+    tagged = first + channels.table["tagged"].arg_true().to_numpy().astype(np.int64)
+    positions = pl.Series(distinct % _POSITIONS - _POSITIONS // 2)
+    positions.scatter(np.flatnonzero(np.isin(distinct // _POSITIONS, tagged)), None)
+    return [matches, match_ids(tables.collectives, tables.groups, matches, positions)], notes
 
 
 def _keys(places: pl.DataFrame, first_stream: int = 0) -> Ints:
@@ -70,10 +79,12 @@ def _keys(places: pl.DataFrame, first_stream: int = 0) -> Ints:
     return np.where((position >= 0) & (position < _POSITIONS), keys, _UNKNOWN)
 
 
-def _numbered(keys: Ints) -> pl.Series:
+def _numbered(keys: Ints) -> tuple[pl.Series, Ints]:
+    """Each key's number, and each number's key."""
     distinct = pl.Series(keys).unique().sort().to_numpy()
-    ids = pl.Series("_match", np.searchsorted(distinct[distinct != _UNKNOWN], keys), pl.Int64)
-    return ids.scatter(np.flatnonzero(keys == _UNKNOWN), None)
+    distinct = distinct[distinct != _UNKNOWN]
+    numbers = pl.Series("_match", np.searchsorted(distinct, keys), pl.Int64)
+    return numbers.scatter(np.flatnonzero(keys == _UNKNOWN), None), distinct
 
 
 def _collective_places(batch: pl.DataFrame, shifts: pl.DataFrame) -> pl.DataFrame:
@@ -85,11 +96,13 @@ def _collective_places(batch: pl.DataFrame, shifts: pl.DataFrame) -> pl.DataFram
 
 
 def _collective_shifts(tables: Tables) -> Iterator[tuple[int, str, int | None]]:
-    """What to add to a member's `seq`, in each group that was in use before one of them began tracing."""
+    """What to add to a member's `seq`, in each group that was in use before one of them began tracing.
+
+    The sum is the backend's own count, which is the same whichever members' journals are there.
+    """
     fake = tables.groups.filter(pl.col("backend").eq_missing("fake"))["group"]
     starts = tables.group_starts.drop_nulls("group").filter(
         pl.col("backend_seq").ne_missing(0).any().over("group"),
-        pl.len().over("group") > 1,
         ~pl.col("group").is_in(fake.implode()),
     )
     sequences, clocks = _sequences(tables, starts["group"].unique()), clock_numbers(tables.ranks)
@@ -101,7 +114,7 @@ def _collective_shifts(tables: Tables) -> Iterator[tuple[int, str, int | None]]:
                 continue
             member = _Member(calls, count, clocks.get(rank))
             shifts = (_shift(member, peer) for peer in placed)
-            shift = next((shift for shift in shifts if shift is not None), None) if placed else 0
+            shift = next((shift for shift in shifts if shift is not None), None) if placed else count or 0
             yield rank, group, shift
             if shift is not None:
                 placed[1:] = [replace(member, shift=shift)]

@@ -20,6 +20,6 @@ def join_ranks(tables: Tables) -> Tables:
     if not tables.collectives["rank"].is_sorted():
         tables = replace(tables, collectives=tables.collectives.sort("rank", maintain_order=True))
     ids, notes = match(tables)
-    tables = replace(tables, collectives=tables.collectives.with_columns(ids, match_id=ids), notes=(*tables.notes, *notes))
+    tables = replace(tables, collectives=tables.collectives.with_columns(ids), notes=(*tables.notes, *notes))
     tables = with_bounds_of_steps(on_one_clock(tables))
     return replace(tables, collectives=tables.collectives.with_columns(costs(tables)))

@@ -58,9 +58,7 @@ def find_mismatches(tables: Tables, describer: CallDescriber) -> tuple[list[Prob
         .head(_MOST_PROBLEMS)
         .collect()
     )
-    rows = (
-        calls.filter(pl.col("_match").is_in(firsts["_match"].implode())).with_columns(**_VALUES).collect()
-    )
+    rows = calls.filter(pl.col("_match").is_in(firsts["_match"].implode())).with_columns(**_VALUES).collect()
     problems: dict[tuple[str, str], Problem] = {}
     for match_id, group in firsts.select("_match", "group").iter_rows():
         members = rows.filter(_match=match_id).to_dicts()

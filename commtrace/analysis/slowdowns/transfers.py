@@ -65,10 +65,7 @@ def timed_transfers(own: OwnWork) -> Transfers:
     )
     for batch in batches(calls):
         timed = (
-            batch.lazy()
-            .with_row_index("row", first)
-            .filter(is_timed)
-            .select("row", "_match", "transfer_ns")
+            batch.lazy().with_row_index("row", first).filter(is_timed).select("row", "_match", "transfer_ns")
         )
         own_rows, ids, taken = (integers(column, 0) for column in timed.drop_nulls().collect())
         rows[ids] = own_rows

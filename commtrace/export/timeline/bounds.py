@@ -25,9 +25,7 @@ def delivery(calls: pl.DataFrame) -> pl.Expr:
     sends = matched(_IS_LOOSE_SEND)
     if sends.is_empty():
         return pl.lit(None, pl.Int64)
-    recvs = (
-        sends.select("_match").join(matched(is_op("recv") & IS_DONE), "_match", "left").sort("_match")
-    )
+    recvs = sends.select("_match").join(matched(is_op("recv") & IS_DONE), "_match", "left").sort("_match")
     row = pl.lit(recvs["_match"]).search_sorted(pl.col("_match").fill_null(0)).clip(0, recvs.height - 1)
     is_found = pl.lit(recvs["_match"]).gather(row) == pl.col("_match")
     return pl.when(_IS_LOOSE_SEND & is_found).then(pl.lit(recvs["done_ns"]).gather(row))
