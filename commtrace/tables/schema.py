@@ -250,6 +250,70 @@ MISSING_GRADIENTS = pl.Schema(
     }
 )
 
+# What outlives a rank's calls. Its rows follow each other without a gap from the start of the trace, and are
+# ordered by rank, then time. A row holds one finished step or, once thinned, a block of 2**n that begins at a
+# multiple of 2**n, so two ranks' rows always nest. Step 0 holds the set-up, and stays out of its block. The
+# last, unfinished step, which is all of a job that counts none, is cut by time into rows whose `steps` is 0.
+# A call counts wholly in the row that issued it, and a span in the row in which it ended.
+STEP_SUMMARIES = pl.Schema(
+    {
+        "rank": pl.Int32(),
+        "first_step": pl.Int32(),
+        "steps": pl.Int32(),  # how many finished ones it holds
+        "start_ns": pl.Int64(),
+        "end_ns": pl.Int64(),
+        "complete": pl.Boolean(),  # false at the end of a live or killed rank, where sums still lack calls
+        "longest_step": pl.Int32(),  # this and the next three are null if `steps` is 0
+        "longest_step_ns": pl.Int64(),
+        "least_work_ns": pl.Int64(),  # of any one step: its length less its `held_ns`
+        "most_work_ns": pl.Int64(),
+        "calls": pl.Int64(),
+        "bytes": pl.Int64(),  # of each call, the larger of in and out
+        "redistributions": pl.Int64(),
+        "time_ns": pl.Int64(),  # from each call's start to its end
+        "untimed_calls": pl.Int64(),  # add nothing to that or to `held_ns`: unfinished, or replayed unseen
+        "blocked_ns": pl.Int64(),  # the host, inside calls and their waits
+        "held_ns": pl.Int64(),  # the same on a CPU; on a GPU, the compute stream, inside calls or behind them
+        "replay_ns": pl.Int64(),  # the device, inside CUDA graphs that hold calls
+        "forward_ns": pl.Int64(),  # these five add up the spans of each kind
+        "backward_ns": pl.Int64(),
+        "optimizer_ns": pl.Int64(),
+        "gc_ns": pl.Int64(),
+        "data_ns": pl.Int64(),
+    }
+)
+
+SITE_COLUMNS = ("operator", "op", "group", "mesh_dim", "dtype", "reduce_op", "is_async", "device")
+CONTEXT_COLUMNS = (
+    *("module", "phase", "autograd_node", "cause", "cause_detail", "bucket", "stage", "microbatch"),
+    *("_function", "_code", "source", "stack"),
+)
+LAYOUT_COLUMNS = ("src", "dst", "kind", "aten_op", "arg_index", "dtype", "mesh", "mesh_shape")
+
+# What the size limit dropped: added to the rows that a rank still has, these give its true totals. Ordered by
+# rank. Keys can repeat. Where a job has more call sites than its journal can tell apart, the later ones have
+# no context, and then nothing but their `op`.
+DROPPED_TOTALS = pl.Schema(
+    {
+        "rank": pl.Int32,
+        # False for what `collectives` lacks, with a site, a peer and a context. True for what
+        # `redistributions` lacks, with a layout and a context. The calls of such a row are those that the two
+        # tables can no longer join to their redistribution, so never add up the two sorts of row.
+        "is_redistribution": pl.Boolean,
+        **{name: COLLECTIVES[name] for name in (*SITE_COLUMNS, "peer", *CONTEXT_COLUMNS)},
+        **{name: REDISTRIBUTIONS[name] for name in LAYOUT_COLUMNS},
+        "redistributions": pl.Int64,
+        "span_ns": pl.Int64,  # from each redistribution's start to its end
+        "calls": pl.Int64,
+        "bytes": pl.Int64,  # of each call, the larger of in and out
+        "in_bytes": pl.Int64,
+        # Null if no call has one. A replayed call with no times of its own has an equal share of its replay.
+        "time_ns": pl.Int64,
+        "time_exact": pl.Boolean,
+        "blocked_ns": pl.Int64,
+    }
+)
+
 # The device's communication and computation kernels. Only a profiler's trace has them. They are
 # compared only within a rank, so they stay on its own clock.
 KERNELS = pl.Schema(
@@ -284,6 +348,8 @@ class Tables:
     stall_samples: pl.DataFrame = field(default_factory=STALL_SAMPLES.to_frame)
     group_creations: pl.DataFrame = field(default_factory=GROUP_CREATIONS.to_frame)
     missing_gradients: pl.DataFrame = field(default_factory=MISSING_GRADIENTS.to_frame)
+    step_summaries: pl.DataFrame = field(default_factory=STEP_SUMMARIES.to_frame)
+    dropped_totals: pl.DataFrame = field(default_factory=DROPPED_TOTALS.to_frame)
     notes: tuple[str, ...] = ()  # what is missing or was left out, a sentence each; every report shows them
     skipped_journals: int = 0  # files that could not be read; the notes name them
 
