@@ -1,5 +1,7 @@
 """How much of each step's communication held the rank, and how much ran behind its work."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import polars as pl
 
@@ -43,6 +45,19 @@ def exposure_by_step(tables: Tables) -> pl.DataFrame:
     rows = pl.concat(parts, rechunk=True).sort("rank", maintain_order=True)
     rows = rows.with_columns(step=pl.when(pl.col("step") != -1).then("step"))
     return rows.join(durations, ["rank", "step"], "left", maintain_order="left")
+
+
+def over_ranks(rows: pl.DataFrame) -> pl.DataFrame:
+    """A row for each step, with the means of its `ranks`."""
+    means = pl.col("duration_ns", *TIMES).mean()
+    return rows.group_by("step").agg(pl.len().alias("ranks"), means, pl.all("time_exact"))
+
+
+def over_parts(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    """Puts together the results of `over_ranks`. A step that is longer than a part has a row in several."""
+    ranks = pl.col("ranks")
+    sums = (pl.col(TIMES) * ranks).sum() / ranks.max()
+    return pl.concat(parts).group_by("step").agg(pl.max("ranks", "duration_ns"), sums, pl.all("time_exact"))
 
 
 def _of_replays(spans: pl.DataFrame) -> list[np.ndarray]:

@@ -29,9 +29,10 @@ class Slowdown:
     lost_ns: int
     step_share: float  # of the time of those steps, or of all where nobody is behind it
     stragglers: list[dict[str, Any]]  # its ranks that are at fault, as the report lists them
+    is_diffuse: bool = False  # nobody is behind it
 
     def as_row(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "stragglers"}
+        return {key: value for key, value in asdict(self).items() if key not in ("stragglers", "is_diffuse")}
 
 
 def find_slowdowns(
@@ -113,4 +114,5 @@ def _slowdown(own: OwnWork, suspect: Suspect, loss: Loss, less_work: np.ndarray 
     bound = "at least " if suspect.is_lower_bound else "" if loss.is_replayed else "at most "
     message = f"{suspect.description}. That costs {bound}{loss.share:.0%} of {where}."
     stragglers = stragglers if suspect.at_fault else []
-    return Slowdown(suspect.kind, suspect.ranks, steps, source, message, loss.lost_ns, loss.share, stragglers)
+    figures = loss.lost_ns, loss.share, stragglers, suspect.is_diffuse
+    return Slowdown(suspect.kind, suspect.ranks, steps, source, message, *figures)

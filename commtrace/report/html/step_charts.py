@@ -7,7 +7,6 @@ import numpy as np
 import plotly.graph_objects as go
 import polars as pl
 
-from commtrace.analysis.graph.model import step_split
 from commtrace.report import terminal
 from commtrace.report.html.charts import new_chart
 from commtrace.report.sections import ReportedRun
@@ -70,7 +69,7 @@ def step_charts(reported: ReportedRun) -> dict[str, go.Figure]:
 
 def _shown(reported: ReportedRun) -> pl.DataFrame:
     """The selected ranks' finished steps. A run that has none is one step."""
-    split, tables = step_split(reported.graph), reported.tables
+    split, tables = reported.step_split, reported.tables
     finished = tables.steps.filter("complete")
     if finished.is_empty():
         finished = tables.collectives.select("rank", pl.col("step").fill_null(0)).unique()

@@ -10,12 +10,17 @@ from rich.cells import cell_len
 from rich.console import RenderableType
 from rich.text import Text
 
+from commtrace.analysis.findings import find_findings
+from commtrace.analysis.findings.rank_trace import Finding
 from commtrace.analysis.graph.critical_path import typical_path
-from commtrace.analysis.graph.model import Graph, build_graph
+from commtrace.analysis.graph.exposure import exposure_by_step, over_ranks
+from commtrace.analysis.graph.model import Graph, build_graph, step_split
+from commtrace.analysis.graph.step_time import step_time as split_typical_step
 from commtrace.analysis.graph.step_time import typical_steps
 from commtrace.analysis.problems.diagnosis import Diagnosis
 from commtrace.analysis.problems.liveness import glance
 from commtrace.analysis.select import Period
+from commtrace.analysis.slowdowns import Slowdown, find_slowdowns
 from commtrace.analysis.totals import sums
 from commtrace.analysis.totals.ledger import Ledger
 from commtrace.report import terminal
@@ -73,6 +78,36 @@ class ReportedRun:
     @cached_property
     def typical_steps(self) -> list[int]:
         return typical_steps(self.graph, self.steady_steps)
+
+    @cached_property
+    def first_step_with_calls(self) -> int | None:
+        """The first steady step that the calls show. Only summaries tell of those before it."""
+        return min(self.graph.steady_steps, default=None)
+
+    @cached_property
+    def step_split(self) -> pl.DataFrame:
+        return step_split(self.graph)
+
+    @cached_property
+    def step_time(self) -> Row | None:
+        ranks = self.tables.collectives["rank"].unique().to_list()
+        return split_typical_step(self.graph, self.typical_steps, ranks, self.period)
+
+    @cached_property
+    def exposure(self) -> pl.DataFrame:
+        return over_ranks(exposure_by_step(self.tables))
+
+    @cached_property
+    def slowdowns(self) -> list[Slowdown]:
+        """--ranks hides no culprit: those who waited are explained by those left out."""
+        tables, steps = self.tables, None
+        if tables is not self.whole:
+            steps = {*tables.steps["step"].unique(), *tables.collectives["step"].unique()} - {None}
+        return find_slowdowns(self.graph, steps, self.period) if self.timed else []
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return find_findings(self.tables, self.graph)
 
     @cached_property
     def critical_path(self) -> pl.DataFrame:

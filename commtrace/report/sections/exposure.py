@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 from rich.console import RenderableType
 
-from commtrace.analysis.graph.exposure import TIMES, exposure_by_step
+from commtrace.analysis.graph.exposure import TIMES
 from commtrace.analysis.join.outside_steps import AFTER_LAST_STEP, NAMES, SET_UP
 from commtrace.report import terminal
 from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, rest_of
@@ -21,12 +21,7 @@ _OUTSIDE = {"set_up": SET_UP, "after_last_step": AFTER_LAST_STEP}
 
 
 def summarise(reported: ReportedRun) -> Report:
-    means = pl.col("duration_ns", *TIMES).mean().round().cast(pl.Int64)
-    steps = (
-        exposure_by_step(reported.tables)
-        .group_by("step")
-        .agg(pl.len().alias("ranks"), means, pl.all("time_exact"))
-    )
+    steps = reported.exposure.with_columns(pl.col("duration_ns", *TIMES).round().cast(pl.Int64))
     rows = {row["step"]: row for row in steps.sort("step", nulls_last=True).to_dicts()}
     outside = {
         key: rows.pop(number) | {"step": None} if number in rows else None for key, number in _OUTSIDE.items()

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from commtrace.analysis.findings import find_findings
 from commtrace.report import terminal
 from commtrace.report.sections import BRIEF_ROWS, SHOWN_ROWS, Report, ReportedRun, Row, listed, rest_of
 from commtrace.tables.text import counted
 
 
 def summarise(reported: ReportedRun) -> Report:
-    return {"findings": [finding.as_row() for finding in find_findings(reported.tables, reported.graph)]}
+    return {"findings": [finding.as_row() for finding in reported.findings]}
 
 
 def render(report: Report) -> Iterator[RenderableType]:

@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from commtrace.analysis.select import Numbers
-from commtrace.analysis.slowdowns import find_slowdowns, stragglers_of
+from commtrace.analysis.slowdowns import stragglers_of
 from commtrace.report import terminal
 from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, described, listed, rest_of
 
@@ -18,11 +18,7 @@ _PREPOSITIONS = dict.fromkeys(("slow_link", "garbage_collection", "data_loading"
 
 
 def summarise(reported: ReportedRun) -> Report:
-    # --ranks hides no culprit: those who waited are explained by those left out.
-    tables, steps = reported.tables, None
-    if tables is not reported.whole:
-        steps = {*tables.steps["step"].unique(), *tables.collectives["step"].unique()} - {None}
-    found = find_slowdowns(reported.graph, steps, reported.period) if reported.timed else []
+    found = reported.slowdowns
     rows = [slowdown.as_row() for slowdown in found]
     return {"slowdowns": rows, "stragglers": stragglers_of(found)}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
-from commtrace.analysis.graph.step_time import PARTS, step_time
+from commtrace.analysis.graph.step_time import PARTS
 from commtrace.report import terminal
 from commtrace.report.sections import SHOWN_ROWS, Report, ReportedRun, Row, rest_of
 from commtrace.tables.text import counted, name_ranks
@@ -18,8 +18,7 @@ _BRIEF_DIMENSIONS = 3
 
 
 def summarise(reported: ReportedRun) -> Report:
-    ranks = reported.ledger.ranks
-    return {"step_time": step_time(reported.graph, reported.typical_steps, ranks, reported.period)}
+    return {"step_time": reported.step_time}
 
 
 def brief(report: Report) -> Iterator[RenderableType]:
