@@ -1,4 +1,4 @@
-"""Ships csrc/ inside the package, and can compile it ahead of time.
+"""Ships csrc/ and monitoring/ inside the package, and can compile the first ahead of time.
 
 By default nothing is compiled here, because an isolated build would not see the user's torch. To compile:
 
@@ -33,9 +33,17 @@ class BuildNativeTracer(build_ext):
 prebuild = os.environ.get("COMMTRACE_PREBUILD") == "1" or "build_ext" in sys.argv
 native_folders = [f"commtrace.csrc.{path.name}" for path in (HERE / "csrc").iterdir() if path.is_dir()]
 setup(
-    packages=[*find_packages(include=["commtrace*"]), "commtrace.csrc", *native_folders],
-    package_dir={"commtrace": "commtrace", "commtrace.csrc": "csrc"},
-    package_data={"": ["*.h", "*.c", "*.cpp", "templates/*", "presets/*", "py.typed", "*.pyi"]},
+    packages=[
+        *find_packages(include=["commtrace*"]),
+        "commtrace.monitoring",
+        "commtrace.csrc",
+        *native_folders,
+    ],
+    package_dir={"commtrace": "commtrace", "commtrace.csrc": "csrc", "commtrace.monitoring": "monitoring"},
+    package_data={
+        "": ["*.h", "*.c", "*.cpp", "templates/*", "presets/*", "py.typed", "*.pyi"],
+        "commtrace.monitoring": ["alerts.yml", "dashboard.json"],
+    },
     include_package_data=False,
     ext_modules=[Extension("commtrace._native", [])] if prebuild else [],
     cmdclass={"build_ext": BuildNativeTracer},

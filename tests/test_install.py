@@ -86,7 +86,7 @@ def make_wheel(tmp_path, **settings):
     """Through a source archive, as a release would be, and unpacked as pip would."""
     source = tmp_path / "source"
     source.mkdir()
-    for name in ("commtrace", "csrc"):
+    for name in ("commtrace", "csrc", "monitoring"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
@@ -108,6 +108,7 @@ def test_a_wheel_holds_every_file_and_builds_the_same_library(tmp_path):
     assert name.endswith("py3-none-any.whl")
     assert files_in(package / "csrc") == files_in(ROOT / "csrc")
     assert (package / "py.typed").exists()
+    assert set(os.listdir(package / "monitoring")) == {"alerts.yml", "dashboard.json"}
     assert files_in(package) >= files_in(ROOT / "commtrace")
     program = f"import commtrace; print(commtrace.get_include()); {BUILD}"
     found = command("-c", program, cwd=tmp_path, PYTHONPATH=str(package.parent)).stdout.splitlines()
