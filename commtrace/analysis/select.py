@@ -1,6 +1,7 @@
 """Keeps some ranks, steps and seconds of a run. Join the ranks first: a wait is explained by its peers."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import polars as pl
@@ -39,6 +40,30 @@ class Numbers:
         ordered = numbers.drop_nulls().unique().sort()
         firsts, lasts = (ordered.filter(ordered.diff(n).abs().fill_null(0) != 1) for n in (1, -1))
         return cls(tuple(zip(firsts, lasts, strict=True)))
+
+    @classmethod
+    def covering(cls, ranges: Iterable[Sequence[int]]) -> "Numbers":
+        """The union of those ranges, in order."""
+        merged: list[tuple[int, int]] = []
+        for first, last in sorted(map(tuple, ranges)):
+            if merged and first <= merged[-1][1] + 1:
+                first, last = merged[-1][0], max(merged.pop()[1], last)
+            merged.append((int(first), int(last)))
+        return cls(tuple(merged))
+
+    def __or__(self, other: "Numbers") -> "Numbers":
+        return Numbers.covering((*self.ranges, *other.ranges))
+
+    def __and__(self, other: "Numbers") -> "Numbers":
+        pairs = ((max(a, c), min(b, d)) for a, b in self.ranges for c, d in other.ranges)
+        return Numbers.covering((first, last) for first, last in pairs if first <= last)
+
+    @property
+    def count(self) -> int:
+        return sum(last - first + 1 for first, last in self.ranges)
+
+    def as_lists(self) -> list[list[int]]:
+        return [list(pair) for pair in self.ranges]
 
     def holds(self, column: str) -> pl.Expr:
         return pl.any_horizontal(pl.col(column).is_between(first, last) for first, last in self.ranges)

@@ -1,14 +1,15 @@
 """Who or what makes steps longer than they need be, and what that costs."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from commtrace.analysis.graph.model import Graph
 from commtrace.analysis.graph.replay import Change
-from commtrace.analysis.select import Period
+from commtrace.analysis.select import Numbers, Period
 from commtrace.analysis.slowdowns.links import link_suspects
 from commtrace.analysis.slowdowns.losses import Loss, Losses
 from commtrace.analysis.slowdowns.own_work import OwnWork
@@ -30,9 +31,15 @@ class Slowdown:
     step_share: float  # of the time of those steps, or of all where nobody is behind it
     stragglers: list[dict[str, Any]]  # its ranks that are at fault, as the report lists them
     is_diffuse: bool = False  # nobody is behind it
+    step_ranges: Numbers | None = None  # all of its steps, where they may be too many for `steps` to list
 
     def as_row(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key not in ("stragglers", "is_diffuse")}
+        row = {key: value for key, value in vars(self).items() if key not in ("stragglers", "is_diffuse")}
+        return row | {"step_ranges": _ranges(self.steps, self.step_ranges).as_lists()}
+
+
+def _ranges(steps: list[int], known: Numbers | None) -> Numbers:
+    return known or Numbers.of(pl.Series(steps, dtype=pl.Int64))
 
 
 def find_slowdowns(
@@ -71,11 +78,16 @@ def stragglers_of(slowdowns: list[Slowdown]) -> list[dict[str, Any]]:
     """A row for each rank at fault, worst first."""
     rows: dict[int, dict[str, Any]] = {}
     for row in (row for slowdown in slowdowns for row in slowdown.stragglers):
+        row = row | {"step_ranges": _ranges(row["steps"], row.get("step_ranges"))}
         if worse := rows.get(row["rank"]):
-            steps = sorted({*worse["steps"], *row["steps"]})
-            row = worse | {"lost_ns": worse["lost_ns"] + row["lost_ns"], "steps": steps}
+            row = worse | {
+                "lost_ns": worse["lost_ns"] + row["lost_ns"],
+                "steps": sorted({*worse["steps"], *row["steps"]}),
+                "step_ranges": worse["step_ranges"] | row["step_ranges"],
+            }
         rows[row["rank"]] = row
-    return sorted(rows.values(), key=lambda row: (-row["lost_ns"], row["rank"]))
+    ordered = sorted(rows.values(), key=lambda row: (-row["lost_ns"], row["rank"]))
+    return [row | {"step_ranges": row["step_ranges"].as_lists()} for row in ordered]
 
 
 def _costly_work(
@@ -111,6 +123,8 @@ def _slowdown(own: OwnWork, suspect: Suspect, loss: Loss, less_work: np.ndarray 
     steps = own.steps_of(by_window > by_window.max() * _NOTABLE * is_sporadic)
     where = "that step" if len(steps) == 1 else "every step" if (by_window > 0).all() else "those steps"
     where = "the run" if own.steps is None or suspect.is_diffuse else where
+    if own.graph.tables.ranks["dropped_collectives"].sum() and where in ("the run", "every step"):
+        where = "those steps" if own.steps is not None else "the time whose calls were kept"
     bound = "at least " if suspect.is_lower_bound else "" if loss.is_replayed else "at most "
     message = f"{suspect.description}. That costs {bound}{loss.share:.0%} of {where}."
     stragglers = stragglers if suspect.at_fault else []

@@ -11,6 +11,7 @@ from commtrace.analysis.calls import Flags, Floats, Ints, by_rank, integers
 from commtrace.analysis.graph.model import Graph
 from commtrace.analysis.select import Period
 from commtrace.analysis.slowdowns.outliers import median_of_others, quantile
+from commtrace.analysis.slowdowns.peers import Peers
 from commtrace.analysis.slowdowns.stages import stages_of_ranks
 from commtrace.analysis.slowdowns.windows import window_edges
 
@@ -19,12 +20,11 @@ from commtrace.analysis.slowdowns.windows import window_edges
 Place = Literal["unusual", "throughout", "start", "levelled"]
 PointTimes = NDArray[np.float32]
 
-_FEWEST_PEERS = 3
 _PROFILE_SAMPLES = 256
 _BATCH_POINTS = 1 << 19
 
 
-class OwnWork:
+class OwnWork(Peers):
     """Its matrices have a row for each of `ranks` and a column for each window, and NaN where unknown.
 
     A window is one of `steps`. In a job without steps, that is None, and a window is a turn of its loop.
@@ -53,9 +53,7 @@ class OwnWork:
         self.usual_length = float(quantile(self.lengths, 0.5))
         # The same for a rank that had nobody to wait for.
         self.unhindered_length = float(quantile(quantile(self.work + held - waiting, 0.5), 0.5))
-        stages = stages_of_ranks(graph)
-        numbers = np.array([stages.get(rank, 0) for rank in points])
-        self.stages = {int(stage): np.flatnonzero(numbers == stage) for stage in np.unique(numbers)}
+        super().__init__(points, stages_of_ranks(graph))
 
     def selected(self, steps: Collection[int] | None, period: Period | None) -> Flags:
         """The windows among those steps, or without steps, those that end in the period."""
@@ -78,20 +76,6 @@ class OwnWork:
             longest[cell] = work.slice(self.first[cell], self.counts[cell]).max()
         return longest
 
-    def expected(self, work: Floats) -> Floats:
-        """What each rank's peers did. A small stage is judged by how every stage differs from its usual."""
-        usual = np.zeros((len(work), 1))
-        for rows in self.stages.values():
-            usual[rows] = quantile(quantile(work[rows], 0.5), 0.25)
-        if len(self.stages) == len(work):
-            usual -= self._single_delays(work, usual)
-        shared = median_of_others(work - usual)
-        expected = usual + (shared.clip(0) if len(self.stages) > 1 else shared)
-        for rows in self.stages.values():
-            if len(rows) >= _FEWEST_PEERS:
-                expected[rows] = median_of_others(work[rows])
-        return expected
-
     def _single_delays(self, work: Floats, usual: Floats) -> Floats:
         """A heavy stage is longer throughout. One that has its excess in a single piece is late."""
         pieces = np.zeros((len(work), 2))
@@ -103,13 +87,6 @@ class OwnWork:
             longest - second > excess / 2
         )
         return np.where(is_single, excess.clip(0), 0)
-
-    def of_stage(self, values: Floats, share: float) -> Floats:
-        """For each cell, that quantile of its stage's values in its window."""
-        result = np.empty_like(values)
-        for rows in self.stages.values():
-            result[rows] = quantile(values[rows], share)
-        return result
 
     def spans(self, *kinds: str) -> pl.DataFrame:
         """Those spans, with the `row` and `column` in which each began, and its `time`."""

@@ -16,10 +16,10 @@ from commtrace.analysis.slowdowns.suspect import LEAST_SHARE, Suspect, duration
 from commtrace.tables.text import name_ranks
 
 # Shares of a usual window.
-_SHORTEST_PAUSE = 0.1
+SHORTEST_PAUSE = 0.1
 _LONG_LOADING = 0.05
-_PLAIN_PAUSE, _PLAIN_PAUSE_IN_WARM_UP = 2, 4
-_FEWEST_COLLECTIONS = 3  # on one rank, before it is "always the same rank"
+PLAIN_PAUSE, _PLAIN_PAUSE_IN_WARM_UP = 2, 4
+FEWEST_COLLECTIONS = 3  # on one rank, before it is "always the same rank"
 _FEWEST_UNEVEN_WINDOWS = 8
 _FEW_RANKS = 3  # among so few, one rank's pause shifts what the others are compared with
 
@@ -51,36 +51,23 @@ def warm_up_suspects(own: OwnWork) -> Iterator[Suspect]:
         if steps_that_make(own, row, longest_point(own, row, 0)[1]) > len(own.graph.steady_steps) / 2:
             ranks, amounts = [int(own.ranks[row])], np.where(excess > plenty, excess, 0)
             yield Suspect(
-                "slow_rank", ranks, amounts, _describe("slow_rank", ranks, excess[row]), at_fault=True
+                "slow_rank", ranks, amounts, describe("slow_rank", ranks, excess[row]), at_fault=True
             )
 
 
 def _garbage_collection(own: OwnWork, work: Floats) -> Iterator[Suspect]:
     spans = own.spans("gc")
-    excess = _beyond_peers(own, work, own.time_in(spans))
+    excess = own.beyond_peers(work, own.time_in(spans))
     excess[excess < LEAST_SHARE * own.usual_length] = 0
     if not excess.any():
         return
     totals = excess.sum(1)
     rows = np.flatnonzero(totals >= totals.max() / 10)
-    at_fault = len(rows) == 1 and int(np.count_nonzero(excess[rows])) >= _FEWEST_COLLECTIONS
+    at_fault = len(rows) == 1 and int(np.count_nonzero(excess[rows])) >= FEWEST_COLLECTIONS
     ranks = own.ranks[rows].tolist()
     text = f"Garbage collection stops {name_ranks(ranks)}"
     text += " while the others wait" if len(rows) == 1 else " in different steps, and each time the rest wait"
     yield Suspect("garbage_collection", ranks, excess, text, at_fault, _main_source(spans, excess))
-
-
-def _beyond_peers(own: OwnWork, work: Floats, time: Floats) -> Floats:
-    """The part of `time` that the quickest peer did not spend, as far as it made the rank's work longer.
-
-    A host can pause while its device still has work queued, and then loses nothing.
-    """
-    shared = own.of_stage(time, 0)
-    without = np.fmax(own.of_stage(work - time, 0.5) + shared, own.of_stage(work, 0))
-    for rows in own.stages.values():
-        if len(rows) == 1:
-            shared[rows], without[rows] = quantile(time[rows[0]], 0.25), quantile(work[rows[0]], 0.25)
-    return np.nan_to_num(np.minimum(time - shared, work - without)).clip(0)
 
 
 def _main_source(spans: pl.DataFrame, excess: Floats) -> str | None:
@@ -115,7 +102,7 @@ def _slow_ranks(own: OwnWork, work: Floats) -> Iterator[Suspect]:
             named = amounts.sum(1) >= amounts.sum(1).max() / 4
             ranks = own.ranks[named].tolist()
             source = _main_source(spans, amounts) if kind == "data_loading" else None
-            text = _describe(kind, ranks, amounts[named][amounts[named] > 0])
+            text = describe(kind, ranks, amounts[named][amounts[named] > 0])
             yield Suspect(kind, ranks, amounts, text, kind != "one_rank_work", source)
 
 
@@ -125,7 +112,7 @@ def _planned_on_top(own: OwnWork, excess: Floats, lasts: Flags) -> Floats:
     for row in np.flatnonzero(lasts.any(1)).tolist():
         beyond = (excess[row] - np.median(excess[row, lasts[row]])) * lasts[row]
         least = max(
-            outliers.FAR_OUT * outliers.deviation(beyond[lasts[row]]), _SHORTEST_PAUSE * own.usual_length
+            outliers.FAR_OUT * outliers.deviation(beyond[lasts[row]]), SHORTEST_PAUSE * own.usual_length
         )
         columns = np.flatnonzero(beyond > least)
         if len(columns) and is_planned(own, row, columns, excess):
@@ -135,7 +122,7 @@ def _planned_on_top(own: OwnWork, excess: Floats, lasts: Flags) -> Floats:
 
 def _late_cells(own: OwnWork, excess: Floats) -> tuple[Flags, Flags]:
     """Those of lasting stretches, and the pauses outside them."""
-    bounds = _SHORTEST_PAUSE * own.usual_length, _PLAIN_PAUSE * own.unhindered_length
+    bounds = SHORTEST_PAUSE * own.usual_length, PLAIN_PAUSE * own.unhindered_length
     usable = np.ones(excess.shape[1], bool)
     if len(excess) <= _FEW_RANKS:
         paused = np.pad(outliers.pauses(excess, *bounds).any(0), 1)
@@ -153,7 +140,7 @@ def _late_cells(own: OwnWork, excess: Floats) -> tuple[Flags, Flags]:
     return lasts, pauses
 
 
-def _describe(kind: str, ranks: list[int], amounts: Floats) -> str:
+def describe(kind: str, ranks: list[int], amounts: Floats) -> str:
     who, (s, their) = name_ranks(ranks).capitalize(), ("s", "its") if len(ranks) == 1 else ("", "their")
     longer = f"{duration(np.median(amounts))} longer than {their} peers"
     return {
@@ -193,7 +180,7 @@ def _shared_loading(own: OwnWork, work: Floats) -> Iterator[Suspect]:
                 "data_loading", ranks, excess, text, bool(ranks), _main_source(spans, excess), "start"
             )
             return
-    excess = _beyond_peers(own, work, time)
+    excess = own.beyond_peers(work, time)
     excess[excess < LEAST_SHARE * own.usual_length] = 0
     if excess.any():
         text = "Ranks wait for data in different steps, and each time the rest wait for them"
