@@ -28,7 +28,7 @@ class Metrics:
         """Adds the calls that it has not seen yet, and the times of those that were pending."""
         if run != self._run:
             self._begin(run)
-        self._counts.add_calls(tables.collectives)
+        self._counts.add(tables)
         self._stages.add_calls(tables.collectives)
 
     def update(self, snapshot: Snapshot, fresh: Tables | None) -> None:

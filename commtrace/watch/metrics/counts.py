@@ -8,6 +8,7 @@ import polars as pl
 
 from commtrace.analysis.calls import CALL_START, IS_BOUNDED, Ints
 from commtrace.analysis.totals.sums import CALL_BYTES, without_numbers
+from commtrace.tables.schema import Tables
 from commtrace.watch.metrics.labels import Kinds, Labels, value
 
 _KIND = ("op", "mesh_dim", "cause")
@@ -35,10 +36,24 @@ class Counts:
         self._last_ids: dict[int, int] = {}
         self._pending: Ints = np.zeros(0, np.int64)
 
-    def add_calls(self, calls: pl.DataFrame) -> None:
-        """Rows of `collectives`. Each rank's calls must come for the first time in order of id."""
-        if calls.is_empty():
+    def add(self, tables: Tables) -> None:
+        """Each rank's calls must come for the first time in order of id."""
+        if tables.collectives.is_empty():
             return
+        # Only what the size limit dropped before a rank was first read has not been counted call by call.
+        unread = [rank for rank in tables.collectives["rank"].unique() if rank not in self._last_ids]
+        if unread:
+            self._add_totals(
+                tables.dropped_totals.filter(~pl.col("is_redistribution"), pl.col("rank").is_in(unread))
+            )
+        self._add_calls(tables.collectives)
+
+    def forget_cheap_sites(self, but: set[Labels]) -> None:
+        if len(self.site_ns) > _MOST_REMEMBERED_SITES:
+            kept = but.union(site for site, _ in self.site_ns.most_common(_MOST_REMEMBERED_SITES // 2))
+            self.site_ns = Counter({site: self.site_ns[site] for site in kept})
+
+    def _add_calls(self, calls: pl.DataFrame) -> None:
         last_id = pl.col("rank").replace_strict(self._last_ids, default=-1, return_dtype=pl.Int64)
         rows = calls.select(
             "rank",
@@ -52,7 +67,7 @@ class Counts:
         )
         is_new, is_pending = pl.col("is_new"), pl.col("is_pending")
         ended = ~is_pending & (is_new | pl.col("key").is_in(pl.Series(self._pending).implode()))
-        self.add_totals(
+        self._add_totals(
             rows.select(
                 "rank",
                 *{*_KIND, *_SITE},
@@ -67,7 +82,7 @@ class Counts:
         begun = rows["key"].filter(rows["is_new"] & rows["is_pending"]).to_numpy()
         self._pending = np.append(self._pending[~np.isin(self._pending, over)], begun)[-_MOST_PENDING:]
 
-    def add_totals(self, totals: pl.DataFrame) -> None:
+    def _add_totals(self, totals: pl.DataFrame) -> None:
         """Rows with a `rank`, the columns that give labels, and `calls`, `bytes` and `time_ns`."""
         sums = pl.col("calls", "bytes", "time_ns").sum().clip(lower_bound=0)
         # The costliest kinds come first, in case there is no room for all.
@@ -81,8 +96,3 @@ class Counts:
         sites = sites.with_columns(without_numbers(sites["module"])).group_by(_SITE).sum()
         for *site, time in sites.iter_rows():
             self.site_ns[tuple(map(value, site))] += time
-
-    def forget_cheap_sites(self, but: set[Labels]) -> None:
-        if len(self.site_ns) > _MOST_REMEMBERED_SITES:
-            kept = but.union(site for site, _ in self.site_ns.most_common(_MOST_REMEMBERED_SITES // 2))
-            self.site_ns = Counter({site: self.site_ns[site] for site in kept})
