@@ -47,6 +47,7 @@ def describe_process(folder: Path, torch_version: str, labels: Mapping[str, obje
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     ranks_per_host = os.environ.get("LOCAL_WORLD_SIZE", "")
+    max_restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "")
     job = [os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
     process = {
         "host": socket.gethostname(),
@@ -58,6 +59,8 @@ def describe_process(folder: Path, torch_version: str, labels: Mapping[str, obje
         # torchrun makes a folder for each launch, and within it one for each attempt and rank.
         "launcher": _short_hash(error_file.rsplit("/", 3)[0]) if error_file else parent,
         "attempt": int(attempt) if attempt.isdecimal() else 0,
+        "max_restarts": int(max_restarts) if max_restarts.isdecimal() else None,
+        "agent": _agent() if max_restarts else None,
         "ranks_per_host": int(ranks_per_host) if ranks_per_host.isdecimal() else None,
         "ordinal": _opened[series],
         "process_start_ns": time.time_ns() - _process_age_ns(),
@@ -89,10 +92,23 @@ def _clock_name() -> str:
     return _short_hash(boot + (os.readlink(namespace) if namespace.exists() else ""))
 
 
+def _agent() -> str | None:
+    """torchrun starts each worker in a session of its own, so it is the parent of the session's leader."""
+    try:
+        pid = int(_status_fields(os.getsid(0))[1])
+        return f"{pid}:{int(_status_fields(pid)[19])}"
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def _status_fields(pid: int | str) -> list[bytes]:
+    """From the third on. The second is the program's name, which may hold spaces."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
 def _process_age_ns() -> int:
     try:
-        # The 22nd field. The second is the program's name, which may hold spaces.
-        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+        ticks = int(_status_fields("self")[19])
         uptime = float(Path("/proc/uptime").read_text().split()[0])
     except (OSError, ValueError, IndexError):
         return 0

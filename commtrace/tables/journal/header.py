@@ -45,6 +45,8 @@ class Header:
     command: str | None
     is_root: bool
     attempt: int
+    max_restarts: int | None
+    agent: str | None  # torchrun's process, as `pid:start`
     ranks_per_host: int | None
     ordinal: int
     process_start_ns: int
@@ -129,6 +131,8 @@ def parse_header(path: Path, data: bytes) -> Header:
         command=_string(process.get("command")),
         is_root=process.get("is_root") is True,
         attempt=_number(process.get("attempt")) or 0,
+        max_restarts=_number(process.get("max_restarts")),
+        agent=_string(process.get("agent")),
         ranks_per_host=ranks_per_host if 0 < ranks_per_host <= layout.MAX_RANKS else None,
         ordinal=_number(process.get("ordinal")) or 0,
         process_start_ns=min(start, process_start - to_unix),
