@@ -21,6 +21,7 @@ _COMMANDS = {
     "export": "write a run for Perfetto or Chrome, or as tables",
     "view": "open a run in Perfetto",
     "diagnose": "say why a job hangs or died, and which rank is at fault",
+    "watch": "follow a live job, and tell of slow, stuck and dead ranks",
     "bench": "measure what each DTensor redistribution costs",
     "demo": "trace a small tensor-parallel transformer on CPU",
     "diff": "compare two runs, and fail on more communication",

@@ -16,7 +16,6 @@ class Trouble:
     kind: str
     ranks: tuple[int, ...]
     message: str
-    source: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,8 @@ class RankSnapshot:
     host: str | None
     state: str  # running, frozen, dead, closed, raised or stopped, as in `RankStatus`
     idle_ns: int  # from its last progress to its last heartbeat
-    in_call: bool  # an unfinished call may be holding it
-    allowance_ns: int = 0  # how long it may go without a call, given what it is doing instead
+    in_call: bool  # a thread waits in a call, or a call's kernel has begun and not ended
+    allowance_ns: int = 0  # how long it may stand still, given what it is doing
     step: int | None = None  # the one that it is in
     step_time: StepTime | None = None
     doing: str | None = None  # where it is, once it has stood still for a while
@@ -50,6 +49,7 @@ class Snapshot:
     world_size: int | None = None
     ranks: tuple[RankSnapshot, ...] = ()  # those with a journal in the folder, in order
     troubles: tuple[Trouble, ...] = ()  # those that have begun and not ended, problems first
+    asides: tuple[Trouble, ...] = ()  # suspicions, and slowdowns that are planned or too slight for an event
     step_time: StepTime | None = None  # a mean over the ranks
     recent_steps_ns: tuple[int, ...] = ()  # the lengths of the last steps, oldest first
     notes: tuple[str, ...] = ()

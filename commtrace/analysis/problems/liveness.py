@@ -4,6 +4,7 @@ Changes decide, and not the age of a heartbeat: this machine's clock need not ag
 """
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from commtrace.tables.journal.layout import Stream
 from commtrace.tables.schema import Tables
 
 _MISSED_BEATS = 5
+_LONGEST_PERIOD_NS = 2 * SECOND
 _POLL_SECONDS = 0.05
 _LARGEST_SKEW_NS = 24 * 3600 * SECOND
 
@@ -26,6 +28,31 @@ class Liveness:
     running: set[int]
     frozen: set[int]  # the process is there, but its heartbeat has stopped
     outdated: bool  # the tables must be read again to say what happened meanwhile
+
+
+class Pulses:
+    """Who is alive, from headers that are read again and again. Unlike `watch`, it never waits."""
+
+    def __init__(self) -> None:
+        self._beats: dict[int, tuple[int, float]] = {}  # each rank's last, and when it was first seen
+        self.running: set[int] = set()  # or not yet silent for long enough to say
+        self.frozen: set[int] = set()
+        self.has_shown_life = False
+
+    def update(self, headers: Mapping[int, Header], now: float) -> None:
+        """`now` is in seconds, on any steady clock."""
+        self.running, self.frozen = set(), set()
+        for rank, header in headers.items():
+            beat, since = self._beats.setdefault(rank, (header.end_ns, now))
+            if header.end_ns != beat:
+                self._beats[rank], since, self.has_shown_life = (header.end_ns, now), now, True
+            if header.state != "open":
+                continue
+            if (now - since) * SECOND < _MISSED_BEATS * min(header.heartbeat_period_ns, _LONGEST_PERIOD_NS):
+                self.running.add(rank)
+            elif _is_mapped(header):
+                self.frozen.add(rank)
+                self.has_shown_life = True
 
 
 def glance(tables: Tables) -> Liveness:
@@ -70,7 +97,7 @@ def _open_headers(tables: Tables) -> dict[int, Header]:
 
 
 def _listen(before: dict[int, Header], remaining: list[int]) -> Liveness:
-    period = min(max(header.heartbeat_period_ns for header in before.values()), 2 * SECOND)
+    period = min(max(header.heartbeat_period_ns for header in before.values()), _LONGEST_PERIOD_NS)
     # The extra periods let the heartbeat show the time that has passed, and the stacks be saved.
     stillness = max(remaining) + 3 * period if remaining else 0
     running: set[int] = set()

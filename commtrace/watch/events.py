@@ -1,0 +1,109 @@
+"""Turns what each round of analysis finds into events that neither flap nor repeat."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from commtrace.tables.text import name_ranks
+from commtrace.watch.snapshot import Trouble
+
+_CLEAR_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Event:
+    state: Literal["began", "ended"]
+    trouble: Trouble  # as it was when it began, so that the two events can be paired
+    message: str
+
+    def as_row(self) -> dict[str, Any]:
+        kind, ranks = self.trouble.kind, list(self.trouble.ranks)
+        return {"state": self.state, "kind": kind, "ranks": ranks, "message": self.message}
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A trouble that one round found."""
+
+    trouble: Trouble
+    # How long it must be seen without a break to begin. Infinite for one that may only keep another going.
+    proof_seconds: float = 0
+
+
+@dataclass
+class _Alert:
+    first: Trouble
+    latest: Trouble
+    began: float
+    missed_since: float | None = None
+
+
+@dataclass
+class Alerts:
+    """The troubles of one analysis that are in force. Times are seconds on any steady clock."""
+
+    _open: list[_Alert] = field(default_factory=list)
+    _unproven: list[_Alert] = field(default_factory=list)
+
+    @property
+    def troubles(self) -> list[Trouble]:
+        return [alert.latest for alert in self._open]
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether another round may begin or end something."""
+        return bool(self._unproven) or any(alert.missed_since is not None for alert in self._open)
+
+    def covers(self, trouble: Trouble) -> bool:
+        return any(_is_same(alert.first, trouble) for alert in self._open)
+
+    def update(self, sightings: list[Sighting], now: float, *, is_final: bool = False) -> list[Event]:
+        """After the final round nothing can be seen again, so what it finds needs no more proof."""
+        return self._end_missing([each.trouble for each in sightings], now) + self._begin(
+            [each for each in sightings if each.proof_seconds < float("inf")], now, is_final
+        )
+
+    def end_all(self, reason: str) -> list[Event]:
+        events = [Event("ended", alert.first, reason) for alert in self._open]
+        self._open, self._unproven = [], []
+        return events
+
+    def _end_missing(self, found: list[Trouble], now: float) -> list[Event]:
+        events = []
+        for alert in list(self._open):
+            if again := next((trouble for trouble in found if _is_same(alert.first, trouble)), None):
+                alert.latest, alert.missed_since = again, None
+            elif alert.missed_since is None:
+                alert.missed_since = now
+            elif now - alert.missed_since >= _CLEAR_SECONDS:
+                self._open.remove(alert)
+                events.append(
+                    Event("ended", alert.first, _recovery(alert.first, alert.missed_since - alert.began))
+                )
+        return events
+
+    def _begin(self, sightings: list[Sighting], now: float, is_final: bool) -> list[Event]:
+        events, earlier, self._unproven = [], self._unproven, []
+        for sighting in sightings:
+            trouble = sighting.trouble
+            told = [alert.first for alert in self._open if _is_same(alert.first, trouble)]
+            # One that spreads to more ranks is told again, since each rank at fault must be named.
+            if told and {rank for other in told for rank in other.ranks}.issuperset(trouble.ranks):
+                continue
+            began = min((alert.began for alert in earlier if _is_same(alert.first, trouble)), default=now)
+            is_proven = is_final or now - began >= sighting.proof_seconds
+            (self._open if is_proven else self._unproven).append(_Alert(trouble, trouble, began))
+            events += [Event("began", trouble, trouble.message)] * is_proven
+        return events
+
+
+def _is_same(one: Trouble, other: Trouble) -> bool:
+    if not (one.ranks and other.ranks):
+        return (one.kind, one.ranks) == (other.kind, other.ranks)
+    # As the window moves on, a pipeline's slow rank comes to look like a heavy stage. It is no news.
+    are_stragglers = one.category == "slowdown" and "slow_link" not in (one.kind, other.kind)
+    return (are_stragglers or one.kind == other.kind) and not set(one.ranks).isdisjoint(other.ranks)
+
+
+def _recovery(trouble: Trouble, seconds: float) -> str:
+    whose = f" of {name_ranks(trouble.ranks)}" if trouble.ranks else ""
+    return f"The {trouble.category}{whose} is over, {seconds:,.0f} s after it was first seen."

@@ -1,0 +1,200 @@
+"""Follows a folder from before its job starts until after it ends, one short round at a time."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import polars as pl
+
+from commtrace.analysis.join.ranks import join_ranks
+from commtrace.analysis.network.model import Network
+from commtrace.analysis.problems.liveness import Pulses
+from commtrace.tables.journal.header import NewerFormatError
+from commtrace.tables.schema import Tables
+from commtrace.watch._whole import Cursor
+from commtrace.watch.events import Alerts, Event
+from commtrace.watch.launcher import Launchers
+from commtrace.watch.problems import Standing
+from commtrace.watch.slowdowns import Pace, SlowdownFinder
+from commtrace.watch.snapshot import JobState, Snapshot
+
+# The window holds this much time, or this many steps if they take longer, but never more calls than these.
+_WINDOW_SECONDS = 30.0
+_WINDOW_STEPS = 20
+_WINDOW_CALLS = 400_000
+_DIAGNOSED_CALLS = 40_000
+# Each analysis is put off for as long as keeps it within its share of a core.
+_PROBLEMS_SHARE = 0.1
+_SLOWDOWNS_SHARE = 0.2
+NEW_JOB_SECONDS = 20.0
+
+
+class Watcher:
+    """`tell` hears what the watch is waiting for. `on_fault` hears of a round that failed, and it goes on.
+
+    With `from_start`, the cursor passes over every call that the journals hold, for those who count them.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        tell: Callable[[str], None],
+        on_fault: Callable[[BaseException], None],
+        network: Network | None = None,
+        *,
+        from_start: bool = False,
+    ) -> None:
+        self.cursor = Cursor(path, seconds=_WINDOW_SECONDS, calls=_WINDOW_CALLS, from_start=from_start)
+        self.snapshot = Snapshot()
+        self._path, self._tell, self._on_fault, self._network = path, tell, on_fault, network
+        self._run: _Run | None = None
+        self._has_looked = False
+
+    def advance(self, now: float) -> list[Event]:
+        """One round. `now` is in seconds, on any steady clock."""
+        events: list[Event] = []
+        with self.surviving():
+            self.cursor.poll()
+            if self.cursor.run != (self._run.number if self._run else 0):
+                events += self._change_run(now)
+            if not (self._has_looked or self._run):
+                self._tell(f"Waiting for a job to write to {self._path}")
+            self._has_looked = True
+            if self._run and not self.cursor.behind:
+                events += self._judge(self._run, now)
+        return events
+
+    @contextmanager
+    def surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except NewerFormatError:
+            raise
+        except (Exception, pl.exceptions.PanicException) as error:
+            self._on_fault(error)
+
+    def _change_run(self, now: float) -> list[Event]:
+        old, self._run = self._run, _Run(self.cursor.run, self._network, is_inherited=not self._has_looked)
+        self.cursor.seconds = _WINDOW_SECONDS
+        self.snapshot = Snapshot("running", self._run.number)
+        if old is None or old.is_stale:
+            return []
+        events: list[Event] = []
+        is_restart = self._attempt() > old.attempt
+        # A launcher can start the next attempt before the last one's heartbeats are missed.
+        if self.cursor.replaced and (is_restart or not old.pulses.running):
+            with self.surviving():
+                events += old.find_problems(self.cursor.replaced, now, is_final=True)
+        return events + old.end("The job was restarted." if is_restart else "A newer run has begun.")
+
+    def _judge(self, run: "_Run", now: float) -> list[Event]:
+        run.pulses.update(self.cursor.headers, now)
+        run.attempt = self._attempt()
+        state = self._state(run, now)
+        is_final, events = state == "ended", []
+        if is_final or (not run.is_stale and run.problems_turn.is_due(now, run.problems.is_in_doubt)):
+            with self.surviving(), run.problems_turn.taken(now):
+                if tables := self.cursor.window(_DIAGNOSED_CALLS):
+                    events += run.find_problems(tables, now, is_final=is_final)
+        written = [header.written for header in self.cursor.headers.values()]
+        if is_final or (not run.is_stale and run.slowdowns_turn.is_due(now)):
+            with self.surviving(), run.slowdowns_turn.taken(now):
+                events += run.find_slowdowns(None if written == run.written else self.cursor.window(), now)
+                run.written = written
+                usual = median(run.pace.steps_ns or [0]) / 1e9
+                self.cursor.seconds = max(_WINDOW_SECONDS, _WINDOW_STEPS * usual)
+        self.snapshot = run.snapshot(state)
+        return events + (run.end("The job has ended.") if is_final else [])
+
+    def _state(self, run: "_Run", now: float) -> JobState:
+        patience = run.launchers.seconds_to_wait(self.cursor.headers.values())
+        if run.pulses.running or run.pulses.frozen:
+            run.over_since = None
+            return "waiting" if run.is_stale else "running"
+        is_over_now, run.over_since = (
+            run.over_since is None,
+            now if run.over_since is None else run.over_since,
+        )
+        if run.is_stale and patience < math.inf:
+            if is_over_now:
+                self._tell(
+                    f"The latest run in {self._path} has ended. Waiting {NEW_JOB_SECONDS:g} s for a new one"
+                )
+            # The folder may be about to be used again, and then what it holds now is of no interest.
+            return "waiting" if now - run.over_since < NEW_JOB_SECONDS else "ended"
+        run.is_inherited = False
+        return "restarting" if now - run.over_since < patience else "ended"
+
+    def _attempt(self) -> int:
+        return max((header.attempt for header in self.cursor.headers.values()), default=0)
+
+
+class _Turn:
+    """Says when an analysis may run again, so that it takes at most `share` of a core."""
+
+    def __init__(self, share: float) -> None:
+        self._share, self._last, self._cost = share, -math.inf, 0.0
+
+    def is_due(self, now: float, is_urgent: bool = False) -> bool:
+        return now - self._last >= self._cost / (3 * self._share if is_urgent else self._share)
+
+    @contextmanager
+    def taken(self, now: float) -> Iterator[None]:
+        before = time.process_time()
+        try:
+            yield
+        finally:
+            self._last, self._cost = now, time.process_time() - before
+
+
+class _Run:
+    """What is known of one attempt. `is_inherited`: it was in the folder when the watch began."""
+
+    def __init__(self, number: int, network: Network | None, *, is_inherited: bool) -> None:
+        self.number, self.is_inherited, self.attempt = number, is_inherited, 0
+        self.pulses, self.launchers = Pulses(), Launchers()
+        self.over_since: float | None = None
+        self.problems, self.slowdowns = Alerts(), Alerts()
+        self.problems_turn, self.slowdowns_turn = _Turn(_PROBLEMS_SHARE), _Turn(_SLOWDOWNS_SHARE)
+        self.standing, self.pace = Standing(), Pace()
+        self.written: object = None  # how much the journals held when `pace` was judged
+        self._finder = SlowdownFinder(network)
+        self._world_size: int | None = None
+
+    @property
+    def is_stale(self) -> bool:
+        """It may have ended long ago."""
+        return self.is_inherited and not self.pulses.has_shown_life
+
+    def find_problems(self, tables: Tables, now: float, *, is_final: bool) -> list[Event]:
+        running, frozen = ((), ()) if is_final else (self.pulses.running, self.pulses.frozen)
+        self.standing, self._world_size = Standing.of(join_ranks(tables), running, frozen), tables.world_size
+        return self.problems.update(list(self.standing.sightings), now, is_final=is_final)
+
+    def find_slowdowns(self, tables: Tables | None, now: float) -> list[Event]:
+        """Without tables, nothing has changed since the last time."""
+        self.pace = self._finder.judge(join_ranks(tables)) if tables else self.pace
+        return self.slowdowns.update(list(self.pace.sightings), now)
+
+    def end(self, reason: str) -> list[Event]:
+        return self.slowdowns.end_all(reason) + self.problems.end_all(reason)
+
+    def snapshot(self, state: JobState) -> Snapshot:
+        troubles = (*self.problems.troubles, *self.slowdowns.troubles)
+        slight = (each.trouble for each in self.pace.sightings if not self.slowdowns.covers(each.trouble))
+        return Snapshot(
+            state,
+            self.number,
+            self.attempt,
+            self._world_size,
+            tuple(replace(rank, step_time=self.pace.by_rank.get(rank.rank)) for rank in self.standing.ranks),
+            troubles,
+            (*self.standing.suspicions, *slight),
+            self.pace.step_time,
+            self.pace.steps_ns,
+            self.standing.notes,
+        )
