@@ -12,6 +12,7 @@ Times are on the monotonic clock, which by default is `T0` when the journal begi
 """
 
 import json
+import math
 import struct
 from collections import Counter
 from pathlib import Path
@@ -36,10 +37,24 @@ _REDISTRIBUTION = np.dtype(
     + [("status", "u1"), ("flags", "u1"), ("dimensions", "<i2"), ("shape", "<u4", (6,))]
 )
 _COLLECTIVES, _REDISTRIBUTIONS, _STEPS, _ATTACHMENTS, _DEFINITIONS, _REPLAYS, _STREAM_WAITS = range(1, 8)
-_SPANS, _SAMPLES = 8, 9
+_SPANS, _SAMPLES, _HISTORY = 8, 9, 10
 _RECORD_SIZES = {_COLLECTIVES: 104, _REDISTRIBUTIONS: 88, _STEPS: 24, _REPLAYS: 88}
 _RECORD_SIZES |= dict.fromkeys((_STREAM_WAITS, _SPANS, _SAMPLES), 40)
 _SPAN_KINDS = {"forward": 0, "backward": 1, "optimizer": 2, "gc": 3, "data": 4}
+_SUMMARY = (
+    *(
+        "steps",
+        "length_ns",
+        "longest_step",
+        "longest_step_ns",
+        "least_work_ns",
+        "most_work_ns",
+        "calls",
+        "bytes",
+    ),
+    *("redistributions", "time_ns", "untimed_calls", "blocked_ns", "held_ns", "replay_ns"),
+    *(f"{kind}_ns" for kind in _SPAN_KINDS),
+)
 
 
 def _encode(text):
@@ -48,6 +63,26 @@ def _encode(text):
 
 def _numbers(values):
     return np.asarray(values, "<i8").tobytes()
+
+
+def _varints(numbers):
+    data = bytearray()
+    for number in numbers:
+        rest = int(number) % 2**64
+        while rest >= 128:
+            data.append(rest & 127 | 128)
+            rest >>= 7
+        data.append(rest)
+    return bytes(data)
+
+
+def _packed(splits):
+    if splits is None:
+        return [0, 0, 0]
+    splits = list(map(int, splits))
+    least = min(splits, default=0)
+    unit = math.gcd(*(split - least for split in splits))
+    return [len(splits) + 1, least, unit, *((split - least) // unit for split in splits if unit)]
 
 
 def _list(items):
@@ -115,6 +150,9 @@ class JournalWriter:
         self._graphs = {}  # the number of calls and of redistributions in each
         self._replayed = np.zeros(2, np.int64)
         self._last_ns = start_ns
+        self._sites = {}  # the op and the element size of each
+        self._summaries, self._totals = [], {}
+        self._complete_until_ns = 2**62
 
     def __enter__(self):
         return self
@@ -148,7 +186,9 @@ class JournalWriter:
     ):
         text = self._string
         row = [text(operator or f"c10d::{op}_"), text(op), group, text(mesh_dim), text(dtype), element_size]
-        return self._define(5, _numbers([*row, text(reduce_op), is_async, text(device)]))
+        site = self._define(5, _numbers([*row, text(reduce_op), is_async, text(device)]))
+        self._sites[site] = text(op), element_size
+        return site
 
     def context(
         self,
@@ -226,8 +266,8 @@ class JournalWriter:
 
     # Records
 
-    def collectives(self, *, issue_ns, site, status="done", **fields):
-        """Adds a record for each issue time, and returns their ids.
+    def collectives(self, *, issue_ns, site, status="done", layout=0, **fields):
+        """Adds a record for each issue time, and returns their ids. `layout` is a redistribution's.
 
         Every other field is one value or an array: those of the record, under their column names, and the
         flags `explicit_step`, `done_exact`, `on_device`, `waiting` and `abandoned`. `status` is a name or an
@@ -250,6 +290,7 @@ class JournalWriter:
             "explicit_step": self.explicit_steps,
             **fields,
         }
+        rows["flags"] = np.asarray(layout) << 8
         for bit, flag in enumerate(_FLAGS):
             rows["flags"] |= np.asarray(fields.pop(flag, 0), "<u4") << np.uint32(bit)
         for name, values in fields.items():
@@ -266,9 +307,10 @@ class JournalWriter:
         return key
 
     def attach(self, collective, *, in_splits=None, out_splits=None, in_out_bytes=None, error=None):
-        for kind, numbers in enumerate((in_splits, out_splits, in_out_bytes), 1):
-            if numbers is not None:
-                self._fragments(_ATTACHMENTS, kind, collective, _numbers(numbers))
+        if in_splits is not None or out_splits is not None:
+            self._fragments(_ATTACHMENTS, 11, collective, _varints(_packed(in_splits) + _packed(out_splits)))
+        if in_out_bytes is not None:
+            self._fragments(_ATTACHMENTS, 3, collective, _numbers(in_out_bytes))
         if error is not None:
             self._fragments(_ATTACHMENTS, 4, collective, _encode(error))
 
@@ -366,8 +408,53 @@ class JournalWriter:
         head = struct.pack("<3I", step, self.process["pid"], self.explicit_steps)
         self._fragments(_ATTACHMENTS, 10, time_ns, head + text)
 
+    # History
+
+    def summaries(self, *, length_ns, steps=1, complete_until_ns=None, **sums):
+        """Adds a row of `step_summaries` for each length, one after another from `start_ns` and step 0.
+
+        Every other field is one value or an array, under its column's name, but `longest_step` counts
+        from the row's first. By default a row's steps are all alike.
+        """
+        length_ns, each = np.asarray(length_ns), np.maximum(steps, 1)
+        work = (length_ns - sums.get("held_ns", 0)) // each
+        usual = {"longest_step_ns": length_ns // each, "least_work_ns": work, "most_work_ns": work}
+        fields = {**usual, **sums, "steps": steps, "length_ns": length_ns}
+        columns = [np.broadcast_to(fields.pop(name, 0), len(length_ns)) for name in _SUMMARY]
+        assert not fields, fields
+        self._summaries += np.column_stack(columns).astype(np.int64).ravel().tolist()
+        self._complete_until_ns = complete_until_ns or self._complete_until_ns
+
+    def dropped_calls(
+        self, calls, *, site, context=0, layout=0, peer=-1, bytes=0, time_ns=0, blocked_ns=0, inexact=0
+    ):
+        """Calls that the size limit has dropped, and their sums. They must come before the first record."""
+        key = self._sites[site][0], site, peer + 1, context, layout
+        self._drop(_COLLECTIVES, key, [calls, bytes, bytes, time_ns, blocked_ns, inexact])
+
+    def dropped_redistributions(self, count, *, layout, context=0, span_ns=0):
+        self._drop(_REDISTRIBUTIONS, (0, 0, 0, context, layout), [count, 0, 0, span_ns, 0, 0])
+
+    def _drop(self, stream, key, sums):
+        assert stream not in self._current
+        self._written[stream] += sums[0]
+        self._dropped[stream] += sums[0]
+        self._totals[key] = self._totals.get(key, 0) + np.array(sums, np.int64)
+
+    def _history_chunks(self):
+        """Each one's body."""
+        if not self._summaries and not self._totals:
+            return []
+        own = JournalWriter("", 0, 1, chunk_size=self.chunk_size)
+        if self._totals:
+            counted = [self._dropped[stream] for stream in (_COLLECTIVES, _REDISTRIBUTIONS, _REPLAYS)]
+            rows = (number for key, sums in self._totals.items() for number in (*key, *sums))
+            own._fragments(_HISTORY, 2, 0, _varints([*counted, *rows]))
+        own._fragments(_HISTORY, 1, 0, _varints([self.start_ns, self._complete_until_ns, *self._summaries]))
+        return [body for _, _, body in own._chunks]
+
     def drop_oldest(self, chunks):
-        """Gives up the chunks that were finished first, as the size limit does."""
+        """Gives up the chunks that were finished first, as a journal with no history does."""
         full = [chunk for chunk in self._finished if chunk[0] not in (0, _DEFINITIONS)]
         for chunk in full[:chunks]:
             if chunk[0] in _RECORD_SIZES:
@@ -376,6 +463,10 @@ class JournalWriter:
 
     def close(self):
         """Writes the file, and returns its path. It can be called again after more records."""
+        chunks = [
+            (stream, serial, first, body) for serial, (stream, first, body) in enumerate(self._chunks, 1)
+        ]
+        chunks += [(_HISTORY, 1, position, body) for position, body in enumerate(self._history_chunks())]
         header = struct.pack(
             "<8sIIiiIIqqqqqQQ16Q16Q",
             b"COMMTRC\n",
@@ -390,7 +481,7 @@ class JournalWriter:
             self._last_ns if self.end_ns is None else self.end_ns,
             self.heartbeat_period_ns,
             self.stall_after_ns,
-            len(self._chunks),
+            len(chunks),
             self.size_limit,
             *(self._written[stream] for stream in range(1, 17)),
             *(self._dropped[stream] for stream in range(1, 17)),
@@ -399,7 +490,7 @@ class JournalWriter:
         with self.path.open("wb") as file:
             file.write(header + _encode(self.message)[:679].ljust(680, b"\0"))
             file.write(json.dumps(self.process).encode().ljust(3072, b"\0"))
-            for serial, (stream, first, body) in enumerate(self._chunks, 1):
+            for stream, serial, first, body in chunks:
                 head = struct.pack("<IIQQQ", stream, len(body), serial, first, 0)
                 file.write((head + body).ljust(self.chunk_size, b"\0"))
         return self.path

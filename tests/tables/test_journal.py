@@ -249,7 +249,7 @@ def test_odd_text_survives_and_other_bytes_are_escaped(tmp_path):
 
 
 def test_dropped_records_are_counted_and_the_rest_keep_their_ids(tmp_path):
-    journal = journal_of(tmp_path, [{"in_splits": [n] * 100} for n in range(100)], chunk_size=4096)
+    journal = journal_of(tmp_path, [{"in_splits": [n, 999] * 395} for n in range(100)], chunk_size=4096)
     journal.drop_oldest(8)
     tables = read(journal.close())
     assert tables.collectives["id"].to_list() == list(range(39, 100))

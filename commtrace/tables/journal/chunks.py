@@ -106,7 +106,7 @@ class _Copier:
         chunks = []
         for offset in range(layout.HEADER_SIZE, size, chunk_size):
             chunk = self._chunk_at(offset)
-            if chunk is None or chunk.stream == 0:
+            if chunk is None or chunk.stream in (0, Stream.HISTORY):
                 continue
             if chunk.stream > max(Stream) or chunk.used > chunk_size - layout.CHUNK_HEADER.size:
                 self._damaged = True

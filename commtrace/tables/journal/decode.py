@@ -15,14 +15,17 @@ from commtrace.tables.journal.asides import Spans, stall_samples
 from commtrace.tables.journal.chunks import read_contents
 from commtrace.tables.journal.definitions import Definitions
 from commtrace.tables.journal.device_records import Launches, StreamWaits
+from commtrace.tables.journal.dropped import DroppedTotals
 from commtrace.tables.journal.events import Events
 from commtrace.tables.journal.graphs import read_graphs
 from commtrace.tables.journal.header import Header
+from commtrace.tables.journal.history import read_history
 from commtrace.tables.journal.layout import Attachment, Stream
 from commtrace.tables.journal.notes import Losses, describe
 from commtrace.tables.journal.records import Collectives, Redistributions
 from commtrace.tables.journal.replays import Replays
 from commtrace.tables.journal.steps import Steps
+from commtrace.tables.journal.summaries import step_summaries
 from commtrace.tables.journal.table import RankJournal
 from commtrace.tables.text import clean
 
@@ -41,11 +44,13 @@ def decode(
     launches = Launches(_capacity(headers, Stream.REPLAYS))
     stream_waits = StreamWaits(_capacity(headers, Stream.STREAM_WAITS))
     spans, events, samples = Spans(), Events(), []
+    dropped, summaries = DroppedTotals(), []
     ranks, steps, frames, losses, errors = [], [], list[tuple](), [], []
     for done, header in enumerate(headers):
         progress(done, len(headers))
         try:
             contents = read_contents(header)
+            history = read_history(header)
         except CommtraceError as error:
             errors.append(error)
             continue
@@ -69,6 +74,8 @@ def decode(
         samples.extend(stall_samples(source))
         spans.add(source)
         events.add(source)
+        summaries.append(step_summaries(rank, to_unix, history))
+        dropped.add(source, history)
     if not ranks:
         raise errors[0]
     tables = schema.Tables(
@@ -86,6 +93,8 @@ def decode(
         spans=spans.table(),
         group_creations=events.group_creations(),
         missing_gradients=events.missing_gradients(),
+        step_summaries=pl.concat(summaries),
+        dropped_totals=dropped.table(definitions),
         notes=tuple(describe(losses)),
     )
     progress(len(headers), len(headers))

@@ -70,6 +70,9 @@ class Ids:
     contexts: IdMap
     layouts: IdMap
     strings: dict[int, str]
+    # Of each site: the id of the string that names its operation, and the size of its elements.
+    ops: IdMap
+    element_sizes: IdMap
 
 
 class Definitions:
@@ -98,18 +101,19 @@ class Definitions:
                 context + _numbers(rest, text(detail)) + stacks.get(stack, _NO_STACK)
             ]
 
-        sites = {}
+        sites, ops, sizes = {}, {}, {}
         for key, row in _rows(values, Definition.SITE, 9):
             operator, op, group, mesh_dim, dtype, size, reduce_op, is_async, device = row[:9]
             if op in strings and size < _MAX_ELEMENT_SIZE:
                 what = (text(dtype), text(reduce_op), bool(is_async), text(device), max(size, 0))
                 sites[key] = self._sites[(text(operator), text(op), groups.get(group), text(mesh_dim), *what)]
+                ops[key], sizes[key] = op & 0xFFFFFFFF, max(size, 0)
 
         layouts = {}
         for key, (src, dst, kind, op, index, dtype, mesh, *shape) in _rows(values, Definition.LAYOUT, 7):
             how = (text(src), text(dst), text(kind), text(op), index if 0 <= index < 1 << 31 else None)
             layouts[key] = self._layouts[(*how, text(dtype), text(mesh), tuple(shape) or None)]
-        return Ids(IdMap(sites), IdMap(contexts), IdMap(layouts), strings)
+        return Ids(IdMap(sites), IdMap(contexts), IdMap(layouts), strings, IdMap(ops), IdMap(sizes))
 
     def _add_groups(self, rank: int, values: Values, strings: dict[int, str]) -> dict[int, _GroupKey]:
         defined = dict(values.items(Definition.GROUP))

@@ -24,8 +24,9 @@ STATUSES = ("pending", "done", "failed")
 PENDING, DONE, FAILED = range(3)
 SPAN_KINDS = ("forward", "backward", "optimizer", "gc", "data")
 
-EXPLICIT_STEP, EXACT_END, DEVICE_TIMES, WAITING, ABANDONED = (1 << bit for bit in range(5))
+EXPLICIT_STEP, EXACT_END, DEVICE_TIMES, WAITING, ABANDONED, UNTIMED = (1 << bit for bit in range(6))
 BOUNDED = 1 << 7  # the reader's own: a replayed call that has only its replay's times
+LAYOUT_SHIFT = 8  # above its flags, a collective has the layout of its redistribution
 FIRST_FRAGMENT, LAST_FRAGMENT = 1, 2
 UNKNOWN_SHAPE, ATTACHED_SHAPE = -1, -2
 INLINE_DIMENSIONS = 6
@@ -34,6 +35,7 @@ INLINE_DIMENSIONS = 6
 MAX_RANKS = 1 << 24
 MAX_CHUNK_SIZE = 1 << 24
 MAX_VALUE_SIZE = 1 << 26  # of one attachment or definition
+MAX_EVEN_SPLITS = 1 << 20
 MAX_ROWS = 1 << 39
 MAX_COUNT = 1 << 62
 MAX_MONOTONIC_NS = 1 << 61
@@ -49,10 +51,11 @@ class Stream(IntEnum):
     STREAM_WAITS = 7
     SPANS = 8
     SAMPLES = 9
+    HISTORY = 10
 
 
 class Attachment(IntEnum):
-    IN_SPLITS = 1
+    IN_SPLITS = 1  # this and the next are version 1's
     OUT_SPLITS = 2
     BYTES = 3
     ERROR = 4
@@ -62,6 +65,7 @@ class Attachment(IntEnum):
     REPLAY_TIMES = 8
     REPLAY_ERROR = 9
     EVENT = 10
+    SPLITS = 11
 
 
 class Definition(IntEnum):
@@ -75,6 +79,24 @@ class Definition(IntEnum):
     GRAPH = 8
     NOTE = 9
 
+
+class Kept(IntEnum):
+    """The kinds of value in the history."""
+
+    SUMMARIES = 1
+    TOTALS = 2
+
+
+SUMMARY = (
+    *("steps", "length_ns", "longest_step", "longest_step_ns", "least_work_ns", "most_work_ns"),
+    *("calls", "bytes", "redistributions", "time_ns", "untimed_calls", "blocked_ns", "held_ns", "replay_ns"),
+    *(f"{kind}_ns" for kind in SPAN_KINDS),
+)
+TOTAL = (
+    *("op", "site", "peer", "context", "layout"),
+    *("count", "bytes", "in_bytes", "time_ns", "blocked_ns", "inexact"),
+)
+ANY_LAYOUT = (1 << 24) - 1
 
 COLLECTIVE = np.dtype(
     [

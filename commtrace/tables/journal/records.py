@@ -1,6 +1,7 @@
 """Turns the records and replays of many journals into the collectives and redistributions tables."""
 
 from collections.abc import Collection, Iterable
+from itertools import chain
 
 import numpy as np
 import polars as pl
@@ -12,6 +13,7 @@ from commtrace.tables.journal.columns import Column, Lists, assemble, looked_up,
 from commtrace.tables.journal.definitions import Definitions
 from commtrace.tables.journal.expansion import Block, replayed_calls, replayed_redistributions
 from commtrace.tables.journal.layout import Attachment, Stream
+from commtrace.tables.journal.splits import unpack_splits
 from commtrace.tables.journal.table import CAUSE_FIELDS, NO_TIME, Appended, Errors, RankJournal, Table
 
 _SPLITS = {"in_splits": Attachment.IN_SPLITS, "out_splits": Attachment.OUT_SPLITS}
@@ -36,10 +38,11 @@ class _Replayable(Table):
         return Records(ids, records.rows).where(ids >= source.replays.first_kept[self.stream])
 
     def _add_attached_lists(self, source: RankJournal, new: Appended) -> None:
-        for kind, lists in self._lists.items():
-            for keys, matrix in source.contents.attachments.numbers(kind):
-                rows, found = new.find(self._table_ids(source, keys))
-                lists.add(rows, matrix[found])
+        attachments = source.contents.attachments
+        plain = ((kind, *lists) for kind in self._lists for lists in attachments.numbers(kind))
+        for kind, keys, matrix in chain(plain, unpack_splits(attachments, self._lists)):
+            rows, found = new.find(self._table_ids(source, keys))
+            self._lists[kind].add(rows, matrix[found])
 
     def _add_block(self, block: Block, rows: np.ndarray) -> None:
         """What the block's `rows` have besides their fields."""
