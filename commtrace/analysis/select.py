@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from commtrace.analysis.calls import CALL_START
+from commtrace.analysis.history.dropped import LAST_STEP, with_summaries
 from commtrace.errors import CommtraceError
 from commtrace.tables.schema import Tables
 
@@ -90,7 +91,8 @@ class Period:
     def of(cls, whole: Tables, first: float | None, last: float | None) -> "Period":
         """Counted from where the whole run's timeline begins."""
         starts = [whole.collectives.select(CALL_START.min()).item()]
-        starts += [table["start_ns"].min() for table in (whole.steps, whole.redistributions, whole.replays)]
+        others = whole.steps, whole.redistributions, whole.replays, whole.step_summaries
+        starts += [table["start_ns"].min() for table in others]
         return cls(min((start for start in starts if start is not None), default=0), first, last)
 
     @property
@@ -124,12 +126,13 @@ def select(
 def _during(tables: Tables, period: Period) -> Tables:
     """What starts in the period. A step that crosses an end is cut there, and is no longer complete."""
     calls = tables.collectives.filter(period.holds(CALL_START))
-    if calls.is_empty():
+    start, end = pl.col("start_ns"), pl.col("end_ns")
+    tables, note = _summarised(tables, (end > period.start_ns) & (start < period.end_ns))
+    if calls.is_empty() and not note:
         seconds = (CALL_START - period.origin_ns) / _SECOND
         first, last = tables.collectives.select(first=seconds.min(), last=seconds.max()).row(0)
         choice = "there are none" if first is None else f"they start from {first:.3f} s to {last:.3f} s"
         raise CommtraceError(f"no call starts {period}; {choice}")
-    start, end = pl.col("start_ns"), pl.col("end_ns")
     steps = tables.steps.filter(end > period.start_ns, start < period.end_ns).with_columns(
         pl.col("start_ns", "end_ns").clip(period.start_ns, period.end_ns),
         pl.col("complete") & (start >= period.start_ns) & (end <= period.end_ns),
@@ -147,16 +150,42 @@ def _during(tables: Tables, period: Period) -> Tables:
         stream_waits=tables.stream_waits.join(kept, on=kept.columns, how="semi", maintain_order="left"),
         steps=steps,
         kernels=kernels.filter(period.holds(start - pl.col("offset").fill_null(0))).drop("offset"),
-        notes=(*tables.notes, f"Only what starts {period} is included."),
+        notes=(*tables.notes, f"Only what starts {period} is included.{note}"),
     )
 
 
-def _cut_steps(tables: Tables, steps: pl.Series) -> Numbers:
+def summarised_steps(summaries: pl.DataFrame) -> Numbers:
+    ranges = summaries.lazy().group_by("first_step").agg(last=LAST_STEP.max()).collect()
+    return Numbers.covering(ranges.iter_rows())
+
+
+def _summarised(tables: Tables, is_chosen: pl.Expr) -> tuple[Tables, str]:
+    """Narrows the summaries and the dropped calls. The sentence is empty unless some of those are chosen."""
+    narrowed, lost = with_summaries(tables, is_chosen)
+    if lost.is_empty():
+        return narrowed, ""
+    if narrowed.dropped_totals is tables.dropped_totals:
+        return narrowed, " So are all the dropped calls."
+    if lost["steps"].sum():
+        extent = f"steps {summarised_steps(lost).abridged()}"
+    else:
+        origin = pl.lit(tables.step_summaries["start_ns"].min())
+        first, last = lost.select(
+            (pl.min("start_ns") - origin) / _SECOND, (pl.max("end_ns") - origin) / _SECOND
+        ).row(0)
+        extent = f"{first:.3f} s to {last:.3f} s"
+    return (
+        narrowed,
+        f" The summaries of {extent} count whole, and do not say what their dropped calls were.",
+    )
+
+
+def _cut_steps(tables: Tables) -> Numbers:
     """Those that began before the oldest call that some rank kept. A step's own record outlives its calls."""
     limited = tables.ranks.filter(pl.col("dropped_collectives") > 0)["rank"]
     calls = tables.collectives.lazy().filter(pl.col("rank").is_in(limited.implode()))
     last = calls.group_by("rank").agg(pl.min("step")).select(pl.max("step")).collect().item()
-    return Numbers.of(steps.clear() if last is None else steps.filter(steps <= last))
+    return Numbers(() if last is None else ((0, last),))
 
 
 def _keep(tables: Tables, column: str, wanted: Numbers) -> Tables:
@@ -168,18 +197,23 @@ def _keep(tables: Tables, column: str, wanted: Numbers) -> Tables:
     # The stretch after a job's last step is a step only if something happened in it.
     evidence = {**frames, "steps": tables.steps.filter("complete"), "spans": tables.spans.clear()}
     present = pl.concat(frame.select(pl.col(column).unique()) for frame in evidence.values())
-    kept = present.filter(wanted.holds(column))
-    if kept.is_empty():
-        there = Numbers.of(present[column])
+    there, about_dropped = Numbers.of(present[column]), ""
+    if column == "step":
+        there |= summarised_steps(tables.step_summaries.filter((pl.col("steps") > 0) | (pl.col("calls") > 0)))
+        overlaps = (pl.col("first_step").le(last) & LAST_STEP.ge(first) for first, last in wanted.ranges)
+        has_summaries = tables.step_summaries.height > 0
+        tables, about_dropped = _summarised(tables, pl.any_horizontal(overlaps))
+    shown = there & wanted
+    if not shown.ranges:
         choice = f"choose among {there.abridged()}" if there.ranges else f"the run has no {column}s"
         raise CommtraceError(f"no {column} matches {wanted}; {choice}")
-    shown = Numbers.of(kept[column])
-    subject = f"{column} {shown} is" if kept.n_unique() == 1 else f"{column}s {shown.abridged()} are"
+    subject = f"{column} {shown} is" if shown.count == 1 else f"{column}s {shown.abridged()} are"
     note = f"Only {subject} included."
-    absent = [part for part in wanted.ranges if kept.filter(Numbers((part,)).holds(column)).is_empty()]
+    absent = [part for part in wanted.ranges if not (shown & Numbers((part,))).ranges]
     if absent:
         note += f" No {column} matches {Numbers(tuple(absent))}."
-    if column == "step" and (cut := _cut_steps(tables, kept["step"])).ranges:
+    note += about_dropped
+    if column == "step" and not has_summaries and (cut := _cut_steps(tables) & shown).ranges:
         note += f" Dropped calls may leave these incomplete or empty: {cut.abridged()}."
     narrowed = {name: frame.filter(wanted.holds(column)) for name, frame in frames.items()}
     return replace(tables, **narrowed, notes=(*tables.notes, note))  # type: ignore[arg-type]

@@ -20,6 +20,7 @@ from commtrace.report.sections import (
     critical_path,
     exposure,
     findings,
+    history,
     notes,
     overlap,
     overview,
@@ -37,6 +38,7 @@ SCREEN_LINES = 45
 _SECTIONS: tuple[ModuleType, ...] = (
     overview,
     notes,
+    history,
     step_time,
     problems,
     slowdowns,

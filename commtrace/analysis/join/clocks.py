@@ -27,6 +27,7 @@ _TIMES = {
     "replays": ("issue_ns", "start_ns", "done_ns"),
     "stream_waits": ("issue_ns", "reached_ns"),
     "steps": ("start_ns", "end_ns"),
+    "step_summaries": ("start_ns", "end_ns"),
     "ranks": ("start_ns", "end_ns"),
     "stall_frames": ("time_ns",),
     "stall_samples": ("time_ns",),

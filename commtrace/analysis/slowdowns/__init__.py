@@ -48,10 +48,10 @@ class Slowdown:
 
     def as_row(self) -> dict[str, Any]:
         row = {key: getattr(self, key) for key in _ROW}
-        return row | {"step_ranges": _ranges(self.steps, self.step_ranges).as_lists()}
+        return row | {"step_ranges": ranges_of(self.steps, self.step_ranges).as_lists()}
 
 
-def _ranges(steps: list[int], known: Numbers | None) -> Numbers:
+def ranges_of(steps: list[int], known: Numbers | None) -> Numbers:
     return known or Numbers.of(pl.Series(steps, dtype=pl.Int64))
 
 
@@ -91,7 +91,7 @@ def stragglers_of(slowdowns: list[Slowdown]) -> list[dict[str, Any]]:
     """A row for each rank at fault, worst first."""
     rows: dict[int, dict[str, Any]] = {}
     for row in (row for slowdown in slowdowns for row in slowdown.stragglers):
-        row = row | {"step_ranges": _ranges(row["steps"], row.get("step_ranges"))}
+        row = row | {"step_ranges": ranges_of(row["steps"], row.get("step_ranges"))}
         if worse := rows.get(row["rank"]):
             row = worse | {
                 "lost_ns": worse["lost_ns"] + row["lost_ns"],

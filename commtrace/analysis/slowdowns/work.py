@@ -65,9 +65,13 @@ def _garbage_collection(own: OwnWork, work: Floats) -> Iterator[Suspect]:
     rows = np.flatnonzero(totals >= totals.max() / 10)
     at_fault = len(rows) == 1 and int(np.count_nonzero(excess[rows])) >= FEWEST_COLLECTIONS
     ranks = own.ranks[rows].tolist()
-    text = f"Garbage collection stops {name_ranks(ranks)}"
-    text += " while the others wait" if len(rows) == 1 else " in different steps, and each time the rest wait"
+    text = describe_collections(ranks)
     yield Suspect("garbage_collection", ranks, excess, text, at_fault, _main_source(spans, excess))
+
+
+def describe_collections(ranks: list[int]) -> str:
+    how = "while the others wait" if len(ranks) == 1 else "in different steps, and each time the rest wait"
+    return f"Garbage collection stops {name_ranks(ranks)} {how}"
 
 
 def _main_source(spans: pl.DataFrame, excess: Floats) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from commtrace.analysis.totals import sums
+from commtrace.analysis.totals.dropped import dropped_calls, dropped_redistributions
 from commtrace.analysis.totals.traffic import Traffic, traffic_matrix
 from commtrace.tables.schema import Tables
 
@@ -17,12 +18,15 @@ class Ledger:
 
     @classmethod
     def of(cls, tables: Tables, critical: pl.DataFrame | None = None) -> "Ledger":
-        """`critical` gives some calls, by `rank` and `id`, their `_critical` time on a step's path."""
-        return cls(
+        """With what was dropped. `critical` gives some calls, by `rank` and `id`, their `_critical` time."""
+        calls, redistributions = (
             sums.subtotals(tables, critical),
             sums.redistribution_subtotals(tables, critical),
-            traffic_matrix(tables),
         )
+        if tables.dropped_totals.height:
+            calls = sums.merged(calls, dropped_calls(tables.dropped_totals))
+            redistributions = sums.merged(redistributions, dropped_redistributions(tables.dropped_totals))
+        return cls(calls, redistributions, traffic_matrix(tables))
 
     def __add__(self, other: "Ledger") -> "Ledger":
         """Neither part may hold a redistribution or a replay whose calls are in the other."""
@@ -38,5 +42,5 @@ class Ledger:
         return self.calls["rank"].unique().sort().to_list()
 
     def total(self, column: str) -> int:
-        """Over all ranks: `calls` or `bytes`, or the calls that are `_pending`, `_failed` or `_bounded`."""
-        return int(self.calls[column].sum())
+        """Over all ranks: `calls`, `bytes`, or the calls `_pending`, `_failed`, `_bounded` or `_dropped`."""
+        return int(self.calls[column].sum()) if column in self.calls.columns else 0

@@ -28,14 +28,14 @@ _CRITICAL = pl.sum("_critical").round().cast(pl.Int64).alias("critical_path_ns")
 
 # How two parts' figures combine, where they do not add up.
 _MERGERS = {
-    **{name: pl.first(name) for name in ("_code", "_function", "shape")},
+    **{name: pl.col(name).drop_nulls().first() for name in ("_code", "_function", "shape")},
     "is_bound": pl.col("is_bound").any(),
     "_least_shape": pl.min("_least_shape"),
     "_most_shape": pl.max("_most_shape"),
 }
 
-_CALL_KEYS = ("op", "group", "mesh_dim", "cause", "cause_detail", "phase", "module", "source", "stack")
-_REDISTRIBUTION_KEYS = ("src", "dst", "kind", "aten_op", "arg_index", "mesh", "dtype", "phase", "source")
+CALL_KEYS = ("op", "group", "mesh_dim", "cause", "cause_detail", "phase", "module", "source", "stack")
+REDISTRIBUTION_KEYS = ("src", "dst", "kind", "aten_op", "arg_index", "mesh", "dtype", "phase", "source")
 
 
 def rows_of_rank(table: pl.DataFrame, rank: int, last: int | None = None) -> pl.DataFrame:
@@ -58,10 +58,10 @@ def subtotals(tables: Tables, critical: pl.DataFrame | None = None) -> pl.DataFr
         measures["wait_for_peers_ns"] = pl.col("wait_for_peers_ns")
     return pl.concat(
         _by_rank_and(
-            _CALL_KEYS,
+            CALL_KEYS,
             _with_critical(block, critical).select(
                 "rank",
-                *_CALL_KEYS,
+                *CALL_KEYS,
                 "_code",
                 "_function",
                 **_REPLAY_SPAN,
@@ -85,7 +85,7 @@ def subtotals(tables: Tables, critical: pl.DataFrame | None = None) -> pl.DataFr
 def merged(*parts: pl.DataFrame) -> pl.DataFrame:
     """Subtotals of calls, or of redistributions, as if they had been made in one pass."""
     rows = pl.concat(parts, how="diagonal_relaxed")
-    keys = [name for name in rows.columns if name in {"rank", "_graph", *_CALL_KEYS, *_REDISTRIBUTION_KEYS}]
+    keys = [name for name in rows.columns if name in {"rank", "_graph", *CALL_KEYS, *REDISTRIBUTION_KEYS}]
     others = [name for name in rows.columns if name not in (*keys, "_graph_spans")]
     totals = rows.group_by(keys).agg(_MERGERS.get(name, _sum(name)) for name in others)
     if "_graph" not in keys:
@@ -163,8 +163,9 @@ def redistribution_totals(subtotals: pl.DataFrame) -> pl.DataFrame:
     """
     rows = subtotals.with_columns(without_numbers(subtotals["module"]).alias("_layer"))
     has_one_shape = pl.col("_least_shape").min() == pl.col("_most_shape").max()
-    details = [pl.when(has_one_shape).then(pl.col("_row").first()).alias("_row"), _MODULES, _CRITICAL]
-    totals = _for_one_rank(rows.with_row_index("_row"), (*_REDISTRIBUTION_KEYS, "_layer"), details)
+    with_shape = pl.col("_row").filter(pl.col("_least_shape").is_not_null()).first()
+    details = [pl.when(has_one_shape).then(with_shape).alias("_row"), _MODULES, _CRITICAL]
+    totals = _for_one_rank(rows.with_row_index("_row"), (*REDISTRIBUTION_KEYS, "_layer"), details)
     return totals.with_columns(shape=rows["shape"].gather(totals["_row"])).drop("_row", "_layer")
 
 
@@ -203,7 +204,7 @@ def _with_spans(rows: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
 def _redistribution_subtotals(
     redistributions: pl.DataFrame, calls: pl.DataFrame, replays: pl.DataFrame
 ) -> pl.DataFrame:
-    keys = (*_REDISTRIBUTION_KEYS, "module")
+    keys = (*REDISTRIBUTION_KEYS, "module")
     rows = (
         redistributions.select("rank", *keys, _shape=pl.col("shape").hash())
         .hstack(_own_costs(redistributions, calls))
@@ -275,6 +276,10 @@ def _for_one_rank(rows: pl.DataFrame, keys: Sequence[str], details: Sequence[pl.
     rows = rows.with_columns(pl.col(*counts, *times).cast(pl.Float64), pl.col("bytes").cast(pl.Int128))
     if "_spans" in rows.columns:
         rows = _with_spans(rows, keys)
+    if "_dropped" in rows.columns and "wait_for_peers_ns" in rows.columns:
+        # Beside the time of all calls, the waits of only the latest would mislead.
+        is_whole = pl.sum("_dropped").over(keys) == 0
+        rows = rows.with_columns(pl.when(is_whole).then("wait_for_peers_ns"))
     totals = rows.group_by(keys).agg(
         *details,
         pl.col("rank").n_unique().alias("ranks"),

@@ -1,12 +1,13 @@
 """How many bytes each rank had for each other, as if every call sent them directly."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
 from commtrace.analysis.calls import IS_DONE, IS_ROOT, Floats, Ints, batches, group_size, is_op
-from commtrace.tables.schema import Tables
+from commtrace.tables.schema import COLLECTIVES, Tables
 
 _SUPPLIED = pl.col("in_bytes")
 _IS_UNEVEN = is_op("all_to_all", "reduce_scatter", "scatter") & pl.col("in_splits").is_not_null()
@@ -52,8 +53,8 @@ def traffic_matrix(tables: Tables, most_rows: int = 1024) -> Traffic:
             np.add.at(matrix[rank // block], receivers[others] // block, (amounts * others)[others])
 
     to_each = _to_each_member(group_size(tables.groups))
-    for batch in batches(tables.collectives):
-        calls = batch.lazy().filter(IS_DONE | pl.col("_abandoned").fill_null(False), _SUPPLIED > 0)
+    for batch in _sent(tables):
+        calls = batch.filter(_SUPPLIED > 0)
         even = calls.filter(~_IS_UNEVEN).group_by("rank", "group").agg(to_each.sum().alias("bytes"))
         direct = calls.filter(_TO_PEER, pl.col("peer") >= 0).group_by("rank", "peer").agg(_SUPPLIED.sum())
         uneven = calls.filter(_IS_UNEVEN).select(
@@ -73,6 +74,15 @@ def traffic_matrix(tables: Tables, most_rows: int = 1024) -> Traffic:
                 add(rank, members[group], rows["width"].to_numpy() @ splits)
     blocks = {rank // block for rank in senders}
     return Traffic(block, np.rint(matrix).astype(np.int64), [row in blocks for row in range(len(matrix))])
+
+
+def _sent(tables: Tables) -> Iterator[pl.LazyFrame]:
+    """The dropped calls of a site count as one large call, whose splits are even."""
+    for batch in batches(tables.collectives):
+        yield batch.lazy().filter(IS_DONE | pl.col("_abandoned").fill_null(False))
+    if tables.dropped_totals.height:
+        unknown = {name: pl.lit(None, COLLECTIVES[name]) for name in ("in_splits", "in_numel")}
+        yield tables.dropped_totals.lazy().filter(~pl.col("is_redistribution")).with_columns(**unknown)
 
 
 def _to_each_member(size: pl.Expr) -> pl.Expr:

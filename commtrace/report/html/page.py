@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 import jinja2
-import polars as pl
 
 from commtrace.analysis.select import Numbers
 from commtrace.output import replacing
@@ -13,14 +12,16 @@ from commtrace.report import terminal
 from commtrace.report.html import markup, tables
 from commtrace.report.sections import Report, ReportedRun
 from commtrace.report.sections.findings import savings
+from commtrace.report.sections.history import extent
 from commtrace.report.sections.overview import headline
 from commtrace.report.sections.verdict import verdict
 from commtrace.report.wait_picture import svg
 from commtrace.tables.text import counted, name_ranks
 
 
-def name_steps(steps: list[int]) -> str:
-    return f"step{'s' * (len(steps) > 1)} {Numbers.of(pl.Series(steps)).abridged()}"
+def name_steps(ranges: list[list[int]]) -> str:
+    steps = Numbers.covering(ranges)
+    return f"step{'s' * (steps.count > 1)} {steps.abridged()}"
 
 
 _FILTERS = (
@@ -32,7 +33,7 @@ _FILTERS = (
         markup.breakable,
         markup.prose,
     ),
-    *(counted, name_ranks, name_steps, savings, tables.step_tables, tables.path_tables),
+    *(counted, extent, name_ranks, name_steps, savings, tables.step_tables, tables.path_tables),
 )
 
 
@@ -63,10 +64,12 @@ def write_page(report: Report, reported: ReportedRun, name: str, path: str | os.
     from plotly.offline import get_plotlyjs
 
     from commtrace.report.html import charts
+    from commtrace.report.html.history_charts import history_charts
     from commtrace.report.html.step_charts import step_charts
 
     with replacing(path, reported.whole.ranks["path"].drop_nulls()) as file:
         drawn = {
+            **history_charts(report, reported),
             **step_charts(reported),
             "modules": charts.bytes_by_module(reported),
             "traffic": charts.traffic(reported),

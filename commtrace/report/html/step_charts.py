@@ -12,7 +12,7 @@ from commtrace.report.html.charts import new_chart
 from commtrace.report.sections import ReportedRun
 
 # So that a cell is at least three pixels each way.
-_MOST_ROWS, _MOST_COLUMNS = 128, 250
+MOST_ROWS, _MOST_COLUMNS = 128, 250
 
 _PARTS = {
     "compute_ns": ("computation", "#0072B2"),
@@ -20,7 +20,7 @@ _PARTS = {
     "waiting_ns": ("waiting for others", "#F0C442"),
 }
 _TIMES = {**{part: name for part, (name, _) in _PARTS.items()}, "total_ns": "whole step"}
-_SECONDS = {"tickformat": "~s", "ticksuffix": "s"}
+SECONDS = {"tickformat": "~s", "ticksuffix": "s"}
 # The colours run from this far below a typical cell to this far above, in steps. A scale that was fitted to
 # the cells would make a healthy job's noise look like a fault.
 _BELOW, _ABOVE = 0.1, 0.3
@@ -79,7 +79,7 @@ def _shown(reported: ReportedRun) -> pl.DataFrame:
 
 
 def _heat_map(split: pl.DataFrame, steps: _Axis, typical: dict[str, float]) -> go.Figure:
-    ranks = _Axis.of(split["rank"], _MOST_ROWS)
+    ranks = _Axis.of(split["rank"], MOST_ROWS)
     # A mean over steps calms the noise, and the largest over ranks keeps one slow rank in sight.
     cells = (
         split.lazy()
@@ -104,7 +104,7 @@ def _heat_map(split: pl.DataFrame, steps: _Axis, typical: dict[str, float]) -> g
     ]
     menu = {"type": "buttons", "direction": "right", "x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom"}
     chart = new_chart(
-        height=110 + min(max(24 * len(ranks.labels), 120), 3 * _MOST_ROWS),
+        height=110 + min(max(24 * len(ranks.labels), 120), 3 * MOST_ROWS),
         margin={"l": 10, "r": 10, "t": 45, "b": 10},
         plot_bgcolor="#dddddd",
         showlegend=False,
@@ -114,7 +114,6 @@ def _heat_map(split: pl.DataFrame, steps: _Axis, typical: dict[str, float]) -> g
     )
     gap = int(max(len(ranks.labels), len(steps.labels)) <= 64)
     for time, name in _TIMES.items():
-        lowest = max(0, typical[time] - _BELOW * typical["total_ns"])
         chart.add_heatmap(
             name=name,
             visible=time == "compute_ns",
@@ -122,22 +121,24 @@ def _heat_map(split: pl.DataFrame, steps: _Axis, typical: dict[str, float]) -> g
             y=ranks.labels,
             z=grid(time),
             customdata=grid(f"{time}_rank"),
-            zmin=lowest,
-            zmax=lowest + (_BELOW + _ABOVE) * typical["total_ns"],
-            colorscale=[
-                [0, "#FFFFFF"],
-                [0.25, "#FFF3C4"],
-                [0.5, "#FDAE4B"],
-                [0.75, "#E03B1F"],
-                [1, "#7A0019"],
-            ],
-            colorbar={**_SECONDS, "thickness": 14},
+            **heat_colours(typical[time], typical["total_ns"]),
             xgap=gap,
             ygap=gap,
             hoverongaps=False,
             hovertemplate="rank %{customdata}, step %{x}: %{z:.3s}s<extra></extra>",
         )
     return chart
+
+
+def heat_colours(typical: float, step: float) -> dict[str, object]:
+    """The scale for cells that are usually `typical` seconds, of a `step`."""
+    lowest = max(0, typical - _BELOW * step)
+    return {
+        "zmin": lowest,
+        "zmax": lowest + (_BELOW + _ABOVE) * step,
+        "colorscale": ["#FFFFFF", "#FFF3C4", "#FDAE4B", "#E03B1F", "#7A0019"],
+        "colorbar": {**SECONDS, "thickness": 14},
+    }
 
 
 def _bars(split: pl.DataFrame, steps: _Axis, top: float) -> go.Figure:
@@ -154,7 +155,7 @@ def _bars(split: pl.DataFrame, steps: _Axis, top: float) -> go.Figure:
         bargap=0.15 if bars.height <= 64 else 0,
         hovermode="x unified",
         xaxis=steps.layout("means of"),
-        yaxis={**_SECONDS, "range": [0, top]},
+        yaxis={**SECONDS, "range": [0, top]},
     )
     shared = {"x": steps.labels, "hovertemplate": "%{y:.3s}s"}
     for part, (name, colour) in _PARTS.items():

@@ -17,6 +17,7 @@ from commtrace.analysis.graph.exposure import exposure_by_step, over_ranks
 from commtrace.analysis.graph.model import Graph, build_graph, step_split
 from commtrace.analysis.graph.step_time import step_time as split_typical_step
 from commtrace.analysis.graph.step_time import typical_steps
+from commtrace.analysis.history.history import History
 from commtrace.analysis.problems.diagnosis import Diagnosis
 from commtrace.analysis.problems.liveness import glance
 from commtrace.analysis.select import Period
@@ -83,6 +84,10 @@ class ReportedRun:
     def first_step_with_calls(self) -> int | None:
         """The first steady step that the calls show. Only summaries tell of those before it."""
         return min(self.graph.steady_steps, default=None)
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.tables, self.whole, self.graph, self.first_step_with_calls)
 
     @cached_property
     def step_split(self) -> pl.DataFrame:

@@ -28,7 +28,8 @@ def _findings(report: Report, shown: int, in_full: int) -> Iterator[RenderableTy
         if report["all_ranks"]["calls"]:
             yield terminal.heading("Findings", "none")
         return
-    yield terminal.heading("Findings", "what to change; figures are for one rank over the whole run")
+    scope = "the calls that were kept" if report["history"] else "the whole run"
+    yield terminal.heading("Findings", f"what to change; figures are for one rank over {scope}")
     for number, row in enumerate(rows[:shown], 1):
         source = row["source"] and terminal.short_source(row["source"])
         if number <= in_full:

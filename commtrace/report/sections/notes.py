@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import polars as pl
 from rich.console import RenderableType
 
 from commtrace.report import terminal
@@ -20,9 +21,27 @@ def summarise(reported: ReportedRun) -> Report:
             f"For {counted(bounded, 'replayed call')}, only the span of the CUDA graph's replay is known. "
             "Each total counts such a span once, as a bound, and waits for peers in it are unknown."
         )
+    notes += _about_dropped(reported)
     if not reported.timed:
         notes.append("Times are left out, because the fake backend moves no data.")
     return {"notes": notes}
+
+
+def _about_dropped(reported: ReportedRun) -> Iterator[str]:
+    ranks, history = reported.tables.ranks, reported.history
+    totalled = reported.whole.dropped_totals["rank"].unique().implode()
+    if (
+        untotalled := ranks.filter(pl.col("dropped_collectives") > 0, ~pl.col("rank").is_in(totalled))
+    ).height:
+        yield f"The totals leave out the calls that {name_ranks(untotalled['rank'])} dropped."
+    if not reported.ledger.total("_dropped"):
+        return
+    steps = history.early
+    subject = f"Steps {steps.abridged()} have" if steps.count > 1 else f"Step {steps} has"
+    yield (
+        f"{subject if steps.ranges else 'The earlier part of the run has'} summaries only. The totals count "
+        "the dropped calls; the step's split, the critical path and the findings need the calls themselves."
+    )
 
 
 def render(report: Report) -> Iterator[RenderableType]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
+from commtrace.analysis.select import Numbers
 from commtrace.report import terminal
 from commtrace.report.sections import Report, ReportedRun, listed
 from commtrace.report.sections.verdict import verdict
@@ -15,7 +16,7 @@ def summarise(reported: ReportedRun) -> Report:
     return {
         "world_size": tables.world_size,
         "ranks": len({*tables.ranks["rank"], *ledger.ranks}),
-        "steps": tables.steps.filter("complete")["step"].n_unique(),
+        "steps": (Numbers.of(tables.steps.filter("complete")["step"]) | reported.history.early).count,
         "backends": sorted(tables.groups["backend"].drop_nulls().unique()),
         "all_ranks": {
             **{name.lstrip("_"): ledger.total(name) for name in ("calls", "bytes", "_pending", "_failed")},

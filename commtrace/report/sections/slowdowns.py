@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-import polars as pl
 from rich.console import RenderableType
 from rich.text import Text
 
+from commtrace.analysis.history.slowdowns import with_history
 from commtrace.analysis.select import Numbers
 from commtrace.analysis.slowdowns import stragglers_of
 from commtrace.report import terminal
@@ -18,7 +18,9 @@ _PREPOSITIONS = dict.fromkeys(("slow_link", "garbage_collection", "data_loading"
 
 
 def summarise(reported: ReportedRun) -> Report:
-    found = reported.slowdowns
+    found, history = reported.slowdowns, reported.history
+    if history.early.ranges and reported.timed:
+        found = with_history(found, history)
     rows = [slowdown.as_row() for slowdown in found]
     return {"slowdowns": rows, "stragglers": stragglers_of(found)}
 
@@ -46,7 +48,7 @@ def _slowdowns(report: Report, shown: int) -> Iterator[RenderableType]:
             row["source"]
             and f"{_PREPOSITIONS.get(row['kind'], 'before')} {terminal.short_source(row['source'])}"
         )
-        details = terminal.plain(listed(lost, _steps(report, row["steps"]), where), "dim")
+        details = terminal.plain(listed(lost, _steps(report, row), where), "dim")
         yield terminal.Numbered(number, [terminal.plain(row["message"], "bold"), details])
     yield from rest_of(rows, shown)
 
@@ -55,16 +57,16 @@ def _straggler(report: Report, row: Row) -> Text:
     who = f"rank {row['rank']}" + (f" on {row['host']}" if row["host"] else "")
     source, previous = (row[key] and terminal.short_source(row[key]) for key in ("source", "previous_source"))
     return described(
-        listed(who, _steps(report, row["steps"])),
-        f"late to {row['op'] or 'a call'}" + (f" at {source}" if source else ""),
+        listed(who, _steps(report, row)),
+        (row["op"] or source) and f"late to {row['op'] or 'a call'}" + (f" at {source}" if source else ""),
         listed(row["phase"], terminal.modules([] if row["module"] is None else [row["module"]])),
         previous and f"after a call at {previous}",
     )
 
 
-def _steps(report: Report, steps: list[int]) -> str | None:
-    if not steps or not report["steps"]:
+def _steps(report: Report, row: Row) -> str | None:
+    steps = Numbers.covering(row["step_ranges"])
+    if not steps.ranges or not report["steps"]:
         return None
-    ranges = Numbers.of(pl.Series(steps)).ranges
-    more = f" and more, {len(steps):,} in all" if len(ranges) > _SHOWN_RANGES else ""
-    return f"in step{'s' * (len(steps) > 1)} {Numbers(ranges[:_SHOWN_RANGES])}{more}"
+    more = f" and more, {steps.count:,} in all" if len(steps.ranges) > _SHOWN_RANGES else ""
+    return f"in step{'s' * (steps.count > 1)} {Numbers(steps.ranges[:_SHOWN_RANGES])}{more}"

@@ -1,0 +1,177 @@
+"""Find the ranks that worked longer than their peers, by the rules that single steps are judged by.
+
+A stretch of many steps shows a delay in one of three ways. If even its least work is too long, every step was
+slow. If only its most work is, one step paused. If only its mean is, some steps were slow.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from commtrace.analysis.calls import Flags, Floats, Ints
+from commtrace.analysis.history.stretches import Stretches
+from commtrace.analysis.slowdowns import outliers
+from commtrace.analysis.slowdowns.episodes import episodes
+from commtrace.analysis.slowdowns.outliers import quantile
+from commtrace.analysis.slowdowns.suspect import LEAST_SHARE
+from commtrace.analysis.slowdowns.work import FEWEST_COLLECTIONS, PLAIN_PAUSE, SHORTEST_PAUSE
+
+_FEWEST_FOR_A_HABIT = 3
+
+
+@dataclass(frozen=True)
+class Delay:
+    kind: str
+    rows: Ints  # of the ranks that it names
+    amounts: Floats  # by rank and stretch: the extra work, as a mean of a step
+    at_fault: bool
+
+
+class Delays:
+    """`first` and `last` are the steps of each cell that are concerned, and `size` is that of one delay."""
+
+    def __init__(self, run: Stretches) -> None:
+        self._run, self._least = run, LEAST_SHARE * run.usual_length
+        self.first, self.last = (np.tile(steps, (len(run.ranks), 1)) for steps in (run.first, run.last))
+        excess, peak, is_rare = self._excesses()
+        self.size = self._in_every_step(excess)
+        self.is_steady = self.size > 0
+        self.steady = self.size + self._at_the_ends(excess)
+        self.occasional = self._in_some_steps(
+            np.where(is_rare, np.nan, excess - self.steady), peak - self.size
+        )
+
+    def _excesses(self) -> tuple[Floats, Floats, Flags]:
+        """Of the mean work and of the most, and where work that all ranks rarely do can explain them."""
+        run = self._run
+        mean, most = run.expected(run.work), run.expected(run.most_work)
+        excess, peak = run.work - mean, run.most_work - most
+        # Such work, as compiling is, takes a very different time on each rank.
+        usual = np.array([run.quantile(row, 0.5) for row in mean])[:, None]
+        is_rare = most - usual > np.fmax(peak, run.usual_length)
+        shared = np.fmax(mean - run.expected(run.least_work), (most - usual) / run.width)
+        return excess, np.where(is_rare, np.nan, peak), is_rare & (excess < shared)
+
+    def _in_every_step(self, excess: Floats) -> Floats:
+        run = self._run
+        floor = run.least_work - run.expected(run.least_work)
+        if len(run.stages) > 1:
+            # A stage is judged by its usual, and the least of many steps is below that of a few.
+            usual = np.array([run.low_quartile(row) for row in run.work])[:, None]
+            floor = np.minimum(floor, np.fmax(excess, run.work - usual))
+        is_late = np.zeros(floor.shape, bool)
+        for era in run.eras():
+            is_late[:, era] = outliers.lasting(floor[:, era], self._least)
+            # One wide stretch is enough, and so is a narrow one that carries on from the era before.
+            noise = outliers.deviation(np.diff(floor[:, era]) / np.sqrt(2))
+            is_far = floor[:, era] > max(self._least, outliers.FAR_OUT * noise)
+            is_late[:, era] |= is_far & (run.width[era] >= outliers.FEWEST_FOR_A_SPREAD)
+        for _ in range(2):
+            beside = np.fmax(*_neighbours(np.where(is_late, floor, np.nan)))
+            is_late |= (beside > self._least) & (floor > 0.75 * beside)
+        return np.where(is_late, np.nan_to_num(floor).clip(1), 0)
+
+    def _at_the_ends(self, excess: Floats) -> Floats:
+        """Where a delay began or ended within a stretch, its sum says in about which step."""
+        run, amounts = self._run, np.zeros(excess.shape)
+        before, after = _neighbours(np.where(self.is_steady, excess, np.nan))
+        # What else sets the rank apart, such as a peer's checkpoints, shows in the stretch on the other side.
+        calm_before, calm_after = map(np.nan_to_num, _neighbours(np.where(self.is_steady, np.nan, excess)))
+        size_before, size_after = _neighbours(self.size)
+        for row, column in np.argwhere(~self.is_steady & (run.width > 1) & ~np.isnan(np.fmax(before, after))):
+            cell, begins = (row, column), not np.isnan(after[row, column])
+            slow, calm = (after[cell], calm_before[cell]) if begins else (before[cell], calm_after[cell])
+            size = size_after[cell] if begins else size_before[cell]
+            share = np.clip(np.nan_to_num(excess[cell] - calm) / max(slow - calm, size), 0, 1)
+            if not (steps := round(share * run.width[column])):
+                continue
+            if not np.isnan(before[cell] + after[cell]):
+                steps = run.width[column]
+            elif begins:
+                self.first[cell] = run.last[column] - steps + 1
+            else:
+                self.last[cell] = run.first[column] + steps - 1
+            amounts[cell], self.size[cell] = share * size, size
+        return amounts
+
+    def _in_some_steps(self, excess: Floats, peak: Floats) -> Floats:
+        run = self._run
+        shortest, plenty = SHORTEST_PAUSE * run.usual_length, PLAIN_PAUSE * run.usual_length
+        is_paused = outliers.pauses(peak, shortest, plenty)
+        is_late = np.zeros(excess.shape, bool)
+        for era in run.eras():
+            if (width := np.median(run.width[era])) > 1:
+                least = max(self._least, plenty / width)
+                is_late[:, era] = outliers.lasting(excess[:, era], self._least)
+                is_late[:, era] |= outliers.pauses(excess[:, era], least, least)
+        is_late &= (self.steady == 0) | (excess > self._least)
+        excess, peak = np.nan_to_num(excess).clip(0), np.nan_to_num(peak).clip(0)
+        amounts = np.maximum(excess * is_late, is_paused * peak / run.width)
+        is_alone = self.steady == 0
+        is_single = is_alone & is_paused & (amounts * run.width < 1.5 * peak)
+        self.first[is_single] = self.last[is_single] = run.longest_step[is_single]
+        self.size = np.where(is_alone & (amounts > 0), np.maximum(peak, amounts), self.size)
+        return amounts
+
+    def by_cause(self, blamed: Collection[int]) -> Iterator[Delay]:
+        """`blamed` are ranks whose calls show that their delays are not planned."""
+        run, total = self._run, self.steady + self.occasional
+        collecting = run.beyond_peers(run.work, run.gc)
+        collecting *= (collecting >= self._least) | ((total > 0) & (collecting >= total / 2))
+        self.size = np.where(total > 0, self.size, collecting * run.width)
+        if collecting.any():
+            sums = collecting @ run.width
+            rows = np.flatnonzero(sums >= sums.max() / 10)
+            steps = (self.last - self.first + 1)[collecting > 0].sum()
+            yield Delay(
+                "garbage_collection", rows, collecting, len(rows) == 1 and steps >= FEWEST_COLLECTIONS
+            )
+        left = np.where(collecting >= total / 2, 0, 1 - collecting / total.clip(1))
+        loading = np.nan_to_num(run.data - run.expected(run.data))
+        found = {kind: np.zeros(total.shape) for kind in ("data_loading", "slow_rank", "one_rank_work")}
+        for amounts in (self.steady * left, self.occasional * left):
+            for row in np.flatnonzero(amounts.any(1)).tolist():
+                own = amounts[row].copy()
+                for first, end in runs(own > 0):
+                    taken = np.minimum(loading[row], own)[first:end] @ run.width[first:end]
+                    if taken >= own[first:end] @ run.width[first:end] / 2:
+                        found["data_loading"][row, first:end] += own[first:end]
+                        own[first:end] = 0
+                        loading[row, first:end] -= amounts[row, first:end]
+                is_occasional = not np.array_equal(amounts[row], self.steady[row] * left[row])
+                is_planned = is_occasional and own.any() and self._is_planned(row, own, blamed)
+                found["one_rank_work" if is_planned else "slow_rank"][row] += own
+        for kind, whole in found.items():
+            for sums in episodes(whole):
+                totals = sums @ run.width
+                yield Delay(kind, np.flatnonzero(totals >= totals.max() / 4), sums, kind != "one_rank_work")
+
+    def _is_planned(self, row: int, amounts: Floats, blamed: Collection[int]) -> bool:
+        """It is occasional and outside the backward pass, and is rank 0's or comes with calls of its own."""
+        run, cells = self._run, np.flatnonzero(amounts)
+        sums = amounts[cells] * run.width[cells]
+        peak = (run.most_work - run.work + amounts)[row, cells]
+        steps = np.clip(sums / peak.clip(1), 1, run.width[cells]).sum()
+        is_rare = 2 * steps <= run.last[cells[-1]] - run.first[cells[0]] + 1
+        if not (is_rare if len(cells) >= _FEWEST_FOR_A_HABIT else steps < _FEWEST_FOR_A_HABIT):
+            return False
+        if run.ranks[row] == 0:
+            backward = run.backward[row] - run.quantile(run.backward[row], 0.5)
+            return bool(np.nansum(backward[cells] * run.width[cells]) < sums.sum() / 2)
+        has_own_calls = run.calls[row, cells] > quantile(run.calls[row], 0)
+        return len(cells) > 1 and run.ranks[row] not in blamed and 2 * has_own_calls.sum() > len(cells)
+
+
+def _neighbours(values: Floats) -> tuple[Floats, Floats]:
+    """For each cell, the value before it in its row and the value after."""
+    padded = np.pad(values, ((0, 0), (1, 1)), constant_values=np.nan)
+    return padded[:, :-2], padded[:, 2:]
+
+
+def runs(flags: Flags) -> list[list[int]]:
+    """The first index and the end of each run of true values."""
+    edges: list[list[int]] = (
+        np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
+    )
+    return edges

@@ -1,0 +1,64 @@
+"""The part of a run that has summaries only, as far as a report is about it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import polars as pl
+
+from commtrace.analysis.calls import IS_POINT_TO_POINT
+from commtrace.analysis.graph.model import Graph
+from commtrace.analysis.history.dropped import LAST_STEP, dropped_by_summary
+from commtrace.analysis.history.stretches import Stretches
+from commtrace.analysis.select import Numbers, summarised_steps
+from commtrace.analysis.slowdowns.stages import stages_of_ranks
+from commtrace.tables.schema import Tables
+
+
+@dataclass(frozen=True)
+class History:
+    selected: Tables
+    whole: Tables
+    graph: Graph  # of some or all of the calls that were kept
+    first_step_with_calls: int | None
+
+    @cached_property
+    def border(self) -> int:
+        """The steps before this one have summaries only, because some rank has dropped calls of theirs."""
+        if self.whole.dropped_totals.is_empty():
+            return 0
+        last = dropped_by_summary(self.whole).filter("is_reached").select(LAST_STEP.max()).item()
+        if last is None:
+            return 0
+        # The calls can begin within a block. And their first step is not a steady one, even if it is whole.
+        first = self.first_step_with_calls
+        return int(first if first is not None and first <= last + 2 else last + 1)
+
+    @cached_property
+    def chosen(self) -> Numbers:
+        """The selected steps that are finished and have summaries."""
+        return summarised_steps(self.selected.step_summaries.filter(pl.col("steps") > 0))
+
+    @cached_property
+    def early(self) -> Numbers:
+        """Those of them that have summaries only."""
+        return self.chosen & Numbers(((0, self.border - 1),)) if self.border else Numbers(())
+
+    @cached_property
+    def run(self) -> Stretches:
+        """All ranks and steps."""
+        return Stretches(self.whole.step_summaries, self._stages())
+
+    @cached_property
+    def shown(self) -> Stretches:
+        """The selected ones."""
+        summaries = self.selected.step_summaries
+        return self.run if summaries.height == self.whole.step_summaries.height else Stretches(summaries, {})
+
+    def _stages(self) -> dict[int, int]:
+        messages = self.whole.dropped_totals.filter(IS_POINT_TO_POINT).group_by("rank").agg(pl.min("stage"))
+        if not messages["stage"].has_nulls():
+            return dict(messages.iter_rows()) or stages_of_ranks(self.graph)
+        if set(messages["rank"]) <= set(stages := stages_of_ranks(self.graph)):
+            return stages
+        # Without calls that show the stages, each rank is compared with what is usual for itself.
+        return {rank: rank for rank in self.whole.ranks["rank"]}
