@@ -75,12 +75,14 @@ class Prometheus:
 
 
 @contextmanager
-def running_prometheus(folder, ports, rules=MONITORING / "alerts.yml"):
-    """It scrapes those ports each second, as the job `train`."""
+def running_prometheus(folder, ports):
+    """It scrapes those ports, as the job `train`, and evaluates the shipped rules, both each second."""
+    rules = (MONITORING / "alerts.yml").read_text()
+    (folder / "alerts.yml").write_text(rules.replace("interval: 5s", "interval: 1s"))
     targets = [f"127.0.0.1:{port}" for port in ports]
     settings = {
         "global": {"scrape_interval": "1s"},
-        "rule_files": [str(rules)],
+        "rule_files": ["alerts.yml"],
         "scrape_configs": [{"job_name": "train", "static_configs": [{"targets": targets}]}],
     }
     (folder / "prometheus.yml").write_text(json.dumps(settings))
