@@ -28,6 +28,8 @@ IS_BOUNDED = pl.col("_bounded").eq_missing(True)
 IS_ROOT = pl.col("peer").eq_missing(pl.col("rank"))
 # A call that never reached the device has only the time at which it was issued.
 CALL_START = pl.coalesce("start_ns", "issue_ns")
+# For `ranks`: neither the size limit nor the edge of a part has cut off the beginning.
+HAS_FIRST_CALL = pl.sum_horizontal("dropped_collectives", "_calls_before") == 0
 
 _WIDTHS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
 # A sparse tensor's bytes include its indices, and each member supplies as many elements as it has.

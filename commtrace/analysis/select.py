@@ -9,7 +9,7 @@ import polars as pl
 from commtrace.analysis.calls import CALL_START
 from commtrace.analysis.history.dropped import LAST_STEP, with_summaries
 from commtrace.errors import CommtraceError
-from commtrace.tables.schema import Tables
+from commtrace.tables.schema import LONG, Tables
 
 _LARGEST = 2**31 - 1
 _SECOND = 10**9
@@ -217,3 +217,10 @@ def _keep(tables: Tables, column: str, wanted: Numbers) -> Tables:
         note += f" Dropped calls may leave these incomplete or empty: {cut.abridged()}."
     narrowed = {name: frame.filter(wanted.holds(column)) for name, frame in frames.items()}
     return replace(tables, **narrowed, notes=(*tables.notes, note))  # type: ignore[arg-type]
+
+
+def without_margin(tables: Tables) -> Tables:
+    """Of a part, only the rows that it asked for."""
+    if tables.part is None:
+        return tables
+    return replace(tables, **{name: getattr(tables, name).filter(~pl.col("_margin")) for name in LONG})

@@ -1,7 +1,7 @@
 """The way in: finds out what a path holds, and reads it."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from itertools import chain
 from pathlib import Path
 
@@ -11,34 +11,44 @@ from commtrace.tables.files import list_files
 from commtrace.tables.flight_recorder.folder import read_dumps
 from commtrace.tables.flight_recorder.names import find_dumps
 from commtrace.tables.journal import layout
-from commtrace.tables.journal.folder import read_journals
+from commtrace.tables.journal.folder import JournalRun
 from commtrace.tables.kineto.document import NotATraceError, parts
 from commtrace.tables.kineto.folder import SUFFIXES, read_traces
+from commtrace.tables.stored import Progress, StoredRun, column_names
 
 
 def read(
     path: str | os.PathLike[str],
     *,
     run: int | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
     columns: Collection[str] | None = None,
 ) -> schema.Tables:
-    """Read a folder, or one file: its journals, or else its profiler traces, or else Flight Recorder's dumps.
+    """All of a run, with the arguments of `open_run` and `StoredRun.read`."""
+    tell = progress or (lambda done, total: None)
+    stored = open_run(path, run=run, progress=lambda done, total: tell(done, 2 * total), columns=columns)
+    return stored.read(columns=columns, progress=lambda done, total: tell(total + done, 2 * total))
+
+
+def open_run(
+    path: str | os.PathLike[str],
+    *,
+    run: int | None = None,
+    progress: Progress | None = None,
+    columns: Collection[str] | None = None,
+) -> StoredRun:
+    """Open a folder, or one file: its journals, or else its profiler traces, or else Flight Recorder's dumps.
 
     `run` picks among the runs in a folder: 0 is the oldest and -1, the default, the latest. `progress` is
-    called with the files done and their total. `columns` are those of `collectives` to keep, by default all;
-    `rank` and `id` always stay.
+    called with the files done and their total. Traces and dumps are read at once, and keep only `columns`.
     """
-    path = Path(path)
-    names = [name for name in schema.COLLECTIVES if columns is None or name in ("rank", "id", *columns)]
-    if unknown := set(columns or ()) - set(names):
-        raise ValueError(f"collectives has no columns {sorted(unknown)}")
+    path, names = Path(path), column_names(columns)
     progress = progress or (lambda done, total: None)
 
     files = list_files(path)
     journals = [file for file in files if file.suffix.lower() == layout.SUFFIX]
     if journals or _is_journal(path):
-        return read_journals(path, journals or files, run, names, progress)
+        return JournalRun(path, journals or files, run, progress)
     dumps, empty = find_dumps(files)
     traces = [file for file in files if file == path or file.suffix.lower() in SUFFIXES]
     if not traces and not dumps:
@@ -49,8 +59,8 @@ def read(
     if run not in (None, 0, -1):
         raise CommtraceError(f"{path} holds no journals, so there is no run {run} for --run to pick")
     if dumps and not any(map(_is_trace, sorted(set(traces) - set(dumps)))):
-        return read_dumps(path, dumps, empty, names, progress)
-    return read_traces(path, traces, names, progress)
+        return StoredRun(read_dumps(path, dumps, empty, names, progress))
+    return StoredRun(read_traces(path, traces, names, progress))
 
 
 def _hint(folder: Path) -> str:

@@ -10,6 +10,8 @@ from typing import Any
 
 import polars as pl
 
+from commtrace.tables.part import Part
+
 _TEXT: Any = pl.Categorical()
 
 # Joins the frames of a stack into one category. No path can hold it.
@@ -165,6 +167,10 @@ RANKS = pl.Schema(
         "dropped_redistributions": pl.Int64,
         "lost_collectives": pl.Int64,  # to a truncated or damaged file
         "lost_redistributions": pl.Int64,
+        # Calls that a journal holds before, and after, those that a part asked for, and that were not read.
+        "_calls_before": pl.Int64,
+        "_calls_after": pl.Int64,
+        "_last_step": pl.Int32,  # the last complete one in the whole journal
         "_set_up_end_ns": pl.Int64,  # this and the next are filled in by the join
         "_closing_step": pl.Int32,  # the `step` of calls that follow the last one, in a job that ended well
         "torch_version": _TEXT,
@@ -328,9 +334,25 @@ KERNELS = pl.Schema(
 )
 
 
+# The tables that grow with a run, each with the time by which its rows belong to a part.
+LONG = {
+    "collectives": "issue_ns",
+    "redistributions": "start_ns",
+    "replays": "issue_ns",
+    "stream_waits": "issue_ns",
+    "spans": "start_ns",
+    "steps": "start_ns",
+}
+
+
 @dataclass(frozen=True)
 class Tables:
-    """One run. Times are Unix nanoseconds; readers leave each on its own rank's `clock`."""
+    """One run, or a part of one. Times are Unix nanoseconds; readers leave each on its own rank's `clock`.
+
+    In a part, the `LONG` tables also have `_margin`, which is true for a row that is there only to explain
+    the others and may itself lack its peers. `collectives` has `_message` too: for a send or a receive that
+    is matched by its tag, how many with the same group, peer and tag the journal holds before it.
+    """
 
     world_size: int | None
     collectives: pl.DataFrame
@@ -352,6 +374,7 @@ class Tables:
     dropped_totals: pl.DataFrame = field(default_factory=DROPPED_TOTALS.to_frame)
     notes: tuple[str, ...] = ()  # what is missing or was left out, a sentence each; every report shows them
     skipped_journals: int = 0  # files that could not be read; the notes name them
+    part: Part | None = None  # None for the whole run
 
 
 def from_rows(schema: pl.Schema, rows: Iterable[Mapping[str, Any]]) -> pl.DataFrame:

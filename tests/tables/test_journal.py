@@ -283,7 +283,7 @@ def test_columns_can_be_left_out_and_progress_is_reported(tmp_path):
     narrow = read(tmp_path, columns=["in_bytes", "op"], progress=lambda *counts: seen.append(counts))
     assert narrow.collectives.equals(read(tmp_path).collectives.select("rank", "id", "op", "in_bytes"))
     assert narrow.collectives["in_bytes"].sum() == 3 * 4 * sum(range(2000))
-    assert seen == [(0, 3), (1, 3), (2, 3), (3, 3)]
+    assert seen == [(0, 6), (1, 6), (2, 6), (4, 6), (5, 6), (6, 6)]
 
 
 def test_reading_loads_no_torch(tmp_path):

@@ -7,7 +7,16 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.calls import ALWAYS, NEVER, Ints, batches, by_rank, integers, match_count
+from commtrace.analysis.calls import (
+    ALWAYS,
+    HAS_FIRST_CALL,
+    NEVER,
+    Ints,
+    batches,
+    by_rank,
+    integers,
+    match_count,
+)
 from commtrace.analysis.graph.holds import Holds, holds_by_rank
 from commtrace.tables.schema import Tables
 
@@ -42,7 +51,7 @@ class Graph:
         finished = sorted(ends.filter(pl.col("len") == pl.max("len"))["step"])
         if not finished:
             return sorted(self.points["step"].unique())
-        is_cut = self.tables.ranks["dropped_collectives"].fill_null(0).sum() > 0
+        is_cut = not self.tables.ranks.select(HAS_FIRST_CALL.all()).item()
         return finished[1:] if len(finished) > 1 and (finished[0] == 0 or is_cut) else finished
 
     @cached_property
@@ -81,7 +90,7 @@ def build_graph(tables: Tables) -> Graph:
     """From joined tables."""
     issued = np.full(tables.collectives.height, ALWAYS)
     steps = by_rank(tables.steps.sort("rank", "step"))
-    is_whole = dict(tables.ranks.select("rank", pl.col("dropped_collectives").fill_null(0) == 0).iter_rows())
+    is_whole = dict(tables.ranks.select("rank", HAS_FIRST_CALL).iter_rows())
     parts = []
     for holds in holds_by_rank(tables):
         issued[holds.calls["row"].to_numpy()] = holds.issue

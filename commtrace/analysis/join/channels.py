@@ -25,11 +25,12 @@ class Channels:
     @classmethod
     def of(cls, tables: Tables) -> "Channels":
         parts = (
-            calls.group_by(_CHANNEL).agg(cut=pl.max("missing"), gloo=pl.all("gloo"))
+            calls.group_by(_CHANNEL).agg(pl.all("gloo"), pl.any("tagged"), cut=pl.max("missing"))
             for calls in _messages(tables)
         )
-        table = pl.concat(parts).group_by(_CHANNEL).agg(pl.max("cut"), pl.all("gloo")).sort(_CHANNEL)
-        table = table.with_columns(cut=pl.max("cut").over(_PAIR), tagged=pl.len().over(_PAIR) > 1)
+        table = pl.concat(parts).group_by(_CHANNEL).agg(pl.max("cut"), pl.all("gloo"), pl.any("tagged"))
+        tagged = (pl.len() > 1) | pl.any("tagged")
+        table = table.sort(_CHANNEL).with_columns(cut=pl.max("cut").over(_PAIR), tagged=tagged.over(_PAIR))
         doubtful = pl.col("tagged") & (pl.col("cut") > 0)
         for end in ("sender", "receiver"):
             fresh = pl.col("backend_seq").eq_missing(0).alias(f"fresh_{end}")
@@ -47,12 +48,13 @@ class Channels:
     def positions(self, tables: Tables, *columns: pl.Expr) -> Iterator[pl.DataFrame]:
         """The `row`, `channel` and `position` of each message, and whether it `sends`, in batches."""
         for calls in _messages(tables, *columns):
-            calls = calls.join(self.table, _CHANNEL, "left", maintain_order="left")
+            calls = calls.drop("tagged").join(self.table, _CHANNEL, "left", maintain_order="left")
             position = pl.col("seq")
             if calls["tagged"].any():
                 # Missing records hide how many messages each tag has had. Count from the pair's last gap.
                 calls = calls.filter(~pl.col("tagged") | (pl.col("missing") == pl.max("missing").over(_END)))
-                within_tag = pl.int_range(pl.len()) - (pl.col("seq") < pl.col("cut")).sum()
+                within_tag = pl.coalesce("earlier", pl.int_range(pl.len()))
+                within_tag -= (pl.col("seq") < pl.col("cut")).sum()
                 position = pl.when("tagged").then(within_tag.over("channel", "sends")).otherwise("seq")
             yield calls.with_columns(position=position)
 
@@ -71,7 +73,8 @@ class Channels:
                 if (other := unpaired.pop(channel, None)) is None:
                     unpaired[channel] = sequence
                     continue
-                sender, receiver, cut = rows.select("sender", "receiver", "cut").row(0)
+                is_cut = pl.col("tagged") & (pl.col("cut") > 0)
+                sender, receiver, cut = rows.select("sender", "receiver", is_cut).row(0)
                 error = int(errors.between(np.array([sender]), np.array([receiver]))[0])
                 sent, received = (sequence, other) if sends else (other, sequence)
                 shifts[channel] = find_shift(
@@ -83,7 +86,7 @@ class Channels:
 def _messages(tables: Tables, *columns: pl.Expr) -> Iterator[pl.DataFrame]:
     sends, first = is_op("send"), 0
     for batch in batches(tables.collectives):
-        yield (
+        messages = (
             batch.lazy()
             .with_row_index("row", first)
             .filter(IS_POINT_TO_POINT)
@@ -93,6 +96,7 @@ def _messages(tables: Tables, *columns: pl.Expr) -> Iterator[pl.DataFrame]:
                 "group",
                 "seq",
                 *columns,
+                *(["rank", "_message"] if tables.part else []),
                 sends=sends,
                 sender=pl.when(sends).then("rank").otherwise("peer"),
                 receiver=pl.when(sends).then("peer").otherwise("rank"),
@@ -102,6 +106,25 @@ def _messages(tables: Tables, *columns: pl.Expr) -> Iterator[pl.DataFrame]:
             # A receive from any source is counted when it returns, but messages arrive in order of posting.
             .with_columns(pl.col("seq").sort().over(_END), present=pl.int_range(pl.len()).over(_END))
             .with_columns(missing=pl.col("seq") - pl.col("present"))
-            .collect()
+            .with_columns(earlier=pl.lit(None, pl.Int64), tagged=False)
         )
+        yield (_as_in_the_journal(messages, tables.ranks) if tables.part else messages).collect()
         first += batch.height
+
+
+def _as_in_the_journal(messages: pl.LazyFrame, ranks: pl.DataFrame) -> pl.LazyFrame:
+    """What a part leaves out is not `missing`: its reader counts the `earlier` messages with each tag."""
+
+    def has_none(column: str) -> pl.Expr:
+        return pl.col("rank").is_in(ranks.filter(pl.col(column) == 0)["rank"].implode())
+
+    seq, number = pl.col("seq"), pl.col("_message")
+    is_counted = has_none("lost_collectives") & number.is_not_null().all().over(_END)
+    from_first = has_none("dropped_collectives") | (seq.min().over(_END) == 0)
+    first_number = pl.when(from_first).then(0).otherwise(number.min().over(*_END, "tag"))
+    return messages.with_columns(
+        missing=pl.when(~is_counted).then("missing").when(from_first).then(0).otherwise(seq.min().over(_END)),
+        earlier=pl.when(is_counted).then(number - first_number),
+        # Other tags may be out of view.
+        tagged=is_counted & from_first & (number != seq),
+    )

@@ -18,6 +18,8 @@ _STEP = pl.col("step")
 def with_bounds_of_steps(tables: Tables) -> Tables:
     """Fills in each rank's `_set_up_end_ns` and `_closing_step`."""
     ended = tables.steps.filter("complete").group_by("rank").agg(last=_STEP.max())
+    if tables.part is not None:
+        ended = tables.ranks.select("rank", last="_last_step").drop_nulls()
     set_ups = pl.concat(_set_up_ends(calls, ended) for calls in batches(tables.collectives))
     known = tables.ranks.select("rank", "state")
     for part in (ended, set_ups):

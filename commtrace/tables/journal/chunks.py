@@ -1,10 +1,13 @@
-"""Copies the streams out of one journal, which may be growing, cut short or damaged.
+"""Copies chunks out of one journal, which may be growing, cut short or damaged.
 
 The file is read, not mapped: a mapping of a file that shrinks would kill the reader.
 """
 
 import os
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +18,44 @@ from commtrace.tables.journal.fragments import Values, is_inside_a_value, join_f
 from commtrace.tables.journal.header import Header, parse_header
 from commtrace.tables.journal.layout import Stream
 
+DTYPES = layout.RECORDS | layout.ASIDES
+CHUNK = np.dtype(
+    [("stream", "<u4"), ("used", "<u4"), ("serial", "<u8"), ("first_id", "<u8"), ("offset", "<i8")]
+)
+# Those whose chunks are begun in one order, and reused in it.
+STREAMS = (*DTYPES, Stream.ATTACHMENTS, Stream.DEFINITIONS)
+_HEAD_SIZE = max(dtype.itemsize for dtype in DTYPES.values())
+
 
 class Records(NamedTuple):
     ids: np.ndarray
     rows: np.ndarray
 
+    @classmethod
+    def none(cls, stream: Stream) -> "Records":
+        return cls(np.empty(0, np.int64), np.empty(0, DTYPES[stream]))
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Records"]) -> "Records":
+        """Those of several, of which there is at least one, one after another."""
+        if len(pieces) == 1:
+            return pieces[0]
+        # NumPy copies structured rows field by field, unless they are viewed as plain bytes.
+        rows = np.concatenate([piece.rows.view(np.uint8) for piece in pieces]).view(pieces[0].rows.dtype)
+        return cls(np.concatenate([piece.ids for piece in pieces]), rows)
+
     def where(self, keep: np.ndarray) -> "Records":
-        return self if keep.all() else Records(self.ids[keep], self.rows[keep])
+        return self if keep.all() else self.at(np.flatnonzero(keep))
+
+    def at(self, positions: np.ndarray) -> "Records":
+        return Records(self.ids[positions], self.rows.take(positions))
+
+    def including(self, others: "Records") -> "Records":
+        """Those of both, in order and each once."""
+        if not len(others.ids):
+            return self
+        both = Records.joined([self, others])
+        return both.at(np.unique(both.ids, return_index=True)[1])
 
 
 def are_sound(rows: np.ndarray, times: tuple[str, ...]) -> np.ndarray:
@@ -34,123 +68,102 @@ def are_sound(rows: np.ndarray, times: tuple[str, ...]) -> np.ndarray:
     return sound
 
 
-@dataclass(frozen=True)
-class Contents:
-    header: Header  # as it was after the records were copied
-    records: dict[Stream, Records]
-    expected: dict[Stream, int]  # how many records a whole file would have given
-    attachments: Values
-    definitions: Values
-    reused: bool  # chunks have been, at the size limit
-    truncated: bool
-    damaged: bool
+class Chunk(NamedTuple):
+    """A row of an array of `CHUNK`."""
 
-
-class _Chunk(NamedTuple):
-    offset: int
     stream: int
     used: int
     serial: int
     first_id: int
+    offset: int
 
 
-def read_contents(header: Header) -> Contents:
+def each(chunks: np.ndarray) -> Iterator[Chunk]:
+    return map(Chunk._make, chunks.tolist())
+
+
+@contextmanager
+def opened(path: Path) -> Iterator["JournalFile"]:
     try:
-        with header.path.open("rb", buffering=0) as file:
-            return _Copier(file.fileno(), header).copy()
+        with path.open("rb", buffering=0) as file:
+            yield JournalFile(file.fileno(), path)
     except OSError as error:
-        raise CommtraceError(f"cannot read {header.path}: {error.strerror}") from None
+        raise CommtraceError(f"cannot read {path}: {error.strerror}") from None
 
 
-class _Copier:
-    def __init__(self, descriptor: int, header: Header) -> None:
-        self._descriptor = descriptor
-        self._path = header.path
-        self._before = self._header()
-        self._live = self._before.state == "open"
-        self._damaged = False
+class JournalFile:
+    """An open journal. `damaged` and `cut` say what was wrong with whatever has been read of it."""
 
-    def copy(self) -> Contents:
-        before = self._before
-        size = os.fstat(self._descriptor).st_size
-        chunks = self._chunks()
-        dtypes = layout.RECORDS | layout.ASIDES
-        records = {stream: self._records(chunks, stream, dtype) for stream, dtype in dtypes.items()}
-        # What a record points to is written before it, so it must be read after it.
-        chunks = self._chunks() if self._live else chunks
-        attachments, definitions = (self._values(chunks, s) for s in (Stream.ATTACHMENTS, Stream.DEFINITIONS))
-        after = self._header() if self._live else before
-        expected = {stream: before.written[stream] - before.dropped[stream] for stream in layout.RECORDS}
-        if (after.written, after.dropped) != (before.written, before.dropped):
-            # The counters of a file that moved on say nothing about what the copy should hold.
-            expected = {stream: len(records[stream].ids) for stream in expected}
-        # A chunk is written whole before the header counts it.
-        ends = [chunk.offset + layout.CHUNK_HEADER.size + chunk.used for chunk in chunks]
-        needed = max([layout.HEADER_SIZE + before.chunks * before.chunk_size, *ends])
-        truncated = max(size, os.fstat(self._descriptor).st_size) < needed
-        reused = not (truncated or self._damaged) and bool(chunks) and chunks[-1].serial > len(chunks)
-        return Contents(after, records, expected, attachments, definitions, reused, truncated, self._damaged)
+    def __init__(self, descriptor: int, path: Path) -> None:
+        self._descriptor, self._path = descriptor, path
+        self.header = self.read_header()
+        # Whether the writer may have changed a chunk since it was listed.
+        self.live = self.header.state == "open"
+        self.damaged = False
+        self.cut: Counter[Stream] = Counter()  # records that were listed, and lie past the end of the file
 
-    def _header(self) -> Header:
+    def read_header(self) -> Header:
         return parse_header(self._path, os.pread(self._descriptor, layout.HEADER_SIZE, 0))
 
-    def _chunk_at(self, offset: int) -> _Chunk | None:
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def chunk_at(self, offset: int) -> Chunk | None:
         data = os.pread(self._descriptor, layout.CHUNK_HEADER.size, offset)
         if len(data) < layout.CHUNK_HEADER.size:
             return None
-        return _Chunk(offset, *layout.CHUNK_HEADER.unpack(data)[:4])
+        return Chunk._make((*layout.CHUNK_HEADER.unpack(data)[:4], offset))
 
-    def _chunks(self) -> list[_Chunk]:
-        """Those in use, oldest first."""
-        size, chunk_size = os.fstat(self._descriptor).st_size, self._before.chunk_size
-        chunks = []
-        for offset in range(layout.HEADER_SIZE, size, chunk_size):
-            chunk = self._chunk_at(offset)
-            if chunk is None or chunk.stream in (0, Stream.HISTORY):
-                continue
-            if chunk.stream > max(Stream) or chunk.used > chunk_size - layout.CHUNK_HEADER.size:
-                self._damaged = True
-            else:
-                chunks.append(chunk)
-        return sorted(chunks, key=lambda chunk: chunk.serial)
+    def chunks(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those in use, oldest first, and for each a row with the first bytes of its body."""
+        size, width = self.header.chunk_size, layout.CHUNK_HEADER.size + _HEAD_SIZE
+        offsets = range(layout.HEADER_SIZE, self.size() - layout.CHUNK_HEADER.size + 1, size)
+        data = b"".join(os.pread(self._descriptor, width, offset).ljust(width, b"\0") for offset in offsets)
+        table = np.frombuffer(data, np.uint8).reshape(-1, width)
+        chunks = table[:, : layout.CHUNK_HEADER.size].copy().view(CHUNK).ravel()
+        chunks["offset"] = offsets
+        in_use = chunks["stream"] != 0
+        possible = (chunks["stream"] <= max(Stream)) & (chunks["used"] <= size - layout.CHUNK_HEADER.size)
+        self.damaged |= bool((in_use & ~possible).any())
+        order = np.flatnonzero(in_use & possible & np.isin(chunks["stream"], STREAMS))
+        order = order[np.argsort(chunks["serial"][order], kind="stable")]
+        return chunks[order], table[order, layout.CHUNK_HEADER.size :]
 
-    def _body(self, chunk: _Chunk) -> bytes:
-        start = chunk.offset + layout.CHUNK_HEADER.size
-        available = max(0, os.fstat(self._descriptor).st_size - start)
-        return os.pread(self._descriptor, min(chunk.used, available), start)
+    def body(self, chunk: Chunk, skip: int = 0) -> bytes:
+        start = chunk.offset + layout.CHUNK_HEADER.size + skip
+        return os.pread(self._descriptor, chunk.used - skip, start)
 
-    def _reused(self, chunk: _Chunk) -> bool:
+    def is_reused(self, chunk: Chunk) -> bool:
         """Whether the writer has put something else there since the chunk was listed."""
-        if not self._live:
+        if not self.live:
             return False
-        now = self._chunk_at(chunk.offset)
+        now = self.chunk_at(chunk.offset)
         return now is None or now.used < chunk.used or now._replace(used=chunk.used) != chunk
 
-    def _records(self, chunks: list[_Chunk], stream: Stream, dtype: np.dtype) -> Records:
-        ids, bodies, next_id = [np.empty(0, np.int64)], [], 0
-        for chunk in sorted((c for c in chunks if c.stream == stream), key=lambda chunk: chunk.first_id):
-            body = self._settled_body(chunk, dtype)
-            if self._reused(chunk):
-                continue
-            if not next_id <= chunk.first_id < layout.MAX_COUNT:
-                self._damaged = True
-                continue
-            count = len(body) // dtype.itemsize
-            next_id = chunk.first_id + count
-            ids.append(np.arange(chunk.first_id, next_id, dtype=np.int64))
-            bodies.append(body[: count * dtype.itemsize])
+    def records(self, stream: Stream, chunks: Iterable[Chunk], first_id: int = 0) -> Records:
+        """Those from `first_id` on, of chunks that are in order. One that has been reused gives none."""
+        dtype = DTYPES[stream]
+        ids, bodies = [np.empty(0, np.int64)], []
+        for chunk in chunks:
+            first = max(first_id, chunk.first_id)
+            body = self._settled_body(chunk, dtype, (first - chunk.first_id) * dtype.itemsize)
+            if not self.is_reused(chunk):
+                count = len(body) // dtype.itemsize
+                self.cut[stream] += chunk.first_id + chunk.used // dtype.itemsize - first - count
+                ids.append(np.arange(first, first + count, dtype=np.int64))
+                bodies.append(body[: count * dtype.itemsize])
         return Records(np.concatenate(ids), np.frombuffer(b"".join(bodies), dtype))
 
-    def _settled_body(self, chunk: _Chunk, dtype: np.dtype) -> bytes:
+    def _settled_body(self, chunk: Chunk, dtype: np.dtype, skip: int) -> bytes:
         """A copy in which no record is finished without its end time.
 
         The writer sets the status last, but a copy can pass the time before that and the status after. A
         second copy holds all that was written before the statuses of the first.
         """
-        body = self._body(chunk)
-        if not self._live or "status" not in (dtype.names or ()):
+        body = self.body(chunk, skip)
+        if not self.live or "status" not in (dtype.names or ()):
             return body
-        again = self._body(chunk)
+        again = self.body(chunk, skip)
         if again == body:
             return body
         count = min(len(body), len(again)) // dtype.itemsize
@@ -158,15 +171,16 @@ class _Copier:
         rows["status"] = np.frombuffer(body, dtype, count)["status"]
         return rows.tobytes()
 
-    def _values(self, chunks: list[_Chunk], stream: Stream) -> Values:
+    def values(self, chunks: Iterable[Chunk]) -> Values:
+        """The attachments or definitions that lie wholly in those chunks."""
         copies, value_size = [], 0
-        for chunk in (chunk for chunk in chunks if chunk.stream == stream):
-            body = self._body(chunk)
+        for chunk in chunks:
+            body = self.body(chunk)
             copies.append((chunk, body))
             value_size = value_size + len(body) if is_inside_a_value(body) else 0
             if value_size > layout.MAX_VALUE_SIZE:
                 limit = layout.MAX_VALUE_SIZE >> 20
                 raise CommtraceError(f"{self._path} is damaged: it holds a value of more than {limit} MiB")
-        values, whole = join_fragments([body for chunk, body in copies if not self._reused(chunk)])
-        self._damaged |= not whole
+        values, whole = join_fragments([body for chunk, body in copies if not self.is_reused(chunk)])
+        self.damaged |= not whole
         return values

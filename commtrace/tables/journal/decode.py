@@ -1,129 +1,150 @@
-"""Decodes the journals of one run into its tables."""
+"""Decodes what has been copied of one run's journals into its tables."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from commtrace.errors import CommtraceError
 from commtrace.tables import schema
 from commtrace.tables.journal import layout
 from commtrace.tables.journal.asides import Spans, stall_samples
-from commtrace.tables.journal.chunks import read_contents
+from commtrace.tables.journal.contents import Contents
 from commtrace.tables.journal.definitions import Definitions
 from commtrace.tables.journal.device_records import Launches, StreamWaits
 from commtrace.tables.journal.dropped import DroppedTotals
 from commtrace.tables.journal.events import Events
-from commtrace.tables.journal.graphs import read_graphs
 from commtrace.tables.journal.header import Header
-from commtrace.tables.journal.history import read_history
 from commtrace.tables.journal.layout import Attachment, Stream
+from commtrace.tables.journal.margins import MARKED_BY, with_margins
 from commtrace.tables.journal.notes import Losses, describe
 from commtrace.tables.journal.records import Collectives, Redistributions
-from commtrace.tables.journal.replays import Replays
-from commtrace.tables.journal.steps import Steps
 from commtrace.tables.journal.summaries import step_summaries
 from commtrace.tables.journal.table import RankJournal
+from commtrace.tables.part import Part, meet
 from commtrace.tables.text import clean
 
 # Anchors of one monotonic clock differ a little, since the wall clock is adjusted between their readings.
 _ANCHOR_TOLERANCE_NS = 50_000_000
 
 
-def decode(
-    headers: list[Header], columns: Collection[str], progress: Callable[[int, int], None]
-) -> tuple[schema.Tables, list[CommtraceError]]:
-    """The tables of a run, whose headers are in rank order, and the errors of any files skipped."""
-    clocks = _clocks(headers)
-    definitions = Definitions()
-    collectives = Collectives(_capacity(headers, Stream.COLLECTIVES), columns)
-    redistributions = Redistributions(_capacity(headers, Stream.REDISTRIBUTIONS))
-    launches = Launches(_capacity(headers, Stream.REPLAYS))
-    stream_waits = StreamWaits(_capacity(headers, Stream.STREAM_WAITS))
-    spans, events, samples = Spans(), Events(), []
-    dropped, summaries = DroppedTotals(), []
-    ranks, steps, frames, losses, errors = [], [], list[tuple](), [], []
-    for done, header in enumerate(headers):
-        progress(done, len(headers))
-        try:
-            contents = read_contents(header)
-            history = read_history(header)
-        except CommtraceError as error:
-            errors.append(error)
-            continue
-        rank, (clock, to_unix) = max(header.rank, 0), clocks[header]
-        ids = definitions.add(rank, contents.definitions)
-        replays = Replays.of(contents, read_graphs(contents.definitions, ids))
-        own_steps = Steps(contents)
-        source = RankJournal(rank, to_unix, contents, ids, replays, own_steps)
-        kept = {
-            Stream.COLLECTIVES: collectives.add(source).rows,
-            Stream.REDISTRIBUTIONS: redistributions.add(source).rows,
-            Stream.STEPS: own_steps.records,
-            Stream.REPLAYS: launches.add(source).rows,
-            Stream.STREAM_WAITS: stream_waits.add(source).rows,
-        }
-        loss = Losses.of(rank, contents, replays, {stream: len(rows) for stream, rows in kept.items()})
-        losses.append(loss)
-        ranks.append(_rank_row(source, clock, loss))
-        steps.append(own_steps.matrix(rank, to_unix, kept, last_is_known=not loss.lost[Stream.STEPS]))
-        frames.extend(_stall_frames(source))
-        samples.extend(stall_samples(source))
-        spans.add(source)
-        events.add(source)
-        summaries.append(step_summaries(rank, to_unix, history))
-        dropped.add(source, history)
-    if not ranks:
-        raise errors[0]
-    tables = schema.Tables(
-        world_size=max(headers[0].world_size, 1),
-        collectives=collectives.table(definitions),
-        redistributions=redistributions.table(definitions),
-        replays=launches.table(definitions),
-        stream_waits=stream_waits.table(),
-        groups=definitions.groups(),
-        steps=pl.DataFrame(np.concatenate(steps), schema.STEPS.names(), orient="row").cast(schema.STEPS),
-        ranks=schema.from_rows(schema.RANKS, ranks),
-        group_starts=definitions.group_starts(),
-        stall_frames=pl.DataFrame(frames, schema.STALL_FRAMES, orient="row"),
-        stall_samples=pl.DataFrame(samples, schema.STALL_SAMPLES, orient="row"),
-        spans=spans.table(),
-        group_creations=events.group_creations(),
-        missing_gradients=events.missing_gradients(),
-        step_summaries=pl.concat(summaries),
-        dropped_totals=dropped.table(definitions),
-        notes=tuple(describe(losses)),
-    )
-    progress(len(headers), len(headers))
-    return tables, errors
+class Clocks:
+    """By rank, the number of its clock and what turns that clock's times into Unix times."""
 
+    def __init__(self) -> None:
+        self._known: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        self.numbers: dict[int, int] = {}
+        self.to_unix_ns: dict[int, int] = {}
 
-def _clocks(headers: list[Header]) -> dict[Header, tuple[int, int]]:
-    """For each journal, the number of its clock and what turns that clock's times into Unix times."""
-    known: dict[str, list[tuple[int, int]]] = defaultdict(list)
-    clocks, count = {}, 0
-    for header in headers:
-        near = (c for c in known[header.clock] if abs(c[1] - header.to_unix_ns) <= _ANCHOR_TOLERANCE_NS)
-        clock = next(near, None)
+    def add(self, header: Header) -> None:
+        known, rank = self._known[header.clock], max(header.rank, 0)
+        clock = next((c for c in known if abs(c[1] - header.to_unix_ns) <= _ANCHOR_TOLERANCE_NS), None)
         if clock is None:
-            clock, count = (count, header.to_unix_ns), count + 1
-            known[header.clock].append(clock)
-        clocks[header] = clock
-    return clocks
+            clock = sum(map(len, self._known.values())), header.to_unix_ns
+            known.append(clock)
+        self.numbers[rank], self.to_unix_ns[rank] = clock
 
 
-def _capacity(headers: list[Header], stream: Stream) -> int:
-    """About how many records there are. The files' sizes bound it, since a header can be damaged."""
-    capacity = 0
-    for header in headers:
-        with suppress(OSError):
-            room = header.path.stat().st_size // layout.RECORDS[stream].itemsize
-            held = max(header.written[stream] - header.dropped[stream], 0)
-            capacity += room if header.state == "open" else min(held, room)
-    return capacity
+class Decoder:
+    """Makes one `Tables` of the contents that are added to it, in rank order."""
+
+    def __init__(
+        self,
+        definitions: Definitions,
+        clocks: Clocks,
+        capacity: Mapping[Stream, int],
+        columns: Collection[str],
+        part: Part | None = None,
+        outline: schema.Tables | None = None,
+    ) -> None:
+        """`capacity` is about how many records will come. An `outline` supplies the small tables."""
+        self._definitions, self._clocks, self._part, self._outline = definitions, clocks, part, outline
+        self._columns = list(columns) if part is None else [*columns, "_message"]
+        needed = self._columns if part is None else list(dict.fromkeys([*self._columns, *MARKED_BY]))
+        self._collectives = Collectives(capacity[Stream.COLLECTIVES], needed)
+        self._redistributions = Redistributions(capacity[Stream.REDISTRIBUTIONS])
+        self._launches = Launches(capacity[Stream.REPLAYS])
+        self._stream_waits = StreamWaits(capacity[Stream.STREAM_WAITS])
+        self._spans, self._small = Spans(), _SmallTables()
+        self._ranks: list[dict[str, Any]] = []
+        self._steps: list[np.ndarray] = []
+        self._losses: list[Losses] = []
+        self._ends: list[int] = []  # the id after each journal's last call
+
+    def add(self, contents: Contents) -> None:
+        header, rank = contents.header, max(contents.header.rank, 0)
+        source = RankJournal.of(contents, self._clocks.to_unix_ns[rank])
+        replays, steps = source.replays, source.steps
+        kept = {
+            Stream.COLLECTIVES: self._collectives.add(source).rows,
+            Stream.REDISTRIBUTIONS: self._redistributions.add(source).rows,
+            Stream.STEPS: steps.records,
+            Stream.REPLAYS: self._launches.add(source).rows,
+            Stream.STREAM_WAITS: self._stream_waits.add(source).rows,
+        }
+        self._spans.add(source)
+        loss = Losses.of(rank, contents, replays, {stream: len(rows) for stream, rows in kept.items()})
+        self._losses.append(loss)
+        self._ranks.append(_rank_row(source, self._clocks.numbers[rank], loss))
+        self._ends.append(header.written[Stream.COLLECTIVES] + replays.numberings[Stream.COLLECTIVES].total)
+        matrix = steps.matrix(rank, source.to_unix_ns, kept, last_is_known=not loss.lost[Stream.STEPS])
+        if contents.steps is not None:
+            matrix = matrix[meet(matrix[:, 1], matrix[:, 1], contents.steps)]
+        self._steps.append(matrix)
+        if self._outline is None:
+            self._small.add(source)
+
+    def tables(self, world_size: int) -> schema.Tables:
+        definitions, steps = self._definitions, np.concatenate(self._steps)
+        tables = replace(
+            self._outline or self._small.tables(definitions, max(world_size, 1)),
+            collectives=self._collectives.table(definitions),
+            redistributions=self._redistributions.table(definitions),
+            replays=self._launches.table(definitions),
+            stream_waits=self._stream_waits.table(),
+            spans=self._spans.table(),
+            steps=pl.DataFrame(steps, schema.STEPS.names(), orient="row").cast(schema.STEPS),
+            ranks=schema.from_rows(schema.RANKS, self._ranks),
+            notes=tuple(describe(self._losses)),
+        )
+        if self._part is None:
+            return tables
+        tables = with_margins(tables, self._part, self._ends)
+        return replace(tables, collectives=tables.collectives.select(*self._columns, "_margin"))
+
+
+class _SmallTables:
+    def __init__(self) -> None:
+        self._events, self._dropped = Events(), DroppedTotals()
+        self._summaries = [schema.STEP_SUMMARIES.to_frame()]
+        self._frames: list[tuple] = []
+        self._samples: list[tuple] = []
+
+    def add(self, source: RankJournal) -> None:
+        self._frames += _stall_frames(source)
+        self._samples += stall_samples(source)
+        self._events.add(source)
+        history, oldest = source.contents.history, source.contents.oldest
+        if history is not None:
+            self._summaries.append(step_summaries(source.rank, source.to_unix_ns, history))
+            pieces = (RankJournal.of(piece, source.to_unix_ns) for piece in oldest or ())
+            self._dropped.add(source, history, [source] if oldest is None else pieces)
+
+    def tables(self, definitions: Definitions, world_size: int) -> schema.Tables:
+        return schema.Tables(
+            world_size=world_size,
+            collectives=schema.COLLECTIVES.to_frame(),
+            groups=definitions.groups(),
+            group_starts=definitions.group_starts(),
+            stall_frames=pl.DataFrame(self._frames, schema.STALL_FRAMES, orient="row"),
+            stall_samples=pl.DataFrame(self._samples, schema.STALL_SAMPLES, orient="row"),
+            group_creations=self._events.group_creations(),
+            missing_gradients=self._events.missing_gradients(),
+            step_summaries=pl.concat(self._summaries),
+            dropped_totals=self._dropped.table(definitions),
+        )
 
 
 def _rank_row(source: RankJournal, clock: int, losses: Losses) -> dict[str, Any]:
@@ -144,6 +165,9 @@ def _rank_row(source: RankJournal, clock: int, losses: Losses) -> dict[str, Any]
         "dropped_redistributions": losses.dropped[Stream.REDISTRIBUTIONS],
         "lost_collectives": losses.lost[Stream.COLLECTIVES],
         "lost_redistributions": losses.lost[Stream.REDISTRIBUTIONS],
+        "_calls_before": 0,
+        "_calls_after": 0,
+        "_last_step": source.steps.last,
         "torch_version": header.torch,
         "path": clean(str(header.path)),
     }

@@ -1,9 +1,10 @@
 """Merges the definitions of all journals, whose ids are their own, into one numbering for the run."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,23 @@ class _GroupKey(NamedTuple):
     generation: int
 
 
+class SiteKind(NamedTuple):
+    """What it takes to find a call's peers."""
+
+    op: str
+    group: int  # as `Definitions.starts_of` numbers them
+    has_tags: bool  # NCCL ignores them
+
+
+class _Frames(NamedTuple):
+    groups: pl.DataFrame
+    group_starts: pl.DataFrame
+    # In these three, a row's position is its number.
+    sites: pl.DataFrame
+    contexts: pl.DataFrame
+    layouts: pl.DataFrame
+
+
 class _Numbering(dict[tuple, int]):
     """Numbers values as they come. Number 0 stands for one that is missing."""
 
@@ -73,15 +91,24 @@ class Ids:
     # Of each site: the id of the string that names its operation, and the size of its elements.
     ops: IdMap
     element_sizes: IdMap
+    notes: list[str]  # on what it could not trace
 
 
 class Definitions:
     def __init__(self) -> None:
         self._sites, self._contexts, self._layouts = _Numbering(), _Numbering(), _Numbering()
         self._groups: dict[_GroupKey, dict[str, Any]] = {}
-        self._starts: list[tuple[int, _GroupKey, int | None]] = []
+        self._group_numbers: dict[_GroupKey, int] = {}
+        self._starts: dict[int, dict[int, int | None]] = defaultdict(dict)
+        self.site_kinds: dict[int, SiteKind] = {}
+
+    def starts_of(self, rank: int) -> dict[int, int | None]:
+        """The numbers of a rank's groups, each with the backend's count before the first traced call."""
+        return self._starts[rank]
 
     def add(self, rank: int, values: Values) -> Ids:
+        """All that a journal defines. A journal that has grown may be added again."""
+        vars(self).pop("_frames", None)
         strings = {
             key: value.decode(errors="backslashreplace") for key, value in values.items(Definition.STRING)
         }
@@ -108,12 +135,20 @@ class Definitions:
                 what = (text(dtype), text(reduce_op), bool(is_async), text(device), max(size, 0))
                 sites[key] = self._sites[(text(operator), text(op), groups.get(group), text(mesh_dim), *what)]
                 ops[key], sizes[key] = op & 0xFFFFFFFF, max(size, 0)
+                if group in groups:
+                    self.site_kinds[sites[key]] = self._site_kind(strings[op], groups[group], text(device))
 
         layouts = {}
         for key, (src, dst, kind, op, index, dtype, mesh, *shape) in _rows(values, Definition.LAYOUT, 7):
             how = (text(src), text(dst), text(kind), text(op), index if 0 <= index < 1 << 31 else None)
             layouts[key] = self._layouts[(*how, text(dtype), text(mesh), tuple(shape) or None)]
-        return Ids(IdMap(sites), IdMap(contexts), IdMap(layouts), strings, IdMap(ops), IdMap(sizes))
+        notes = [note.decode(errors="backslashreplace") for _, note in values.items(Definition.NOTE)]
+        return Ids(IdMap(sites), IdMap(contexts), IdMap(layouts), strings, IdMap(ops), IdMap(sizes), notes)
+
+    def _site_kind(self, op: str, group: _GroupKey, device: str | None) -> SiteKind:
+        backend = (self._groups[group]["backend"] or "").lower()
+        is_nccl = backend == "nccl" or (device != "cpu" and ":nccl" in backend)
+        return SiteKind(op, self._group_numbers[group], not is_nccl)
 
     def _add_groups(self, rank: int, values: Values, strings: dict[int, str]) -> dict[int, _GroupKey]:
         defined = dict(values.items(Definition.GROUP))
@@ -138,34 +173,44 @@ class Definitions:
                     "size": size if 0 <= size <= layout.MAX_RANKS else None,
                     "ranks": members.tolist() if known else None,
                 }
-            self._starts.append((rank, key, backend_seq if backend_seq >= 0 else None))
+            number = self._group_numbers.setdefault(key, len(self._group_numbers))
+            self._starts[rank][number] = backend_seq if backend_seq >= 0 else None
         return keys
 
-    def _group_labels(self) -> dict[_GroupKey, str]:
+    @cached_property
+    def _frames(self) -> _Frames:
         order = {key: (row["ranks"] or [], key.generation) for key, row in self._groups.items()}
-        return group_labels({key: (key.name, position) for key, position in order.items()})
+        labels = group_labels({key: (key.name, position) for key, position in order.items()})
+        groups = ({"group": label, **self._groups[key]} for key, label in labels.items())
+        numbered = [labels[key] for key in self._group_numbers]
+        starts = [
+            (rank, numbered[group], seq)
+            for rank in sorted(self._starts)
+            for group, seq in self._starts[rank].items()
+        ]
+        sites = [(*site[:2], labels.get(site[2]), *site[3:]) for site in self._sites]
+        return _Frames(
+            schema.from_rows(schema.GROUPS, groups),
+            pl.DataFrame(starts, schema.GROUP_STARTS, orient="row"),
+            _table(sites, {**_SITE, "element_size": pl.Int64}),
+            _table(list(self._contexts), _CONTEXT, cause="unknown"),
+            _table([(*row[:-1], row[-1] and list(row[-1])) for row in self._layouts], _LAYOUT),
+        )
 
     def groups(self) -> pl.DataFrame:
-        rows = ({"group": label, **self._groups[key]} for key, label in self._group_labels().items())
-        return schema.from_rows(schema.GROUPS, rows)
+        return self._frames.groups
 
     def group_starts(self) -> pl.DataFrame:
-        labels = self._group_labels()
-        rows = [(rank, labels[key], seq) for rank, key, seq in self._starts]
-        return pl.DataFrame(rows, schema.GROUP_STARTS, orient="row")
-
-    # In these three, a row's position is its number.
+        return self._frames.group_starts
 
     def sites(self) -> pl.DataFrame:
-        labels = self._group_labels()
-        rows = [(*site[:2], labels.get(site[2]), *site[3:]) for site in self._sites]
-        return _table(rows, {**_SITE, "element_size": pl.Int64})
+        return self._frames.sites
 
     def contexts(self) -> pl.DataFrame:
-        return _table(list(self._contexts), _CONTEXT, cause="unknown")
+        return self._frames.contexts
 
     def layouts(self) -> pl.DataFrame:
-        return _table([(*row[:-1], row[-1] and list(row[-1])) for row in self._layouts], _LAYOUT)
+        return self._frames.layouts
 
 
 def _numbers(stored: list[int], detail: str | None) -> tuple[int | None, ...]:

@@ -5,7 +5,7 @@ still has. Taking away the rows that the tables have leaves exactly the rest, wh
 its writer killed. Rows beyond those ids that the tables leave out, as they do old replays, are added.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,8 @@ class DroppedTotals:
     def __init__(self) -> None:
         self._parts: list[pl.DataFrame] = []
 
-    def add(self, source: RankJournal, history: History) -> None:
-        """`source` needs the oldest records, up to the first that is both kept and not counted."""
+    def add(self, source: RankJournal, history: History, oldest: Iterable[RankJournal]) -> None:
+        """`oldest` share out the journal's records, at least up to the first that is kept and not counted."""
         counted = dict.fromkeys(COUNTED_STREAMS, 0) | history.counted
         dropped = source.contents.header.dropped
         if any(dropped[stream] > counted[stream] for stream in counted):
@@ -38,7 +38,8 @@ class DroppedTotals:
         if not history.counted and not any(source.replays.first_kept.values()):
             return
         stored = pl.DataFrame(history.totals, layout.TOTAL, orient="row").with_columns(is_orphan=False)
-        own = pl.concat([_ENTRY.to_frame(), *_Corrections(source, counted).entries()])
+        corrections = (entry for piece in oldest for entry in _Corrections(piece, counted).entries())
+        own = pl.concat([_ENTRY.to_frame(), *corrections])
         entries = pl.concat([stored, _under_stored_keys(own, stored)])
         entries = entries.group_by(*_KEYS, "is_orphan", maintain_order=True).sum()
         entries = entries.filter((pl.col("count") > 0) | (pl.col("bytes") > 0))
@@ -172,6 +173,8 @@ class _Corrections:
     def _replayed(self, graph: int) -> Iterator[pl.DataFrame]:
         replays = self._replays
         is_own = replays.records.rows["graph"] == graph
+        if (shown := self._source.contents.replays) is not None:
+            is_own &= np.isin(replays.records.ids, shown)
         ids = replays.records.ids[is_own]
         calls_kept, causes_kept = (
             (replays.numberings[stream].first_ids >= replays.first_kept[stream])[is_own]

@@ -69,7 +69,7 @@ def _by_graph(replays: Replays, stream: Stream) -> Iterator[tuple[Graph, np.ndar
     """Each graph, the positions of its kept replays, their rows' ids, and their records as one column."""
     numbering, records = replays.numberings[stream], replays.records
     first_ids = numbering.first_ids
-    kept = np.flatnonzero((first_ids >= replays.first_kept[stream]) & (numbering.counts > 0))
+    kept = np.flatnonzero(replays.kept & (first_ids >= replays.first_kept[stream]) & (numbering.counts > 0))
     kept = kept[np.argsort(records.rows["graph"][kept], kind="stable")]
     keys, starts = np.unique(records.rows["graph"][kept], return_index=True)
     for key, chosen in zip(keys.tolist(), np.split(kept, starts[1:]), strict=False):

@@ -1,27 +1,138 @@
-"""Reads the chosen run among some journals, and says what else is there."""
+"""Opens the chosen run among some journals, reads any part of it, and says what else is there."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
+import polars as pl
+
 from commtrace.errors import CommtraceError
-from commtrace.tables.journal.decode import decode
+from commtrace.tables import schema
+from commtrace.tables.journal import extents, layout
+from commtrace.tables.journal.contents import Contents
+from commtrace.tables.journal.decode import Clocks, Decoder
+from commtrace.tables.journal.definitions import Definitions
 from commtrace.tables.journal.gaps import about_absent_ranks, about_no_calls
 from commtrace.tables.journal.header import Header, NewerFormatError, read_header
+from commtrace.tables.journal.index import Journal
 from commtrace.tables.journal.notes import MOST_FILES_NAMED
+from commtrace.tables.journal.parts import PartCopier
+from commtrace.tables.journal.pieces import outline_of
 from commtrace.tables.journal.runs import could_be_confused, is_idle, main_run, split_runs
+from commtrace.tables.part import Part
 from commtrace.tables.schema import Tables
+from commtrace.tables.stored import EXTENTS, WHOLE, Progress, StoredRun, column_names
 from commtrace.tables.text import clean, counted, name_ranks
 
+# About what a call takes while it is decoded and joined.
+_ROW_BYTES = 500
 
-def read_journals(
-    path: Path,
-    files: list[Path],
-    run: int | None,
-    columns: Collection[str],
-    progress: Callable[[int, int], None],
-) -> Tables:
-    """`files` are the journals in the folder `path`, or `path` alone."""
+
+class JournalRun(StoredRun):
+    """It stays as it was when it was opened, but that a live job's calls end and its oldest are dropped."""
+
+    def __init__(self, path: Path, files: list[Path], run: int | None, progress: Progress) -> None:
+        """`files` are the journals in the folder `path`, or `path` alone."""
+        headers, self._errors = read_headers(files)
+        if not headers:
+            raise self._errors[0]
+        runs = split_runs(headers)
+        if run is not None and not -len(runs) <= run < len(runs):
+            choices = "0" if len(runs) == 1 else f"0 to {len(runs) - 1}"
+            raise CommtraceError(
+                f"{path} holds {counted(len(runs), 'run')}, so --run must be {choices}, not {run}"
+            )
+        index = main_run(runs) if run is None else run % len(runs)
+        self._headers, self._is_folder = runs[index], files != [path]
+        self._notes = list(_about_other_runs(path, runs, index))
+        if run is None and _began_later(filter(is_idle, headers), runs[-1]):
+            self._notes.append(
+                "A later process was traced too, but it joined no process group and recorded nothing."
+            )
+
+        self._definitions, self._clocks = Definitions(), Clocks()
+        self._journals: list[Journal] = []
+        for done, header in enumerate(self._headers):
+            progress(done, len(self._headers))
+            self._clocks.add(header)
+            try:
+                self._journals.append(Journal(header, self._definitions))
+            except CommtraceError as error:
+                self._errors.append(error)
+        if not self._journals:
+            raise self._errors[-len(self._headers)]
+        self._to_unix_ns = {journal: self._clocks.to_unix_ns[journal.rank] for journal in self._journals}
+        self._copier = PartCopier(self._definitions, self._to_unix_ns)
+
+    @cached_property
+    def outline(self) -> Tables:
+        capacity = dict.fromkeys(layout.RECORDS, 0)
+        decoder = Decoder(self._definitions, self._clocks, capacity, schema.COLLECTIVES.names())
+        return self._decoded(decoder, (partial(outline_of, journal) for journal in self._journals))
+
+    @cached_property
+    def _extents(self) -> list[extents.Extent]:
+        return [extents.Extent(journal, to_unix) for journal, to_unix in self._to_unix_ns.items()]
+
+    @cached_property
+    def extents(self) -> pl.DataFrame:
+        return schema.from_rows(EXTENTS, (extent.row() for extent in self._extents))
+
+    def calls_in(self, part: Part) -> int:
+        return extents.calls_in(self._extents, part)
+
+    def parts(self, calls: int, within: Part = WHOLE) -> list[Part]:
+        return extents.cut(self._extents, self._fitting(calls), within)
+
+    def ending(self, calls: int) -> Part:
+        return extents.ending(self._extents, self._fitting(calls))
+
+    def _fitting(self, calls: int) -> int:
+        """How many of this run's calls take the room of so many plain ones."""
+        splits = sum(journal.attachments.splits for journal in self._journals)
+        split_bytes = (
+            2 * 8 * max(self._headers[0].world_size, 1) * splits / max(self.calls_in(WHOLE), splits, 1)
+        )
+        return max(round(calls / (1 + split_bytes / _ROW_BYTES)), 1)
+
+    def read(
+        self, part: Part = WHOLE, *, columns: Collection[str] | None = None, progress: Progress | None = None
+    ) -> Tables:
+        capacity = {
+            stream: sum(journal.streams[stream].held for journal in self._journals)
+            for stream in layout.RECORDS
+        }
+        names = column_names(columns)
+        if part.is_whole:
+            decoder = Decoder(self._definitions, self._clocks, capacity, names)
+            return self._decoded(decoder, (journal.whole for journal in self._journals), progress)
+        most = 2 * self.calls_in(replace(part, ranks=None))
+        capacity = {stream: min(held, most) for stream, held in capacity.items()}
+        decoder = Decoder(self._definitions, self._clocks, capacity, names, part, self.outline)
+        return self._decoded(decoder, self._copier.copies(part), progress)
+
+    def _decoded(
+        self, decoder: Decoder, copies: Iterable[Callable[[], Contents]], progress: Progress | None = None
+    ) -> Tables:
+        errors = []
+        for done, copy in enumerate(copies, 1):
+            try:
+                decoder.add(copy())
+            except CommtraceError as error:
+                errors.append(error)
+            if progress:
+                progress(done, len(self._journals))
+        if len(errors) == len(self._journals):
+            raise errors[0]
+        tables, errors = decoder.tables(self._headers[0].world_size), [*self._errors, *errors]
+        gaps = _about_gaps(self._headers, tables, has_skipped=bool(errors)) if self._is_folder else []
+        notes = [*self._notes, *gaps, *about_skipped_files(errors)]
+        return replace(tables, notes=(*map(clean, notes), *tables.notes), skipped_journals=len(errors))
+
+
+def read_headers(files: Iterable[Path]) -> tuple[list[Header], list[CommtraceError]]:
+    """Those that can be read, and why the others cannot."""
     headers, errors = [], []
     for file in files:
         try:
@@ -30,26 +141,7 @@ def read_journals(
             raise
         except CommtraceError as error:
             errors.append(error)
-    if not headers:
-        raise errors[0]
-
-    runs = split_runs(headers)
-    if run is not None and not -len(runs) <= run < len(runs):
-        choices = "0" if len(runs) == 1 else f"0 to {len(runs) - 1}"
-        raise CommtraceError(
-            f"{path} holds {counted(len(runs), 'run')}, so --run must be {choices}, not {run}"
-        )
-    index = main_run(runs) if run is None else run % len(runs)
-    tables, more_errors = decode(runs[index], columns, progress)
-
-    notes = list(_about_other_runs(path, runs, index))
-    if run is None and _began_later(filter(is_idle, headers), runs[-1]):
-        notes.append("A later process was traced too, but it joined no process group and recorded nothing.")
-    if files != [path]:
-        notes += _about_gaps(runs[index], tables, has_skipped=bool(errors or more_errors))
-    errors += more_errors
-    notes += _about_skipped_files(errors)
-    return replace(tables, notes=(*map(clean, notes), *tables.notes), skipped_journals=len(errors))
+    return headers, errors
 
 
 def _about_gaps(run: list[Header], tables: Tables, *, has_skipped: bool) -> list[str]:
@@ -90,7 +182,7 @@ def _began_later(headers: Iterable[Header], run: list[Header]) -> bool:
     )
 
 
-def _about_skipped_files(errors: list[CommtraceError]) -> Iterator[str]:
+def about_skipped_files(errors: list[CommtraceError]) -> Iterator[str]:
     for error in errors[:MOST_FILES_NAMED]:
         yield f"A file was skipped: {error}."
     if len(errors) > MOST_FILES_NAMED:

@@ -35,6 +35,10 @@ class Graph:
     templates: dict[Stream, Template]
 
     @property
+    def calls(self) -> int:
+        return self.templates[Stream.COLLECTIVES].count
+
+    @property
     def channels(self) -> int:
         return int(self.templates[Stream.COLLECTIVES].fields["channel"].max(initial=-1)) + 1
 

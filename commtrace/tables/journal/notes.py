@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from commtrace.tables.journal.chunks import Contents
+from commtrace.tables.journal.contents import Contents
 from commtrace.tables.journal.header import Header
-from commtrace.tables.journal.layout import Definition, Stream
+from commtrace.tables.journal.layout import Stream
 from commtrace.tables.journal.replays import Replays
 from commtrace.tables.text import clean, counted, name_ranks
 
@@ -38,17 +38,19 @@ class Losses:
             for stream, count in contents.header.dropped.items()
         }
         lost = {
-            stream: max(contents.expected[stream], len(contents.records[stream].ids)) - count
+            stream: contents.missing[stream] + len(contents.records[stream].ids) - count
             for stream, count in kept.items()
         }
         if lost[Stream.REPLAYS]:
             # No later replay counts the calls of the last ones, but each had at least one.
-            lost[Stream.COLLECTIVES] += max(replays.lost_rows(Stream.COLLECTIVES), lost[Stream.REPLAYS])
-            lost[Stream.REDISTRIBUTIONS] += replays.lost_rows(Stream.REDISTRIBUTIONS)
+            is_whole = contents.replays is None
+            lost[Stream.COLLECTIVES] += max(
+                is_whole * replays.lost_rows(Stream.COLLECTIVES), lost[Stream.REPLAYS]
+            )
+            lost[Stream.REDISTRIBUTIONS] += is_whole * replays.lost_rows(Stream.REDISTRIBUTIONS)
         damaged = contents.damaged or any(lost.values())
         fault = "truncated" if contents.truncated else "damaged" if damaged else None
-        notes = [value for _, value in contents.definitions.items(Definition.NOTE)]
-        untraced = [" ".join(note.decode(errors="backslashreplace").split()) for note in notes]
+        untraced = [" ".join(note.split()) for note in contents.ids.notes]
         return cls(rank, contents.header, dropped, lost, fault, untraced)
 
 

@@ -51,13 +51,14 @@ class _Replayable(Table):
             if kind in self._lists:
                 self._lists[kind].add(rows[:, positions].ravel(), np.tile(matrix, (len(rows), 1)))
 
-    def _replay_column(self) -> Column:
-        if not self._replay_ids:
+    def _sparse_column(self, numbers: list[tuple[np.ndarray, np.ndarray]]) -> Column:
+        """From some rows and their numbers, and null in the others."""
+        if not numbers:
             return pl.lit(None, pl.Int64)
-        ids = np.full(self._buffers.length, -1)
-        for rows, replay_ids in self._replay_ids:
-            ids[rows] = replay_ids
-        return nullable(ids, ids >= 0)
+        column = np.full(self._buffers.length, -1)
+        for rows, values in numbers:
+            column[rows] = values
+        return nullable(column, column >= 0)
 
 
 class Collectives(_Replayable):
@@ -71,6 +72,7 @@ class Collectives(_Replayable):
         super().__init__({**dict.fromkeys(self._COUNTS, np.int64), **fields}, capacity, splits)
         self._names = names
         self._bytes: list[tuple[np.ndarray, np.ndarray]] = []
+        self._messages: list[tuple[np.ndarray, np.ndarray]] = []
         self._errors = Errors()
 
     def add(self, source: RankJournal) -> Records:
@@ -93,6 +95,10 @@ class Collectives(_Replayable):
             if matrix.shape[1] == 2:
                 rows, found = new.find(self._table_ids(source, keys))
                 self._bytes.append((rows, matrix[found]))
+        keys, numbers = source.contents.messages
+        if len(keys):
+            rows, found = new.find(self._table_ids(source, keys))
+            self._messages.append((rows, numbers[found]))
         errors = dict(attachments.items(Attachment.ERROR))
         ids = self._table_ids(source, np.array(list(errors), np.int64))
         self._errors.attach(new, dict(zip(ids.tolist(), errors.values(), strict=True)))
@@ -119,7 +125,8 @@ class Collectives(_Replayable):
         columns["_abandoned"] = pl.Series(flags & layout.ABANDONED != 0)
         columns["_bounded"] = pl.Series(flags & layout.BOUNDED != 0)
         columns["error"] = self._errors.column(status)
-        columns["replay_id"] = self._replay_column()
+        columns["replay_id"] = self._sparse_column(self._replay_ids)
+        columns["_message"] = self._sparse_column(self._messages)
         # Unwanted arrays go before the next ones come.
         columns = {name: column for name, column in columns.items() if name in names}
         columns |= self._site_columns(definitions.sites())
@@ -183,7 +190,7 @@ class Redistributions(_Replayable):
         columns = {
             "end_ns": nullable(end, (end != NO_TIME) & (status != layout.PENDING)),
             "shape": self._lists[Attachment.SHAPE].column(len(status)),
-            "replay_id": self._replay_column(),
+            "replay_id": self._sparse_column(self._replay_ids),
             "_input_digest": nullable(digest, digest != 0),
             **looked_up(definitions.layouts(), take("layout"), names),
             **self._plain_columns("start_ns"),

@@ -1,13 +1,16 @@
 """Decides which of a journal's replays become rows, and numbers its records around those rows."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from commtrace.tables.journal import layout
-from commtrace.tables.journal.chunks import Contents, Records, are_sound
+from commtrace.tables.journal.chunks import Records, are_sound
+from commtrace.tables.journal.contents import Contents
 from commtrace.tables.journal.graphs import Graph
-from commtrace.tables.journal.layout import Attachment, Stream
+from commtrace.tables.journal.header import Header
+from commtrace.tables.journal.layout import Stream
 
 TIMES = ("issue_ns", "start_ns", "done_ns")
 # For each stream that replays add rows to: the fields that count its records, and its replayed rows.
@@ -41,6 +44,10 @@ class Numbering:
         return np.append(0, self.replayed + self.counts)
 
     @property
+    def total(self) -> int:
+        return int(self._totals[-1])
+
+    @property
     def gaps(self) -> np.ndarray:
         """The rows of replays that are missing just before each."""
         return self.replayed - self._totals[:-1]
@@ -59,31 +66,17 @@ class Replays:
     numberings: dict[Stream, Numbering]
     # By stream, the lowest id in its table. Rows before a hole are dropped with those in it.
     first_kept: dict[Stream, int]
+    kept: np.ndarray  # whether each gets rows
 
     @classmethod
-    def of(cls, contents: Contents, graphs: dict[int, Graph]) -> "Replays":
+    def of(cls, contents: Contents) -> "Replays":
+        graphs = contents.graphs
         records = _sound(contents.records[Stream.REPLAYS], graphs)
         numberings = {stream: Numbering.of(records, graphs, stream) for stream in _COUNTERS}
-        dropped = contents.header.dropped
-        skipped = max(
-            _beyond_limit(contents, records, graphs, numberings),
-            _without_seqs(contents, records, graphs),
-            int(np.searchsorted(numberings[Stream.COLLECTIVES].records, dropped[Stream.COLLECTIVES])),
-        )
-        first_kept = {Stream.REPLAYS: int(records.ids[skipped - 1]) + 1 if skipped else 0}
-        for stream, numbering in numberings.items():
-            first_kept[stream] = int(numbering.table_ids(np.array(dropped[stream] - 1))) + 1
-            if skipped:
-                after = numbering.first_ids[skipped - 1] + numbering.counts[skipped - 1]
-                first_kept[stream] = max(first_kept[stream], int(after))
-            elif dropped[Stream.REPLAYS] and len(records.ids):
-                # Nothing says which of the records before it came after the last dropped replay.
-                first_kept[stream] = max(first_kept[stream], int(numbering.first_ids[0]))
-        return cls(records, graphs, numberings, first_kept)
-
-    @property
-    def kept(self) -> np.ndarray:
-        return self.records.ids >= self.first_kept[Stream.REPLAYS]
+        kept = records.ids >= contents.first_kept[Stream.REPLAYS]
+        if contents.replays is not None:
+            kept &= np.isin(records.ids, contents.replays)
+        return cls(records, graphs, numberings, contents.first_kept, kept)
 
     def lost_rows(self, stream: Stream) -> int:
         """Those of damaged replays, as far as later replays tell."""
@@ -91,7 +84,55 @@ class Replays:
         return int(numbering.gaps[numbering.first_ids > self.first_kept[stream]].sum())
 
 
+def first_kept(
+    header: Header,
+    batches: Iterable[Records],
+    graphs: dict[int, Graph],
+    held: Mapping[Stream, tuple[int, int]],
+    oldest_seqs: int,
+) -> dict[Stream, int]:
+    """For `Replays`, from all of a journal's replays in `batches`, the newest batch first.
+
+    `held` says how many records each stream holds, and the id after its last. The replays before
+    `oldest_seqs` have outlived their attachments, without which their calls match nothing.
+    """
+    dropped = header.dropped
+    firsts = {Stream.REPLAYS: 0, **{stream: dropped[stream] for stream in _COUNTERS}}
+    later_size, numberings = 0, {}
+    for replays in (_sound(batch, graphs) for batch in batches):
+        if not len(replays.ids):
+            continue
+        is_newest = not numberings
+        numberings = {stream: Numbering.of(replays, graphs, stream) for stream in _COUNTERS}
+        # The bytes that the journal would have needed from each replay on, had its rows been records.
+        sizes = _by_graph(replays, {key: graph.size for key, graph in graphs.items()})
+        needed = np.cumsum(sizes[::-1])[::-1] + later_size
+        later_size = int(needed[0])
+        for stream, numbering in numberings.items():
+            count, end = held[stream]
+            needed += (end - numbering.records).clip(0, count) * layout.RECORDS[stream].itemsize
+            firsts[stream] = max(firsts[stream], int(numbering.table_ids(np.array(dropped[stream] - 1))) + 1)
+        is_out = needed > header.size_limit
+        # The newest stays whatever its size, since a hang is in it. Its graph took as much room in the file.
+        is_out[-1] &= not is_newest
+        needs_seqs = _by_graph(replays, {key: graph.channels for key, graph in graphs.items()}) > 0
+        is_out |= needs_seqs & (replays.ids < oldest_seqs)
+        is_out |= numberings[Stream.COLLECTIVES].records < dropped[Stream.COLLECTIVES]
+        if is_out.any():
+            last = np.flatnonzero(is_out)[-1]
+            firsts[Stream.REPLAYS] = int(replays.ids[last]) + 1
+            for stream, numbering in numberings.items():
+                firsts[stream] = max(firsts[stream], int(numbering.first_ids[last] + numbering.counts[last]))
+            return firsts
+    for stream, numbering in numberings.items() if dropped[Stream.REPLAYS] else ():
+        # Nothing says which of the records before it came after the last dropped replay.
+        firsts[stream] = max(firsts[stream], int(numbering.first_ids[0]))
+    return firsts
+
+
 def _by_graph(replays: Records, values: dict[int, int]) -> np.ndarray:
+    if not len(replays.ids):
+        return np.empty(0, np.int64)
     graphs, index = np.unique(replays.rows["graph"], return_inverse=True)
     return np.array([values[graph] for graph in graphs.tolist()], np.int64)[index]
 
@@ -99,6 +140,8 @@ def _by_graph(replays: Records, values: dict[int, int]) -> np.ndarray:
 def _sound(replays: Records, graphs: dict[int, Graph]) -> Records:
     """Without those that can only be damage. The rest give their rows rising ids."""
     rows = replays.rows
+    if not len(rows):
+        return replays
     sound = are_sound(rows, TIMES) & np.isin(rows["graph"], list(graphs))
     for names in _COUNTERS.values():
         for name in names:
@@ -117,26 +160,3 @@ def _sound(replays: Records, graphs: dict[int, Graph]) -> Records:
         )
         replays = replays.where(in_order)
     return replays
-
-
-def _beyond_limit(
-    contents: Contents, replays: Records, graphs: dict[int, Graph], numberings: dict[Stream, Numbering]
-) -> int:
-    """How many of the oldest would not have fitted in the journal, had their rows been records."""
-    sizes = _by_graph(replays, {key: graph.size for key, graph in graphs.items()})
-    from_here = np.cumsum(sizes[::-1])[::-1]
-    for stream, numbering in numberings.items():
-        ids = contents.records[stream].ids
-        from_here += (len(ids) - np.searchsorted(ids, numbering.records)) * layout.RECORDS[stream].itemsize
-    # The newest stays whatever its size, since a hang is in it. Its graph took as much room in the file.
-    return int((from_here[:-1] > contents.header.size_limit).sum())
-
-
-def _without_seqs(contents: Contents, replays: Records, graphs: dict[int, Graph]) -> int:
-    """How many of the oldest have outlived their attachments, without which their calls match nothing."""
-    if not contents.reused:
-        return 0
-    has_seqs = contents.attachments.latest(Attachment.REPLAY_SEQS, replays.ids) >= 0
-    needs_seqs = _by_graph(replays, {key: graph.channels for key, graph in graphs.items()}) > 0
-    bare = np.flatnonzero(needs_seqs & ~np.logical_or.accumulate(has_seqs))
-    return int(bare.max(initial=-1)) + 1

@@ -4,14 +4,14 @@ import numpy as np
 
 from commtrace.tables import schema
 from commtrace.tables.journal import layout
-from commtrace.tables.journal.chunks import Contents
+from commtrace.tables.journal.chunks import Records
+from commtrace.tables.journal.header import Header
 from commtrace.tables.journal.layout import Stream
 
 
 class Steps:
-    def __init__(self, contents: Contents) -> None:
-        self._header = contents.header
-        rows = contents.records[Stream.STEPS].rows
+    def __init__(self, header: Header, records: Records) -> None:
+        self._header, rows = header, records.rows
         start, end = rows["start_ns"], rows["end_ns"]
         is_timed = (start > 0) & (start <= end) & (end < layout.MAX_MONOTONIC_NS)
         self.records = rows = rows[is_timed & (rows["step"] < (1 << 31) - 1)]
@@ -21,6 +21,18 @@ class Steps:
         is_repeat = np.diff(rows["step"].astype(np.int64), prepend=-1) == 0
         is_last = np.append(~is_repeat[1:], True)[: len(rows)]
         self._counted, self._extended = rows[is_last], rows[is_last & is_repeat]
+
+    @property
+    def last(self) -> int | None:
+        return int(self._counted["step"][-1]) if len(self._counted) else None
+
+    def during(self, start_ns: int, end_ns: int) -> np.ndarray:
+        """The numbers of those that overlap that time, with the one that has not ended."""
+        rows, last = self._counted, self.last
+        numbers = rows["step"][(rows["start_ns"] < end_ns) & (rows["end_ns"] >= start_ns)].astype(np.int64)
+        if last is None or rows["end_ns"][-1] < end_ns:
+            return np.append(numbers, 0 if last is None else last + 1)
+        return numbers
 
     def correct(self, steps: np.ndarray, times: np.ndarray, flags: np.ndarray) -> None:
         """Changes the numbers that records were given before it was known where their steps end."""

@@ -9,8 +9,9 @@ import polars as pl
 
 from commtrace.tables import schema
 from commtrace.tables.journal import layout
-from commtrace.tables.journal.chunks import Contents, Records
+from commtrace.tables.journal.chunks import Records
 from commtrace.tables.journal.columns import Buffers, Column, looked_up, nullable
+from commtrace.tables.journal.contents import Contents
 from commtrace.tables.journal.definitions import Definitions, Ids
 from commtrace.tables.journal.expansion import Block
 from commtrace.tables.journal.replays import Replays
@@ -32,6 +33,12 @@ class RankJournal:
     ids: Ids
     replays: Replays
     steps: Steps
+
+    @classmethod
+    def of(cls, contents: Contents, to_unix_ns: int) -> "RankJournal":
+        steps = Steps(contents.header, contents.records[layout.Stream.STEPS])
+        rank = max(contents.header.rank, 0)
+        return cls(rank, to_unix_ns, contents, contents.ids, Replays.of(contents), steps)
 
 
 class Appended(NamedTuple):
