@@ -87,7 +87,12 @@ def running_prometheus(folder, ports):
     }
     (folder / "prometheus.yml").write_text(json.dumps(settings))
     port = free_port()
-    words = ["prometheus", "--config.file=prometheus.yml", f"--web.listen-address=127.0.0.1:{port}"]
+    words = [
+        "prometheus",
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        f"--web.listen-address=127.0.0.1:{port}",
+    ]
     with (
         (folder / "prometheus.log").open("w") as log,
         subprocess.Popen(words, cwd=folder, stderr=log) as process,
