@@ -26,6 +26,7 @@ _TURNS_REMEMBERED = 7
 # The figures of "now" are from this much time, or this many steps.
 _RECENT_NS = 5e9
 _FEWEST_RECENT_STEPS = 5
+_STRETCHES = 8  # into which the window is cut, in a job that counts no steps
 _NO_EVENT = ("one_rank_work", "uneven_work")  # the first is planned, and nobody is behind the second
 
 
@@ -60,7 +61,7 @@ class SlowdownFinder:
         }
         step = _step_time(*typical.select(pl.mean(*PARTS)).row(0))
         if not tables.steps["complete"].any():
-            return Pace(self._sightings(graph, recent, None), by_rank=by_rank)
+            return Pace(self._sightings(graph, recent, None), by_rank=_typical_stretches(graph))
         self._quickest_ns = min(self._quickest_ns, step.total_ns)
         return Pace(self._sightings(graph, recent, step), step, by_rank, tuple(lengths["total_ns"]))
 
@@ -116,6 +117,18 @@ def is_serious(spell: Course) -> bool:
     lost = spell.lost_ns.clip(max=np.sort(spell.lost_ns)[-_FEWEST_STRIKES])
     length = (spell.lengths_ns - spell.lost_ns + lost).sum()
     return bool(length >= _SHORTEST_NS and lost.sum() >= _LEAST_SHARE * length)
+
+
+def _typical_stretches(graph: Graph) -> dict[int, StepTime]:
+    """Stands in for each rank's typical step: the middle half by length, of stretches of as many calls."""
+    held, waiting = pl.sum("held_ns"), pl.sum("waiting_ns")
+    stretch = (pl.int_range(pl.len()) * _STRETCHES // pl.len()).over("rank")
+    parts = graph.points.group_by("rank", stretch=stretch).agg(
+        compute_ns=pl.sum("work_ns"), exposed_transfer_ns=held - waiting, waiting_ns=waiting
+    )
+    place, count = pl.sum_horizontal(PARTS).rank("ordinal").over("rank"), pl.len().over("rank")
+    typical = parts.filter(place > count // 4, place <= count - count // 4)
+    return {rank: _step_time(*own) for rank, *own in typical.group_by("rank").agg(pl.mean(*PARTS)).rows()}
 
 
 def _step_time(*parts: float) -> StepTime:
