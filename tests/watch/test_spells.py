@@ -1,0 +1,70 @@
+"""Which of the report's slowdowns become events, as a window moves over simulated jobs."""
+
+from dataclasses import replace
+
+import polars as pl
+import pytest
+
+from commtrace.analysis.join.ranks import join_ranks
+from commtrace.watch.events import Alerts
+from commtrace.watch.slowdowns import SlowdownFinder
+from tests.support.simulated_jobs import LOADER, Fault, Job
+
+STEPS, WINDOW, STRIDE = 100, 30, 5
+MIDDLE, EVERYONE = range(20, 70), range(4)
+
+
+def events_of(job):
+    """Each with the step at which the window ended."""
+    tables, finder, alerts, events = job.tables(), SlowdownFinder(None), Alerts(), []
+    for last in range(2 * STRIDE, STEPS + 1, STRIDE):
+        kept = pl.col("step").is_between(last - WINDOW, last - 1)
+        window = replace(
+            tables,
+            **{name: getattr(tables, name).filter(kept) for name in ("collectives", "steps", "spans")},
+            ranks=tables.ranks.with_columns(dropped_collectives=pl.lit(int(last > WINDOW), pl.Int64)),
+        )
+        sightings = finder.judge(join_ranks(window)).sightings
+        events += (
+            (last, event) for event in alerts.update(list(sightings), sum(job.step_ns()[1:last]) / 1e9)
+        )
+    return events
+
+
+def job_with(*faults, **shape):
+    return Job(steps=STEPS, layers=1, work_ns=500 * 10**6, faults=faults, **shape)
+
+
+@pytest.mark.parametrize(
+    ("fault", "shape", "ranks"),
+    [
+        (Fault.on("slow_rank", 0.5, [2], MIDDLE), {"style": "fsdp"}, (2,)),
+        (Fault.on("slow_rank", 1, [1], MIDDLE), {"replicas": 1, "stages": 3, "microbatches": 2}, (1,)),
+        (Fault.on("data_loading", 0.5, [3], MIDDLE), {}, (3,)),
+        (Fault.on("data_loading", 0.5, EVERYONE, MIDDLE), {}, ()),
+        (Fault.on("garbage_collection", 2, [1], MIDDLE[::3]), {}, (1,)),
+        (Fault.on("slow_link", 4, [1], MIDDLE), {"style": "plain"}, (0, 1, 2, 3)),
+    ],
+    ids=lambda value: getattr(value, "kind", ""),
+)
+def test_one_that_outlasts_the_window_begins_once_and_ends_when_it_does(fault, shape, ranks):
+    (began_at, began), (ended_at, ended) = events_of(job_with(fault, **shape))
+    assert (began.state, ended.state) == ("began", "ended")
+    assert (began.trouble.kind, began.trouble.ranks) == (fault.kind, ranks)
+    assert 20 < began_at <= 35 and 70 < ended_at <= 90
+    assert (LOADER in began.message) == (fault.kind == "data_loading")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Fault.on("one_rank_work", 5, [0], range(6, STEPS, 7)),
+        Fault.on("uneven_work", 0.4, [], []),
+        Fault.on("slow_rank", 0.05, [1], MIDDLE),
+        Fault.on("slow_rank", 20, [2], [30, 31], at_once=True),
+        Fault.on("data_loading", 0.5, EVERYONE, range(STEPS)),
+    ],
+    ids=["checkpoints", "uneven", "slight", "two pauses", "always loads as long"],
+)
+def test_what_is_planned_slight_brief_or_the_jobs_nature_is_no_event(fault):
+    assert events_of(job_with(fault)) == []
