@@ -1,5 +1,6 @@
 """Runs `commtrace watch --json` as a user would, and a job beside it."""
 
+import atexit
 import json
 import multiprocessing
 import os
@@ -24,7 +25,10 @@ class Watch:
 
     def __init__(self, folder: Path, *options: str) -> None:
         words = [sys.executable, "-m", "commtrace", "watch", str(folder), "--json", *options]
-        self.process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        # In a session of its own, as in a second terminal. Linux shares the cores out by session.
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        self.process = subprocess.Popen(words, start_new_session=True, **pipes)
+        atexit.register(self.process.terminate)
         self.process.stderr.readline()  # it has started
         self.events: list[dict] = []
         self._listener = threading.Thread(target=self._listen)

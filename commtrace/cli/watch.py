@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+import commtrace.cli._one_thread  # noqa: F401
 from commtrace.cli._failures import describe, wants_traceback
 from commtrace.cli._network import add_network_options, network_of
 from commtrace.errors import CommtraceError

@@ -48,11 +48,6 @@ class Alerts:
     def troubles(self) -> list[Trouble]:
         return [alert.latest for alert in self._open]
 
-    @property
-    def is_in_doubt(self) -> bool:
-        """Whether another round may begin or end something."""
-        return bool(self._unproven) or any(alert.missed_since is not None for alert in self._open)
-
     def covers(self, trouble: Trouble) -> bool:
         return any(_is_same(alert.first, trouble) for alert in self._open)
 

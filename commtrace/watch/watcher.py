@@ -14,6 +14,7 @@ from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.network.model import Network
 from commtrace.analysis.problems.liveness import Pulses
 from commtrace.tables.journal.header import NewerFormatError
+from commtrace.tables.journal.layout import Stream
 from commtrace.tables.schema import Tables
 from commtrace.watch._whole import Cursor
 from commtrace.watch.events import Alerts, Event
@@ -28,9 +29,10 @@ _WINDOW_STEPS = 20
 _WINDOW_CALLS = 400_000
 _DIAGNOSED_CALLS = 40_000
 # Each analysis is put off for as long as keeps it within its share of a core.
-_PROBLEMS_SHARE = 0.1
+_PROBLEMS_SHARE = 0.08
 _SLOWDOWNS_SHARE = 0.2
-NEW_JOB_SECONDS = 20.0
+_NEW_JOB_SECONDS = 20.0
+_PROGRESS = (Stream.COLLECTIVES, Stream.REPLAYS, Stream.STEPS)
 
 
 class Watcher:
@@ -96,17 +98,24 @@ class Watcher:
         run.attempt = self._attempt()
         state = self._state(run, now)
         is_final, events = state == "ended", []
-        if is_final or (not run.is_stale and run.problems_turn.is_due(now, run.problems.is_in_doubt)):
+        headers = self.cursor.headers.values()
+        progress = sum(header.written[stream] for header in headers for stream in _PROGRESS)
+        is_still, run.progress = progress == run.progress, progress
+        # A job that stands still has no new steps to judge, so its diagnosis gets both shares.
+        share = _PROBLEMS_SHARE + (_SLOWDOWNS_SHARE if is_still else 0)
+        if is_final or (not run.is_stale and run.problems_turn.is_due(now, share)):
             with self.surviving(), run.problems_turn.taken(now):
                 if tables := self.cursor.window(_DIAGNOSED_CALLS):
                     events += run.find_problems(tables, now, is_final=is_final)
-        written = [header.written for header in self.cursor.headers.values()]
-        if is_final or (not run.is_stale and run.slowdowns_turn.is_due(now)):
+        is_due = is_final or (not run.is_stale and run.slowdowns_turn.is_due(now, _SLOWDOWNS_SHARE))
+        if is_due and progress != run.judged_progress:
             with self.surviving(), run.slowdowns_turn.taken(now):
-                events += run.find_slowdowns(None if written == run.written else self.cursor.window(), now)
-                run.written = written
-                usual = median(run.pace.steps_ns or [0]) / 1e9
-                self.cursor.seconds = max(_WINDOW_SECONDS, _WINDOW_STEPS * usual)
+                if tables := self.cursor.window():
+                    run.pace, run.judged_progress = run.finder.judge(join_ranks(tables)), progress
+            usual = median(run.pace.steps_ns or [0]) / 1e9
+            self.cursor.seconds = max(_WINDOW_SECONDS, _WINDOW_STEPS * usual)
+        if is_due:
+            events += run.slowdowns.update(list(run.pace.sightings), now)
         self.snapshot = run.snapshot(state)
         return events + (run.end("The job has ended.") if is_final else [])
 
@@ -115,17 +124,16 @@ class Watcher:
         if run.pulses.running or run.pulses.frozen:
             run.over_since = None
             return "waiting" if run.is_stale else "running"
-        is_over_now, run.over_since = (
-            run.over_since is None,
-            now if run.over_since is None else run.over_since,
-        )
-        if run.is_stale and patience < math.inf:
-            if is_over_now:
+        may_be_reused = run.is_stale and patience < math.inf
+        if run.over_since is None:
+            run.over_since = now
+            if may_be_reused:
                 self._tell(
-                    f"The latest run in {self._path} has ended. Waiting {NEW_JOB_SECONDS:g} s for a new one"
+                    f"The latest run in {self._path} has ended. Waiting {_NEW_JOB_SECONDS:g} s for another"
                 )
+        if may_be_reused:
             # The folder may be about to be used again, and then what it holds now is of no interest.
-            return "waiting" if now - run.over_since < NEW_JOB_SECONDS else "ended"
+            return "waiting" if now - run.over_since < _NEW_JOB_SECONDS else "ended"
         run.is_inherited = False
         return "restarting" if now - run.over_since < patience else "ended"
 
@@ -136,11 +144,11 @@ class Watcher:
 class _Turn:
     """Says when an analysis may run again, so that it takes at most `share` of a core."""
 
-    def __init__(self, share: float) -> None:
-        self._share, self._last, self._cost = share, -math.inf, 0.0
+    def __init__(self) -> None:
+        self._last, self._cost = -math.inf, 0.0
 
-    def is_due(self, now: float, is_urgent: bool = False) -> bool:
-        return now - self._last >= self._cost / (3 * self._share if is_urgent else self._share)
+    def is_due(self, now: float, share: float) -> bool:
+        return now - self._last >= self._cost / share
 
     @contextmanager
     def taken(self, now: float) -> Iterator[None]:
@@ -159,10 +167,10 @@ class _Run:
         self.pulses, self.launchers = Pulses(), Launchers()
         self.over_since: float | None = None
         self.problems, self.slowdowns = Alerts(), Alerts()
-        self.problems_turn, self.slowdowns_turn = _Turn(_PROBLEMS_SHARE), _Turn(_SLOWDOWNS_SHARE)
+        self.problems_turn, self.slowdowns_turn = _Turn(), _Turn()
         self.standing, self.pace = Standing(), Pace()
-        self.written: object = None  # how much the journals held when `pace` was judged
-        self._finder = SlowdownFinder(network)
+        self.progress = self.judged_progress = 0  # records in the journals, now and when `pace` was judged
+        self.finder = SlowdownFinder(network)
         self._world_size: int | None = None
 
     @property
@@ -174,11 +182,6 @@ class _Run:
         running, frozen = ((), ()) if is_final else (self.pulses.running, self.pulses.frozen)
         self.standing, self._world_size = Standing.of(join_ranks(tables), running, frozen), tables.world_size
         return self.problems.update(list(self.standing.sightings), now, is_final=is_final)
-
-    def find_slowdowns(self, tables: Tables | None, now: float) -> list[Event]:
-        """Without tables, nothing has changed since the last time."""
-        self.pace = self._finder.judge(join_ranks(tables)) if tables else self.pace
-        return self.slowdowns.update(list(self.pace.sightings), now)
 
     def end(self, reason: str) -> list[Event]:
         return self.slowdowns.end_all(reason) + self.problems.end_all(reason)

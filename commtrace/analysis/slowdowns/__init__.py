@@ -1,34 +1,24 @@
 """Who or what makes steps longer than they need be, and what that costs."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.calls import Floats
 from commtrace.analysis.graph.model import Graph
 from commtrace.analysis.graph.replay import Change
 from commtrace.analysis.select import Numbers, Period
 from commtrace.analysis.slowdowns.links import link_suspects
 from commtrace.analysis.slowdowns.losses import Loss, Losses
 from commtrace.analysis.slowdowns.own_work import OwnWork
-from commtrace.analysis.slowdowns.phases import phase_of_excess
 from commtrace.analysis.slowdowns.places import costliest_places
 from commtrace.analysis.slowdowns.suspect import Suspect
 from commtrace.analysis.slowdowns.work import may_pause_in_warm_up, warm_up_suspects, work_suspects
 
 _NOTABLE = 0.1  # of the longest pause: a step with only shorter ones is not listed
 _ROW = ("kind", "ranks", "steps", "source", "message", "lost_ns", "step_share")
-
-
-@dataclass(frozen=True)
-class Course:
-    """How a slowdown went over time: by step, or by turn of the loop in a job that counts none."""
-
-    lengths_ns: Floats
-    lost_ns: Floats
 
 
 @dataclass(frozen=True)
@@ -43,8 +33,6 @@ class Slowdown:
     stragglers: list[dict[str, Any]]  # its ranks that are at fault, as the report lists them
     is_diffuse: bool = False  # nobody is behind it
     step_ranges: Numbers | None = None  # all of its steps, where they may be too many for `steps` to list
-    course: Course | None = field(default=None, compare=False, repr=False)
-    phase: str | None = None  # where in its step a slow rank loses the time, if its spans show that
 
     def as_row(self) -> dict[str, Any]:
         row = {key: getattr(self, key) for key in _ROW}
@@ -63,15 +51,15 @@ def find_slowdowns(
         return []
     own = OwnWork(graph, graph.steady_steps)
     losses = Losses(own, own.selected(steps, period))
-    found = [_slowdown(own, *costly) for costly in _costly_work(own, losses, work_suspects(own))]
+    found = [slowdown_of(own, *costly) for costly in _costly_work(own, losses, work_suspects(own))]
     blamed = {rank for slowdown in found if slowdown.stragglers for rank in slowdown.ranks}
     for suspect in link_suspects(own, blamed):
         if loss := losses.of(suspect, Change(transfer_factor=suspect.transfer_factor)):
-            found.append(_slowdown(own, suspect, loss, None))
+            found.append(slowdown_of(own, suspect, loss, None))
     if (steps is None or 0 in steps) and may_pause_in_warm_up(graph):
         first = OwnWork(graph, [0])
         pauses = _costly_work(first, Losses(first, np.array([True])), warm_up_suspects(first))
-        found += [_slowdown(first, *costly) for costly in pauses]
+        found += [slowdown_of(first, *costly) for costly in pauses]
     return sorted(found, key=lambda slowdown: -slowdown.lost_ns)
 
 
@@ -114,9 +102,12 @@ def _costly_work(
             yield suspect, loss, less_work
 
 
-def _slowdown(own: OwnWork, suspect: Suspect, loss: Loss, less_work: np.ndarray | None) -> Slowdown:
+def slowdown_of(
+    own: OwnWork, suspect: Suspect, loss: Loss, less_work: np.ndarray | None, stretch: str | None = None
+) -> Slowdown:
+    """`stretch` names the steps of the loss in the message."""
     suspect = replace(suspect, excess=suspect.excess * loss.windows)
-    source, stragglers, phase = suspect.source, [], None
+    source, stragglers = suspect.source, []
     if less_work is not None and (suspect.at_fault or suspect.kind == "one_rank_work"):
         rows = np.flatnonzero(np.isin(own.ranks, suspect.ranks) & (suspect.excess > 0).any(1))
         totals = suspect.excess[rows].clip(0).sum(1)
@@ -131,8 +122,6 @@ def _slowdown(own: OwnWork, suspect: Suspect, loss: Loss, less_work: np.ndarray 
             }
             stragglers.append({"rank": rank, "host": hosts.get(rank), **lost, **place})
         source = source or (places[totals.argmax()]["source"] if places else None)
-        if suspect.kind == "slow_rank" and places:
-            phase = phase_of_excess(own, rows[totals.argmax()], suspect.excess)
     by_window = suspect.excess.max(0)
     is_sporadic = suspect.is_diffuse and suspect.kind != "uneven_work"
     steps = own.steps_of(by_window > by_window.max() * _NOTABLE * is_sporadic)
@@ -141,8 +130,7 @@ def _slowdown(own: OwnWork, suspect: Suspect, loss: Loss, less_work: np.ndarray 
     if own.graph.tables.ranks["dropped_collectives"].sum() and where in ("the run", "every step"):
         where = "those steps" if own.steps is not None else "the time whose calls were kept"
     bound = "at least " if suspect.is_lower_bound else "" if loss.is_replayed else "at most "
-    message = f"{suspect.description}. That costs {bound}{loss.share:.0%} of {where}."
+    message = f"{suspect.description}. That costs {bound}{loss.share:.0%} of {stretch or where}."
     stragglers = stragglers if suspect.at_fault else []
-    course = Course(own.lengths, loss.lost_ns * by_window.clip(0) / by_window.clip(0).sum())
     figures = loss.lost_ns, loss.share, stragglers, suspect.is_diffuse
-    return Slowdown(suspect.kind, suspect.ranks, steps, source, message, *figures, course=course, phase=phase)
+    return Slowdown(suspect.kind, suspect.ranks, steps, source, message, *figures)

@@ -56,5 +56,7 @@ def _named(kind: str, source: str | None) -> str:
 
 def _code(own: OwnWork, source: str | None) -> str:
     """A journal has the text of those lines that make calls."""
-    codes = own.graph.tables.collectives.select(pl.col("_code").filter(pl.col("source") == source).first())
+    codes = own.graph.tables.collectives.select(
+        pl.col("_code").filter(pl.col("source").eq_missing(source)).first()
+    )
     return f", `{codes.item()}`" if source and codes.item() else ""
