@@ -9,9 +9,9 @@ import polars as pl
 from commtrace.analysis.calls import CALL_START
 from commtrace.analysis.history.dropped import LAST_STEP, with_summaries
 from commtrace.errors import CommtraceError
+from commtrace.tables.part import LAST_NUMBER, merged
 from commtrace.tables.schema import LONG, Tables
 
-_LARGEST = 2**31 - 1
 _SECOND = 10**9
 # Later than any run ends, and still far from overflowing a time.
 _MOST_SECONDS = 10**9
@@ -30,7 +30,7 @@ class Numbers:
             match = re.fullmatch(r"\s*([0-9]{1,18})\s*(-\s*([0-9]{1,18})?)?\s*", part)
             if match is None:
                 raise CommtraceError(f"{text!r} is not a list of numbers and ranges, such as 0,4-7,16-")
-            first, last = int(match[1]), int(match[3] or (_LARGEST if match[2] else match[1]))
+            first, last = int(match[1]), int(match[3] or (LAST_NUMBER if match[2] else match[1]))
             if first > last:
                 raise CommtraceError(f"the range {part.strip()} is empty; put the smaller number first")
             ranges.append((first, last))
@@ -45,12 +45,7 @@ class Numbers:
     @classmethod
     def covering(cls, ranges: Iterable[Sequence[int]]) -> "Numbers":
         """The union of those ranges, in order."""
-        merged: list[tuple[int, int]] = []
-        for first, last in sorted(map(tuple, ranges)):
-            if merged and first <= merged[-1][1] + 1:
-                first, last = merged[-1][0], max(merged.pop()[1], last)
-            merged.append((int(first), int(last)))
-        return cls(tuple(merged))
+        return cls(merged(tuple((int(first), int(last)) for first, last in ranges)))
 
     def __or__(self, other: "Numbers") -> "Numbers":
         return Numbers.covering((*self.ranges, *other.ranges))
@@ -74,7 +69,7 @@ class Numbers:
 
     def __str__(self) -> str:
         return ",".join(
-            str(first) if first == last else f"{first}-{'' if last == _LARGEST else last}"
+            str(first) if first == last else f"{first}-{'' if last == LAST_NUMBER else last}"
             for first, last in self.ranges
         )
 
@@ -106,6 +101,10 @@ class Period:
     def holds(self, time: pl.Expr) -> pl.Expr:
         return time.is_between(self.start_ns, self.end_ns, closed="left")
 
+    def overlaps(self) -> pl.Expr:
+        """For rows that last from `start_ns` to `end_ns`."""
+        return (pl.col("end_ns") > self.start_ns) & (pl.col("start_ns") < self.end_ns)
+
     def _time(self, seconds: float) -> int:
         return self.origin_ns + round(min(seconds, _MOST_SECONDS) * _SECOND)
 
@@ -119,21 +118,30 @@ def select(
     """The rows of those ranks in those steps and that period, with a note that says so."""
     for column, wanted in (("rank", ranks), ("step", steps)):
         if wanted is not None:
-            tables = _keep(tables, column, wanted)
-    return tables if period is None else _during(tables, period)
+            tables = rows_with(_noting(tables, column, wanted), column, wanted)
+    return tables if period is None else rows_during(_noting_period(tables, period), period)
 
 
-def _during(tables: Tables, period: Period) -> Tables:
+def without_margin(tables: Tables) -> Tables:
+    """Of a part, only the rows that it asked for."""
+    if tables.part is None:
+        return tables
+    return replace(tables, **{name: getattr(tables, name).filter(~pl.col("_margin")) for name in LONG})
+
+
+def rows_with(tables: Tables, column: str, wanted: Numbers) -> Tables:
+    """Those of some ranks or steps."""
+    narrowed = {name: frame.filter(wanted.holds(column)) for name, frame in _having(tables, column).items()}
+    if column == "step":
+        narrowed["step_summaries"] = tables.step_summaries.filter(_summarises(wanted))
+    return replace(tables, **narrowed)  # type: ignore[arg-type]
+
+
+def rows_during(tables: Tables, period: Period) -> Tables:
     """What starts in the period. A step that crosses an end is cut there, and is no longer complete."""
     calls = tables.collectives.filter(period.holds(CALL_START))
     start, end = pl.col("start_ns"), pl.col("end_ns")
-    tables, note = _summarised(tables, (end > period.start_ns) & (start < period.end_ns))
-    if calls.is_empty() and not note:
-        seconds = (CALL_START - period.origin_ns) / _SECOND
-        first, last = tables.collectives.select(first=seconds.min(), last=seconds.max()).row(0)
-        choice = "there are none" if first is None else f"they start from {first:.3f} s to {last:.3f} s"
-        raise CommtraceError(f"no call starts {period}; {choice}")
-    steps = tables.steps.filter(end > period.start_ns, start < period.end_ns).with_columns(
+    steps = tables.steps.filter(period.overlaps()).with_columns(
         pl.col("start_ns", "end_ns").clip(period.start_ns, period.end_ns),
         pl.col("complete") & (start >= period.start_ns) & (end <= period.end_ns),
     )
@@ -149,9 +157,19 @@ def _during(tables: Tables, period: Period) -> Tables:
         replays=tables.replays.filter(period.holds(CALL_START)),
         stream_waits=tables.stream_waits.join(kept, on=kept.columns, how="semi", maintain_order="left"),
         steps=steps,
+        step_summaries=tables.step_summaries.filter(period.overlaps()),
         kernels=kernels.filter(period.holds(start - pl.col("offset").fill_null(0))).drop("offset"),
-        notes=(*tables.notes, f"Only what starts {period} is included.{note}"),
     )
+
+
+def _noting_period(tables: Tables, period: Period) -> Tables:
+    tables, note = _summarised(tables, period.overlaps())
+    if not (note or tables.collectives.select(period.holds(CALL_START).any()).item()):
+        seconds = (CALL_START - period.origin_ns) / _SECOND
+        first, last = tables.collectives.select(first=seconds.min(), last=seconds.max()).row(0)
+        choice = "there are none" if first is None else f"they start from {first:.3f} s to {last:.3f} s"
+        raise CommtraceError(f"no call starts {period}; {choice}")
+    return replace(tables, notes=(*tables.notes, f"Only what starts {period} is included.{note}"))
 
 
 def summarised_steps(summaries: pl.DataFrame) -> Numbers:
@@ -188,21 +206,29 @@ def _cut_steps(tables: Tables) -> Numbers:
     return Numbers(() if last is None else ((0, last),))
 
 
-def _keep(tables: Tables, column: str, wanted: Numbers) -> Tables:
-    frames = {
-        name: frame
-        for name, frame in vars(tables).items()
-        if isinstance(frame, pl.DataFrame) and column in frame.columns
+def _having(tables: Tables, column: str) -> dict[str, pl.DataFrame]:
+    frames = vars(tables).items()
+    return {
+        name: frame for name, frame in frames if isinstance(frame, pl.DataFrame) and column in frame.columns
     }
+
+
+def _summarises(steps: Numbers) -> pl.Expr:
+    return pl.any_horizontal(
+        pl.col("first_step").le(last) & LAST_STEP.ge(first) for first, last in steps.ranges
+    )
+
+
+def _noting(tables: Tables, column: str, wanted: Numbers) -> Tables:
+    frames = _having(tables, column)
     # The stretch after a job's last step is a step only if something happened in it.
     evidence = {**frames, "steps": tables.steps.filter("complete"), "spans": tables.spans.clear()}
     present = pl.concat(frame.select(pl.col(column).unique()) for frame in evidence.values())
     there, about_dropped = Numbers.of(present[column]), ""
     if column == "step":
         there |= summarised_steps(tables.step_summaries.filter((pl.col("steps") > 0) | (pl.col("calls") > 0)))
-        overlaps = (pl.col("first_step").le(last) & LAST_STEP.ge(first) for first, last in wanted.ranges)
         has_summaries = tables.step_summaries.height > 0
-        tables, about_dropped = _summarised(tables, pl.any_horizontal(overlaps))
+        tables, about_dropped = _summarised(tables, _summarises(wanted))
     shown = there & wanted
     if not shown.ranges:
         choice = f"choose among {there.abridged()}" if there.ranges else f"the run has no {column}s"
@@ -215,12 +241,4 @@ def _keep(tables: Tables, column: str, wanted: Numbers) -> Tables:
     note += about_dropped
     if column == "step" and not has_summaries and (cut := _cut_steps(tables) & shown).ranges:
         note += f" Dropped calls may leave these incomplete or empty: {cut.abridged()}."
-    narrowed = {name: frame.filter(wanted.holds(column)) for name, frame in frames.items()}
-    return replace(tables, **narrowed, notes=(*tables.notes, note))  # type: ignore[arg-type]
-
-
-def without_margin(tables: Tables) -> Tables:
-    """Of a part, only the rows that it asked for."""
-    if tables.part is None:
-        return tables
-    return replace(tables, **{name: getattr(tables, name).filter(~pl.col("_margin")) for name in LONG})
+    return replace(tables, notes=(*tables.notes, note))

@@ -12,7 +12,7 @@ from commtrace.tables.part import Part
 Progress = Callable[[int, int], None]
 WHOLE = Part()
 
-# Of the calls that each rank still has. Times are on its own clock, and all four are null if it has none.
+# Of the calls that each rank still has. Times are on its own clock, and the ends are null if it has none.
 EXTENTS = pl.Schema(
     {
         "rank": pl.Int32,
@@ -21,12 +21,15 @@ EXTENTS = pl.Schema(
         "last_step": pl.Int32,
         "first_ns": pl.Int64,
         "last_ns": pl.Int64,
+        "first_recorded_step": pl.Int32,  # a step's own record can outlive its calls
     }
 )
 
 
 class StoredRun:
     """This one is read at once and never in parts, as profiler traces and dumps are. Journals do better."""
+
+    reads_parts = False
 
     def __init__(self, tables: schema.Tables) -> None:
         self._tables = tables
@@ -47,6 +50,8 @@ class StoredRun:
             last_ns=time.max(),
         )
         ends = self._tables.ranks.select("rank").join(ends, "rank", "left", maintain_order="left")
+        steps = self._tables.steps.filter("complete").group_by("rank").agg(first_recorded_step=step.min())
+        ends = ends.join(steps, "rank", "left", maintain_order="left")
         return ends.with_columns(pl.col("calls").fill_null(0)).cast(EXTENTS)
 
     def read(

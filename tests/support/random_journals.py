@@ -3,9 +3,31 @@
 import random
 from collections import Counter
 
+import polars as pl
+from polars.testing import assert_frame_equal
+
+from commtrace.tables import schema
 from tests.support.journal_writer import T0, UNIX_T0, JournalWriter
 
 US = 1000
+FITTED = ("wait_for_peers_ns", "transfer_ns", "late_rank", "algbw_gbps", "busbw_gbps")
+
+
+def comparable(frame, is_one_clock=True):
+    """Each part fits the clocks of several hosts for itself, so their times may differ a little."""
+    frame = frame.drop("_match", "_margin", "_message", strict=False)
+    if not is_one_clock:
+        frame = frame.drop(*FITTED, *(name for name in frame.columns if name.endswith("_ns")), strict=False)
+    return frame.with_columns(pl.col(pl.Categorical).cast(pl.String))
+
+
+def assert_same_rows(pieces, whole, keep=lambda name, frame: frame):
+    is_one_clock = whole.ranks["clock"].n_unique() == 1
+    for name in schema.LONG:
+        found = pl.concat(comparable(getattr(piece, name), is_one_clock) for piece in pieces)
+        expected = comparable(keep(name, getattr(whole, name)), is_one_clock)
+        order = [column for column in ("rank", "id", "collective_id", "step", "start_ns") if column in found]
+        assert_frame_equal(found.sort(order), expected.sort(order), check_exact=True)
 
 
 class RandomJob:

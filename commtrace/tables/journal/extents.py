@@ -2,18 +2,24 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from commtrace.errors import CommtraceError
+from commtrace.tables.journal.chunks import are_sound
 from commtrace.tables.journal.index import Journal
 from commtrace.tables.journal.layout import Stream
+from commtrace.tables.journal.pieces import completed
+from commtrace.tables.journal.steps import Steps
 from commtrace.tables.part import ALL_TIME, Part
 
 # Besides those that begin a chunk, so many evenly spaced steps are tried as the start of a part.
 _EVEN_CUTS = 4096
+_END = np.dtype([("step", np.int64), ("issue_ns", np.int64), ("flags", np.int64)])
 
 
 class _Curve(NamedTuple):
@@ -28,35 +34,57 @@ class Extent:
     """The calls that one journal still has. Times are Unix times on its own clock."""
 
     def __init__(self, journal: Journal, to_unix_ns: int) -> None:
-        self.rank, self._to_unix_ns = journal.rank, to_unix_ns
-        self._curves = []
-        index = journal.streams[Stream.COLLECTIVES]
-        if index.held:
-            self._add(index.marks["step"], index.marks["time"], np.append(0, np.cumsum(index.counts)))
-        index = journal.streams[Stream.REPLAYS]
-        if index.held:
+        self.rank, self._journal, self._to_unix_ns = journal.rank, journal, to_unix_ns
+        self._curves: list[_Curve] = []
+        self._ends: dict[Stream, np.ndarray] = {}  # the ids of the first record that is kept, and of the last
+        for stream, oldest in journal.oldest_kept.items():
+            index = journal.streams[stream]
+            if index.end <= oldest:
+                continue
             ids = np.append(index.first_ids, index.end - 1)
-            oldest = min(max(journal.first_kept[Stream.REPLAYS], ids[0]), ids[-1])
-            marks = (index.marks[name] for name in ("step", "time", "replayed_collectives"))
+            oldest = max(oldest, int(ids[0]))
+            counts = index.marks.get("replayed_collectives", np.append(0, np.cumsum(index.counts)))
             steps, times, calls = (
-                np.append(round(np.interp(oldest, ids, values)), values[ids > oldest]) for values in marks
+                np.maximum.accumulate(
+                    np.append(round(np.interp(oldest, ids, values)), values[1:][ids[1:] >= oldest])
+                )
+                for values in (index.marks["step"], index.marks["time"], counts)
             )
-            self._add(steps, times, calls - calls[0])
+            self._curves.append(_Curve(steps, times, calls - calls[0]))
+            self._ends[stream] = np.array([oldest, index.end - 1])
         self.calls = sum(int(curve.calls[-1]) for curve in self._curves)
-        self.steps = np.concatenate([np.empty(0, np.int64), *(curve.steps for curve in self._curves)])
-        self._times = np.sort(
-            np.concatenate([np.empty(0, np.int64), *(curve.times for curve in self._curves)])
-        )
-
-    def _add(self, *columns: np.ndarray) -> None:
-        self._curves.append(_Curve(*map(np.maximum.accumulate, columns)))
+        none = np.empty(0, np.int64)
+        self.steps = np.concatenate([none, *(curve.steps for curve in self._curves)])
+        self._times = np.sort(np.concatenate([none, *(curve.times for curve in self._curves)]))
 
     def row(self) -> dict[str, Any]:
-        row = {"rank": self.rank, "calls": self.calls}
-        if self._curves:
-            row |= {"first_step": int(self.steps.min()), "last_step": int(self.steps.max())}
-            row |= {"first_ns": self.time_after(0), "last_ns": int(self._times[-1]) + self._to_unix_ns}
-        return row
+        """Of `EXTENTS`. The ends are exact, unless their records can no longer be read."""
+        recorded = self._journal.streams[Stream.STEPS].marks["step"]
+        row = {
+            "rank": self.rank,
+            "calls": self.calls,
+            "first_recorded_step": next(iter(recorded.tolist()), None),
+        }
+        if not self._curves:
+            return row
+        steps, times = self.steps, self._times
+        with suppress(CommtraceError), self._journal.opened() as file:
+            ends = {stream: self._journal.with_ids(file, stream, ids) for stream, ids in self._ends.items()}
+            calls = np.concatenate(
+                [rows[["step", "issue_ns", "flags"]].astype(_END) for _, rows in ends.values()]
+            )
+            if (
+                len(calls) == sum(len(set(ids)) for ids in self._ends.values())
+                and are_sound(calls, ("issue_ns",)).all()
+            ):
+                steps, times = calls["step"], calls["issue_ns"]
+                records = completed(self._journal, file, ends).records[Stream.STEPS]
+                Steps(self._journal.header, records).correct(steps, times, calls["flags"])
+        row |= {"first_step": int(steps.min()), "last_step": int(steps.max())}
+        return row | {
+            "first_ns": int(times.min()) + self._to_unix_ns,
+            "last_ns": int(times.max()) + self._to_unix_ns,
+        }
 
     def before(self, steps: np.ndarray, part: Part) -> np.ndarray:
         """The calls before each of those steps, held between those at the ends of the part's period."""

@@ -32,6 +32,8 @@ _ROW_BYTES = 500
 class JournalRun(StoredRun):
     """It stays as it was when it was opened, but that a live job's calls end and its oldest are dropped."""
 
+    reads_parts = True
+
     def __init__(self, path: Path, files: list[Path], run: int | None, progress: Progress) -> None:
         """`files` are the journals in the folder `path`, or `path` alone."""
         headers, self._errors = read_headers(files)

@@ -180,6 +180,19 @@ class Journal:
             )
             return replays.first_kept(self.header, batches, self.graphs, held, oldest_seqs)
 
+    @cached_property
+    def oldest_kept(self) -> dict[Stream, int]:
+        """The ids of the first records of calls and of replays that get rows."""
+        first = self.first_kept[Stream.REPLAYS]
+        if first:
+            with self.opened() as file:
+                before = self.with_ids(file, Stream.REPLAYS, np.array([first - 1])).rows["collective_records"]
+        else:
+            before = self.streams[Stream.REPLAYS].marks["collective_records"][
+                : self.header.dropped[Stream.REPLAYS] > 0
+            ]
+        return {Stream.COLLECTIVES: int(before.max(initial=0)), Stream.REPLAYS: first}
+
     def whole(self) -> Contents:
         with self.opened() as file:
             records = {stream: self.records(file, stream, slice(None)) for stream in DTYPES}

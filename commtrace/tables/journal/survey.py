@@ -89,7 +89,7 @@ class Survey:
         journal = self._journal
         for stream in (Stream.COLLECTIVES, Stream.REPLAYS):
             index, size = journal.streams[stream], journal.block_chunks(stream)
-            oldest = journal.first_kept[Stream.REPLAYS] if stream == Stream.REPLAYS else 0
+            oldest = journal.oldest_kept[stream]
             for first in range(
                 int((index.first_ids + index.counts <= oldest).sum()), len(index.chunks), size
             ):
