@@ -14,7 +14,7 @@ class LiveJournal(JournalWriter):
 
     def __init__(self, folder, rank, world_size, **options):
         clock = {"start_ns": time.monotonic_ns(), "unix_start_ns": time.time_ns()}
-        super().__init__(folder, rank, world_size, state="open", **clock, **options)
+        super().__init__(folder, rank, world_size, state="open", **(clock | options))
         self._file = os.open(super().close(), os.O_WRONLY)
         self._slots, self._serial = 0, 0
         self._places = {}  # of each chunk that may still grow: its slot, and how much of it is in the file

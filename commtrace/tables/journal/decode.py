@@ -67,7 +67,7 @@ class Decoder:
         self._redistributions = Redistributions(capacity[Stream.REDISTRIBUTIONS])
         self._launches = Launches(capacity[Stream.REPLAYS])
         self._stream_waits = StreamWaits(capacity[Stream.STREAM_WAITS])
-        self._spans, self._small = Spans(), _SmallTables()
+        self._spans, self._small = Spans(), SmallTables()
         self._ranks: list[dict[str, Any]] = []
         self._steps: list[np.ndarray] = []
         self._losses: list[Losses] = []
@@ -115,7 +115,9 @@ class Decoder:
         return replace(tables, collectives=tables.collectives.select(*self._columns, "_margin"))
 
 
-class _SmallTables:
+class SmallTables:
+    """Those that do not grow with the run."""
+
     def __init__(self) -> None:
         self._events, self._dropped = Events(), DroppedTotals()
         self._summaries = [schema.STEP_SUMMARIES.to_frame()]

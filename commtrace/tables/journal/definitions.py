@@ -88,9 +88,10 @@ class Ids:
     contexts: IdMap
     layouts: IdMap
     strings: dict[int, str]
-    # Of each site: the id of the string that names its operation, and the size of its elements.
+    # Of each site: the id of the string that names its operation, the size of its elements, and 1 or 0.
     ops: IdMap
     element_sizes: IdMap
+    is_async: IdMap
     notes: list[str]  # on what it could not trace
 
 
@@ -128,13 +129,14 @@ class Definitions:
                 context + _numbers(rest, text(detail)) + stacks.get(stack, _NO_STACK)
             ]
 
-        sites, ops, sizes = {}, {}, {}
+        sites, ops, sizes, asynchronous = {}, {}, {}, {}
         for key, row in _rows(values, Definition.SITE, 9):
             operator, op, group, mesh_dim, dtype, size, reduce_op, is_async, device = row[:9]
             if op in strings and size < _MAX_ELEMENT_SIZE:
                 what = (text(dtype), text(reduce_op), bool(is_async), text(device), max(size, 0))
                 sites[key] = self._sites[(text(operator), text(op), groups.get(group), text(mesh_dim), *what)]
                 ops[key], sizes[key] = op & 0xFFFFFFFF, max(size, 0)
+                asynchronous[key] = int(is_async != 0)
                 if group in groups:
                     self.site_kinds[sites[key]] = self._site_kind(strings[op], groups[group], text(device))
 
@@ -143,7 +145,8 @@ class Definitions:
             how = (text(src), text(dst), text(kind), text(op), index if 0 <= index < 1 << 31 else None)
             layouts[key] = self._layouts[(*how, text(dtype), text(mesh), tuple(shape) or None)]
         notes = [note.decode(errors="backslashreplace") for _, note in values.items(Definition.NOTE)]
-        return Ids(IdMap(sites), IdMap(contexts), IdMap(layouts), strings, IdMap(ops), IdMap(sizes), notes)
+        of_sites = IdMap(ops), IdMap(sizes), IdMap(asynchronous)
+        return Ids(IdMap(sites), IdMap(contexts), IdMap(layouts), strings, *of_sites, notes)
 
     def _site_kind(self, op: str, group: _GroupKey, device: str | None) -> SiteKind:
         backend = (self._groups[group]["backend"] or "").lower()

@@ -24,11 +24,7 @@ def completed(
     # A record's id in the table depends on the replay before it. The last one tells how many calls there are.
     index = journal.streams[Stream.REPLAYS]
     chunks = np.arange(len(index.chunks)) == len(index.chunks) - 1
-    for counter, ids in (
-        ("collective_records", records[Stream.COLLECTIVES].ids),
-        ("collective_records", records[Stream.STREAM_WAITS].rows["collective_id"]),
-        ("redistribution_records", records[Stream.REDISTRIBUTIONS].ids),
-    ):
+    for counter, ids in numbered_by_replays(records):
         before = index.marks[counter][:-1].searchsorted(ids, "right") - 1
         chunks[before[before >= 0]] = True
     records[Stream.REPLAYS] = records[Stream.REPLAYS].including(journal.records(file, Stream.REPLAYS, chunks))
@@ -42,6 +38,16 @@ def completed(
     chunks[-1:] = True
     records[Stream.STEPS] = journal.records(file, Stream.STEPS, chunks)
     return replace(journal.contents(file, records, attachments), replays=shown)
+
+
+def numbered_by_replays(records: dict[Stream, Records]) -> Iterator[tuple[str, np.ndarray]]:
+    """Ids among the records, each sort with the field by which a replay counts those before it."""
+    calls, waits = records[Stream.COLLECTIVES], records[Stream.STREAM_WAITS]
+    yield "collective_records", np.append(calls.ids, waits.rows["collective_id"])
+    yield (
+        "redistribution_records",
+        np.append(records[Stream.REDISTRIBUTIONS].ids, calls.rows["redistribution_id"]),
+    )
 
 
 def outline_of(journal: Journal) -> Contents:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from commtrace.tables.journal.replays import Replays
 POSITION_BITS = 40
 NO_KEY = -1
 _PEER_BITS = 25
+# Of a rank that leaves more than twice as many, the oldest and the newest tell the story.
+MOST_UNFINISHED = 1024
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,13 @@ class Places:
     @property
     def channels(self) -> np.ndarray:
         return self.keys >> POSITION_BITS
+
+    @cached_property
+    def key_ranges(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and the highest key of each channel, in order."""
+        keys = np.sort(self.keys[self.keys != NO_KEY])
+        turns = np.diff(keys >> POSITION_BITS, prepend=-1, append=-1) != 0
+        return keys[turns[:-1]], keys[turns[1:]]
 
 
 class Channels:
@@ -102,6 +112,14 @@ class Channels:
 def are_unfinished(records: Records) -> np.ndarray:
     """Whether each call or replay is pending, failed or abandoned."""
     return (records.rows["status"] != layout.DONE) | (records.rows["flags"] & layout.ABANDONED != 0)
+
+
+def note_last_calls(places: Places, last_calls: dict[int, tuple[int, int]]) -> None:
+    """Updates the key and the owner of each channel's last call."""
+    is_last = np.isin(places.keys, places.key_ranges[1])
+    for call in zip(places.keys[is_last].tolist(), places.owners[is_last].tolist(), strict=True):
+        channel = call[0] >> POSITION_BITS
+        last_calls[channel] = max(call, last_calls.get(channel, call))
 
 
 def counted_on(tags: np.ndarray, counts: dict[int, int]) -> np.ndarray:

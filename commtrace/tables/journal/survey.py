@@ -11,16 +11,14 @@ from commtrace.tables.journal.contents import Contents
 from commtrace.tables.journal.index import Journal
 from commtrace.tables.journal.layout import Stream
 from commtrace.tables.journal.places import (
+    MOST_UNFINISHED,
     NO_KEY,
-    POSITION_BITS,
     Channels,
     Places,
     are_unfinished,
     counted_on,
+    note_last_calls,
 )
-
-# Of a job that leaves more than twice as many, the oldest and the newest tell the story.
-MOST_UNFINISHED = 1024
 
 
 class _Block(NamedTuple):
@@ -51,18 +49,11 @@ class Survey:
                 if len(unfinished) > 2 * MOST_UNFINISHED:
                     unfinished = np.append(unfinished[:MOST_UNFINISHED], unfinished[-MOST_UNFINISHED:])
 
-                keys = np.sort(places.keys[places.keys != NO_KEY])
-                turns = np.diff(keys >> POSITION_BITS, prepend=-1, append=-1) != 0
-                lowest, highest = keys[turns[:-1]], keys[turns[1:]]
-                is_last = np.isin(places.keys, highest)
-                for call in zip(places.keys[is_last].tolist(), places.owners[is_last].tolist(), strict=True):
-                    channel = call[0] >> POSITION_BITS
-                    last_calls[channel] = max(call, last_calls.get(channel, call))
-
+                note_last_calls(places, last_calls)
                 messages = _messages(places)[1]
                 tags, firsts = np.unique(messages, return_index=True)
                 earlier = counted_on(messages, counts)[firsts]
-                self._blocks.append(_Block(stream, chunks, lowest, highest, tags, earlier))
+                self._blocks.append(_Block(stream, chunks, *places.key_ranges, tags, earlier))
         self.unfinished = unfinished
         self.last_calls = np.array([owner for _, owner in last_calls.values()], np.int64)  # of each channel
 
