@@ -5,6 +5,7 @@
 #include "collectives/sites.h"
 #include "device/device.h"
 #include "graphs/graphs.h"
+#include "journal/splits.h"
 #include "session/session.h"
 
 namespace commtrace {
@@ -20,11 +21,8 @@ bool hasOddBytes(const Message& message) {
 }
 
 COMMTRACE_APART void attachLists(Journal& journal, int64_t id, const Message& message) {
-  if (message.in.splits) {
-    journal.attach(Attachment::InSplits, id, bytesOf(*message.in.splits));
-  }
-  if (message.out.splits) {
-    journal.attach(Attachment::OutSplits, id, bytesOf(*message.out.splits));
+  if (message.in.splits || message.out.splits) {
+    journal.attach(Attachment::Splits, id, packSplits(message.in.splits, message.out.splits));
   }
   if (hasOddBytes(message)) {
     journal.attach(Attachment::Bytes, id, bytesOf(std::array{message.in.bytes, message.out.bytes}));
@@ -116,6 +114,9 @@ Call::Call(Session& session, const CallStack& stack, const Message& message,
     if (isCompiled) [[unlikely]] {
       compiled_ = Redistribution::compiled(lock, session, cause, *refinement);
       redistribution = compiled_.get();
+    }
+    if (redistribution != nullptr) {
+      record.flags |= std::min(redistribution->layout().id, format::kAnyLayout) << format::kLayoutShift;
     }
     cause_ = cause.cause;
     record.context = cause.context(lock, session);

@@ -25,26 +25,28 @@ enum class Stream : uint32_t {
   Replays,
   StreamWaits,
   Spans,
-  Samples
+  Samples,
+  History
 };
 // A rank that writes only to these is making no progress.
 constexpr bool isAside(Stream stream) { return stream == Stream::Spans || stream == Stream::Samples; }
 
 enum class SpanKind : uint8_t { Forward, Backward, Optimizer, Collection, Data };
+constexpr size_t kSpanKinds = 5;
 enum class Status : uint8_t { Pending, Done, Failed };
 enum class Attachment : uint16_t {
-  InSplits = 1,
-  OutSplits,
-  Bytes,
+  Bytes = 3,
   Error,
   Shape,
   Stacks,
   ReplaySeqs,
   ReplayTimes,
   ReplayError,
-  Event
+  Event,
+  Splits
 };
 enum class Definition : uint16_t { String = 1, Group, Stack, Context, Site, Layout, GroupStart, Graph, Note };
+enum class Kept : uint16_t { Summaries = 1, Totals };
 
 enum Flag : uint32_t {
   kExplicitStep = 1 << 0,
@@ -52,7 +54,14 @@ enum Flag : uint32_t {
   kDeviceTimed = 1 << 2,
   kWaiting = 1 << 3,
   kAbandoned = 1 << 4,
+  kUntimed = 1 << 5,
 };
+
+// Above its flags, a collective has the layout of its redistribution.
+constexpr int kLayoutShift = 8;
+constexpr Id kAnyLayout = (1 << 24) - 1;
+
+constexpr size_t kMostEvenSplits = 1 << 20;
 
 constexpr size_t kStreams = 16;
 

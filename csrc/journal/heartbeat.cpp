@@ -59,6 +59,7 @@ void Heartbeat::beat() {
       return;
     }
     journal_.updateHeader([&](format::Header& header) { header.heartbeat = time; });
+    journal_.saveHistory();
     if (journal_.file()->progress != progress_) {
       progress_ = journal_.file()->progress;
       progressTime_ = time;

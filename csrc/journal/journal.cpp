@@ -11,10 +11,7 @@
 namespace commtrace {
 namespace {
 
-using format::ChunkHeader;
 using format::Stream;
-
-format::ChunkHeader& headerOf(const Region& chunk) { return *reinterpret_cast<ChunkHeader*>(chunk.data()); }
 
 // Small limits get small chunks, so that dropping one gives up little.
 uint32_t chunkSizeFor(uint64_t maxSize) {
@@ -73,13 +70,40 @@ Journal::Journal(int descriptor, JournalOptions options)
   if (const int error = file_->mapped ? 0 : file_->write(headerRegion_->takeChanges().second, 0)) {
     throw std::system_error(error, std::generic_category());
   }
+  if (History::chunksFor(options_.maxSize, chunkSize_) > 0) {
+    history_ =
+        std::make_unique<History>(options_.maxSize, chunkSize_, fields.start, fields.startUnix - fields.start,
+                                  [this](std::optional<uint64_t> offset) { return makeChunk(offset); });
+  }
   if (!file_->mapped || file_->remote) {
     writer_ = WriteBehind::start(file_, options_.heartbeatPeriod);
   }
 }
 
+template <class Work>
+void Journal::attempt(Work&& work) {
+  try {
+    if (file_->writable) {
+      work();
+    }
+  } catch (const std::exception& error) {
+    if (file_->mapped) {
+      // A write that ran out of space may have left part of a chunk behind.
+      std::ignore = ftruncate(file_->descriptor, sizeof(format::Header) + chunks_ * chunkSize_);
+    }
+    // It may be half changed. What it has stored stays true, since nothing more is dropped.
+    history_.reset();
+    stop(error.what());
+  }
+}
+
 void Journal::end(format::State state, std::string_view message) {
   checkMapping();
+  attempt([&] {
+    if (history_ && !history_->save(counts())) {
+      giveUpHistory();
+    }
+  });
   updateHeader([&](format::Header& fields) {
     fields.heartbeat = now();
     copyText(fields.message, message);
@@ -87,6 +111,7 @@ void Journal::end(format::State state, std::string_view message) {
   });
   file_->writable = false;
   current_ = {};
+  history_.reset();
 }
 
 void Journal::stop(std::string_view reason) {
@@ -108,38 +133,63 @@ void Journal::checkMapping() {
   }
 }
 
-size_t Journal::room(Stream stream) const {
-  const OpenChunk& chunk = current_[static_cast<size_t>(stream)];
-  return chunk.region ? chunkSize_ - sizeof(ChunkHeader) - chunk.used : 0;
+void Journal::attach(format::Attachment kind, int64_t key, std::string_view value) {
+  writeFragments(Stream::Attachments, static_cast<uint16_t>(kind), key, value);
+  if (history_) {
+    attempt([&] { history_->ledger.attached(kind, key, value); });
+  }
+}
+
+void Journal::define(format::Definition kind, int64_t key, std::string_view value) {
+  writeFragments(Stream::Definitions, static_cast<uint16_t>(kind), key, value);
+  if (history_) {
+    attempt([&] { history_->ledger.catalogue.define(kind, key, value); });
+  }
+}
+
+void Journal::summarise(const format::Step& step) {
+  if (history_) {
+    attempt([&] { history_->ledger.stepEnded(step); });
+  }
+}
+
+void Journal::summarise(const format::Span& span) {
+  if (history_) {
+    attempt([&] { history_->ledger.spanEnded(span); });
+  }
+}
+
+void Journal::saveHistory() {
+  attempt([&] {
+    if (history_ && !history_->save()) {
+      giveUpHistory();
+    }
+  });
+}
+
+void Journal::giveUpHistory() {
+  for (const uint64_t offset : history_->erase()) {
+    reusable_.push_front({offset, Stream::History, 0, {}, {}});
+  }
+  history_.reset();
+}
+
+Counts Journal::counts() const {
+  return {nextId<format::Collective>(), nextId<format::Redistribution>(), nextId<format::Replay>(),
+          nextId<format::StreamWait>()};
 }
 
 bool Journal::makeRoom(Stream stream) {
-  try {
-    beginChunk(stream);
-    return true;
-  } catch (const std::exception& error) {
-    if (file_->mapped) {
-      // A write that ran out of space may have left part of a chunk behind.
-      std::ignore = ftruncate(file_->descriptor, sizeof(format::Header) + chunks_ * chunkSize_);
-    }
-    stop(error.what());
-    return false;
-  }
+  attempt([&] { beginChunk(stream); });
+  return current_[static_cast<size_t>(stream)].region && file_->writable;
 }
 
 char* Journal::reserve(Stream stream, size_t size) {
-  if (!file_->writable || (room(stream) < size && !makeRoom(stream))) [[unlikely]] {
+  const OpenChunk& chunk = current_[static_cast<size_t>(stream)];
+  if (!file_->writable || (chunk.room() < size && !makeRoom(stream))) [[unlikely]] {
     return nullptr;
   }
-  return current_[static_cast<size_t>(stream)].region->data() + chunkSize_ - room(stream);
-}
-
-void Journal::publish(Stream stream, const char* place, size_t size) {
-  auto& [chunk, used] = current_[static_cast<size_t>(stream)];
-  used += size;
-  format::publish(headerOf(*chunk).used, used);
-  // A chunk's header is written with each change to it.
-  chunk->commit(place, size);
+  return chunk.end();
 }
 
 void Journal::beginChunk(Stream stream) {
@@ -149,29 +199,39 @@ void Journal::beginChunk(Stream stream) {
   }
   const size_t index = static_cast<size_t>(stream);
   const size_t size = recordSize(stream);
-  auto& [chunk, used] = current_[index];
-  if (chunk && stream != Stream::Definitions) {
-    const auto records = static_cast<uint32_t>(size ? used / size : 0);
-    reusable_.push_back({chunk->offset(), stream, records, chunk});
+  OpenChunk& chunk = current_[index];
+  if (chunk.region && stream != Stream::Definitions) {
+    const auto records = static_cast<uint32_t>(size ? chunk.used / size : 0);
+    reusable_.push_back({chunk.region->offset(), stream, records, chunk.region, counts()});
+    if (history_) {
+      history_->chunkFinished();
+    }
   }
-  const uint64_t offset = placeForChunk();
-  // Not make_shared, whose memory the weak pointer above would keep.
-  chunk.reset(new Region(file_, offset, chunkSize_));
-  used = 0;
-  chunks_ = std::max(chunks_, (offset - sizeof(format::Header)) / chunkSize_ + 1);
-
-  ChunkHeader& fields = headerOf(*chunk);
-  fields.serial = ++serial_;
-  fields.firstId = size ? header().written[index - 1] : 0;
-  format::publish(fields.stream, stream);
-  chunk->commit(&fields, sizeof(fields));
-  updateHeader([&](format::Header& file) { file.chunks = chunks_; });
+  chunk.begin(makeChunk(placeForChunk()), chunkSize_, stream, ++serial_,
+              size ? header().written[index - 1] : 0);
+  if (history_) {
+    history_->ledger.chunkBegun(stream, chunk.region);
+  }
 }
 
-uint64_t Journal::placeForChunk() {
-  const uint64_t end = sizeof(format::Header) + chunks_ * chunkSize_;
-  if (end + chunkSize_ <= options_.maxSize) {
-    return end;
+std::shared_ptr<Region> Journal::makeChunk(std::optional<uint64_t> offset) {
+  // Not make_shared, whose memory a weak pointer would keep.
+  std::shared_ptr<Region> chunk(
+      new Region(file_, offset.value_or(sizeof(format::Header) + chunks_ * chunkSize_), chunkSize_));
+  if (!offset) {
+    updateHeader([chunks = ++chunks_](format::Header& file) { file.chunks = chunks; });
+  }
+  return chunk;
+}
+
+std::optional<uint64_t> Journal::placeForChunk() {
+  const uint64_t wanted = chunks_ + 1 + (history_ ? history_->reserved() : 0);
+  if (sizeof(format::Header) + wanted * chunkSize_ <= options_.maxSize) {
+    return std::nullopt;
+  }
+  if (history_ && (reusable_.empty() || !history_->cover(reusable_.front().moment))) {
+    giveUpHistory();
+    return placeForChunk();
   }
   if (reusable_.empty()) {
     throw std::runtime_error("the size limit is too small for this job's names and source lines");
@@ -189,21 +249,10 @@ uint64_t Journal::placeForChunk() {
 }
 
 void Journal::writeFragments(Stream stream, uint16_t kind, int64_t key, std::string_view value) {
-  using format::Fragment;
-  uint16_t flags = Fragment::kFirst;
-  do {
-    char* place = reserve(stream, sizeof(Fragment) + sizeof(int64_t));
-    if (place == nullptr) {
-      return;
-    }
-    const size_t length = value.copy(place + sizeof(Fragment), room(stream) - sizeof(Fragment));
-    value.remove_prefix(length);
-    flags |= value.empty() ? Fragment::kLast : 0;
-    const Fragment fragment{static_cast<uint32_t>(length), kind, flags, key};
-    std::memcpy(place, &fragment, sizeof(fragment));
-    publish(stream, place, sizeof(Fragment) + (length + 7) / 8 * 8);
-    flags = 0;
-  } while (!value.empty());
+  for (bool isFirst = true; (isFirst || !value.empty()) && reserve(stream, OpenChunk::kLeastFragment);
+       isFirst = false) {
+    current_[static_cast<size_t>(stream)].writeFragment(kind, key, value, isFirst);
+  }
 }
 
 }  // namespace commtrace

@@ -8,7 +8,9 @@
 #include <string>
 #include <string_view>
 
+#include "journal/chunk.h"
 #include "journal/format.h"
+#include "journal/history.h"
 #include "journal/region.h"
 #include "journal/write_behind.h"
 
@@ -61,7 +63,7 @@ class Journal {
       return {};
     }
     std::memcpy(place, &record, sizeof(Record));
-    publish(Record::kStream, place, sizeof(Record));
+    current_[stream].publish(sizeof(Record));
     // Otherwise the next record's stores would miss the cache, and the lock's release would wait for them.
     __builtin_prefetch(place + sizeof(Record) + 64, 1);
     __builtin_prefetch(place + 2 * sizeof(Record), 1);
@@ -77,12 +79,14 @@ class Journal {
     return static_cast<int64_t>(header().written[static_cast<size_t>(Record::kStream) - 1]);
   }
 
-  void attach(format::Attachment kind, int64_t key, std::string_view value) {
-    writeFragments(format::Stream::Attachments, static_cast<uint16_t>(kind), key, value);
-  }
-  void define(format::Definition kind, int64_t key, std::string_view value) {
-    writeFragments(format::Stream::Definitions, static_cast<uint16_t>(kind), key, value);
-  }
+  COMMTRACE_APART void attach(format::Attachment kind, int64_t key, std::string_view value);
+  COMMTRACE_APART void define(format::Definition kind, int64_t key, std::string_view value);
+
+  // The history counts other records by itself. It is told of these, since not all of them are appended.
+  COMMTRACE_APART void summarise(const format::Step& step);
+  COMMTRACE_APART void summarise(const format::Span& span);
+  // To be called now and then.
+  void saveHistory();
 
   template <class Change>
   void updateHeader(Change&& change) {
@@ -110,27 +114,30 @@ class Journal {
   // Each stream holds on to a chunk, and a smaller journal needs all of its own for the calls.
   static constexpr uint64_t kLeastSizeForAsides = 128 << 10;
 
-  struct OpenChunk {
-    std::shared_ptr<Region> region;
-    uint32_t used = 0;
-  };
   struct FullChunk {
     uint64_t offset;
     format::Stream stream;
     uint32_t records;
     std::weak_ptr<Region> region;
+    // When it was finished. Its attachments, too, are those of earlier records.
+    Counts moment;
   };
 
   format::Header& header() const { return *reinterpret_cast<format::Header*>(headerRegion_->data()); }
-  size_t room(format::Stream stream) const;
+  Counts counts() const;
   char* reserve(format::Stream stream, size_t size);
-  void publish(format::Stream stream, const char* place, size_t size);
+  // Stops the journal if `work` throws.
+  template <class Work>
+  void attempt(Work&& work);
   // False if the journal had to stop.
   COMMTRACE_RARE bool makeRoom(format::Stream stream);
   void beginChunk(format::Stream stream);
-  uint64_t placeForChunk();
-  COMMTRACE_APART void writeFragments(format::Stream stream, uint16_t kind, int64_t key,
-                                      std::string_view value);
+  // None for the end of the file.
+  std::optional<uint64_t> placeForChunk();
+  std::shared_ptr<Region> makeChunk(std::optional<uint64_t> offset);
+  // For a journal that needs all of its chunks to go on.
+  void giveUpHistory();
+  void writeFragments(format::Stream stream, uint16_t kind, int64_t key, std::string_view value);
 
   JournalOptions options_;
   std::shared_ptr<File> file_;
@@ -142,6 +149,7 @@ class Journal {
   uint64_t chunks_ = 0;
   std::array<OpenChunk, format::kStreams + 1> current_;
   std::deque<FullChunk> reusable_;
+  std::unique_ptr<History> history_;
 };
 
 // The bytes of a row of numbers, as the value of an attachment or a definition.

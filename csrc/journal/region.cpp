@@ -30,6 +30,7 @@ void Region::noteChange(size_t begin, size_t size) {
 
 std::pair<size_t, std::string_view> Region::takeChanges() {
   listed_ = false;
+  taken_ = true;
   const size_t begin = std::exchange(changedBegin_, buffer_.size());
   return {begin, {data_ + begin, std::exchange(changedEnd_, 0) - begin}};
 }

@@ -30,6 +30,10 @@ class Region : public std::enable_shared_from_this<Region> {
     }
   }
 
+  // Whether its file holds on to it for changes that are only in memory, and whether that is all of it.
+  bool isListed() const { return listed_; }
+  bool isUnwritten() const { return !mapping_ && !taken_; }
+
   // The offset and the bytes of a buffer's changes since the last call. At first, that is all of it.
   std::pair<size_t, std::string_view> takeChanges();
 
@@ -43,7 +47,7 @@ class Region : public std::enable_shared_from_this<Region> {
   std::optional<Mapping> mapping_;
   std::vector<char> buffer_;
   size_t changedBegin_ = 0, changedEnd_;
-  bool listed_ = false;
+  bool listed_ = false, taken_ = false;
 };
 
 }  // namespace commtrace

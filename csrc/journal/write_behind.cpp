@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include "base/clock.h"
@@ -22,13 +23,17 @@ constexpr auto kFileSystemPatience = std::chrono::seconds(10);
 
 // A copy of one region's changes.
 struct Change {
-  // A process may be killed between any two writes, so what a record refers to goes first, and the file's
-  // header, which counts the rest, last.
-  std::pair<int, uint64_t> order() const {
+  // A process may be killed between any two writes, so the history goes first, since any other chunk may take
+  // the place of records that only it has. Then comes what a record refers to, and the file's header, which
+  // counts the rest, last.
+  std::tuple<int, uint64_t, uint64_t> order() const {
     using format::Stream;
-    constexpr Stream kFirst[] = {Stream::Definitions, Stream::Attachments, Stream::Redistributions,
-                                 Stream::Collectives};
-    return {chunk ? std::ranges::find(kFirst, chunk->stream) - kFirst : INT32_MAX, chunk ? chunk->serial : 0};
+    constexpr Stream kFirst[] = {Stream::History, Stream::Definitions, Stream::Attachments,
+                                 Stream::Redistributions, Stream::Collectives};
+    if (!chunk) {
+      return {INT32_MAX, 0, 0};
+    }
+    return {std::ranges::find(kFirst, chunk->stream) - kFirst, chunk->serial, chunk->firstId};
   }
 
   uint64_t offset;

@@ -55,9 +55,13 @@ void Recording::addSpan(const Lock& lock, format::Span span) {
     spansSinceProgress_ = 0;
   }
   const uint32_t doublings = spansSinceProgress_ / kSpansBetweenDoublings;
-  if (span.start >= start_ && (doublings == 0 || span.end - span.start >= kShortest << doublings)) {
+  if (span.start < start_) {
+    return;
+  }
+  stamp(lock, span, false);
+  journal.summarise(span);
+  if (doublings == 0 || span.end - span.start >= kShortest << doublings) {
     ++spansSinceProgress_;
-    stamp(lock, span, false);
     journal.append(span);
   }
 }
@@ -92,8 +96,9 @@ void Recording::endStepOf(const PyObject* optimizer) {
 
 void Recording::endStep() {
   const int64_t end = now();
-  journal.append(
-      format::Step{stepStart_, end, step_++, explicitSteps_ ? uint32_t{format::kExplicitStep} : 0});
+  const format::Step step{stepStart_, end, step_++, explicitSteps_ ? uint32_t{format::kExplicitStep} : 0};
+  journal.summarise(step);
+  journal.append(step);
   lastStepStart_ = std::exchange(stepStart_, end);
 }
 

@@ -29,7 +29,7 @@ def source_folder() -> Path:
 
 def library_name() -> str:
     """Differs for every source tree, torch build and Python, so that a stale library is never loaded."""
-    torch = _torch_folder()
+    torch = torch_folder()
     digest = hashlib.sha256(" ".join([*_FLAGS, sys.version]).encode())
     digest.update((torch / "version.py").read_bytes())
     # Builds from source can share a version.
@@ -70,7 +70,7 @@ def ensure_built() -> Path:
 
 def compile_library(target: Path, compiler: list[str] | None = None) -> None:
     compiler = compiler or _find_compiler()
-    torch = _torch_folder()
+    torch = torch_folder()
     python_headers = Path(sysconfig.get_path("include"))
     if not (python_headers / "Python.h").exists():
         raise CommtraceError(f"{python_headers} has no Python.h; install your Python's headers (python3-dev)")
@@ -128,7 +128,7 @@ def _sources(*patterns: str) -> list[Path]:
     return sorted(path for pattern in patterns for path in source_folder().rglob(pattern))
 
 
-def _torch_folder() -> Path:
+def torch_folder() -> Path:
     if sys.platform != "linux":
         raise CommtraceError(f"tracing needs Linux, not {sys.platform}; runs can be read anywhere")
     spec = importlib.util.find_spec("torch")
