@@ -52,7 +52,7 @@ def steps_table(tables: schema.Tables) -> pl.DataFrame:
         batch.group_by(key).agg(calls=pl.len().cast(pl.Int64), bytes=CALL_BYTES.sum())
         for batch in batches(apart.collectives)
     )
-    return (
+    rows = (
         apart.steps.filter("complete", pl.col("step") >= 0)
         .select(*key, "start_ns", "end_ns", duration_ns=pl.col("end_ns") - pl.col("start_ns"))
         .join(totals, on=key, how="left")
@@ -61,5 +61,28 @@ def steps_table(tables: schema.Tables) -> pl.DataFrame:
             pl.when(pl.col("calls").is_null()).then(0).otherwise(name).alias(name) for name in TIMES
         )
         .with_columns(pl.col("calls", "bytes").fill_null(0))
-        .sort(key)
     )
+    return _with_summaries(rows, tables).sort(key)
+
+
+def _with_summaries(rows: pl.DataFrame, tables: schema.Tables) -> pl.DataFrame:
+    """A step that has lost calls has the figures of its own summary, if it still has one, and no others."""
+    limited = tables.ranks.filter(pl.col("dropped_collectives") > 0).select("rank")
+    if limited.is_empty():
+        return rows
+    cuts = limited.join(tables.collectives.group_by("rank").agg(cut=pl.min("step")), "rank", "left")
+    is_cut = pl.col("step") <= pl.col("rank").replace_strict(
+        cuts["rank"], cuts["cut"].fill_null(2**31 - 1), default=-1
+    )
+    summaries = tables.step_summaries.filter("complete", steps=1).select(
+        "rank",
+        "start_ns",
+        "end_ns",
+        "calls",
+        "bytes",
+        step="first_step",
+        duration_ns=pl.col("end_ns") - pl.col("start_ns"),
+    )
+    bare = rows.filter(is_cut).select("rank", "step", "start_ns", "end_ns", "duration_ns")
+    early = pl.concat([summaries.filter(is_cut), bare], how="diagonal").unique(["rank", "step"], keep="first")
+    return pl.concat([rows.filter(~is_cut), early], how="diagonal")

@@ -115,6 +115,8 @@ def size(number_of_bytes: float | None) -> str:
 
 def duration(nanoseconds: float | None, exact: bool = True) -> str:
     bound = "" if exact or nanoseconds is None else "<"
+    if nanoseconds is not None and (hours := nanoseconds / 3600e9) >= 1:
+        return bound + (f"{hours:.1f} h" if hours < 48 else f"{hours / 24:,.1f} days")
     return bound + _scaled(nanoseconds, ("ns", "us", "ms", "s"))
 
 

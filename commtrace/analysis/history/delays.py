@@ -6,6 +6,7 @@ slow. If only its most work is, one step paused. If only its mean is, some steps
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class Delays:
         excess, peak, is_rare = self._excesses()
         self.size = self._in_every_step(excess)
         self.is_steady = self.size > 0
-        self.steady = self.size + self._at_the_ends(excess)
+        self.steady = np.where(self.is_steady, self.size, self._at_the_ends(excess))
         self.occasional = self._in_some_steps(
             np.where(is_rare, np.nan, excess - self.steady), peak - self.size
         )
@@ -48,7 +49,7 @@ class Delays:
         mean, most = run.expected(run.work), run.expected(run.most_work)
         excess, peak = run.work - mean, run.most_work - most
         # Such work, as compiling is, takes a very different time on each rank.
-        usual = np.array([run.quantile(row, 0.5) for row in mean])[:, None]
+        usual = np.array([run.quantile(row, 0.1) for row in mean])[:, None]
         is_rare = most - usual > np.fmax(peak, run.usual_length)
         shared = np.fmax(mean - run.expected(run.least_work), (most - usual) / run.width)
         return excess, np.where(is_rare, np.nan, peak), is_rare & (excess < shared)
@@ -70,7 +71,9 @@ class Delays:
         for _ in range(2):
             beside = np.fmax(*_neighbours(np.where(is_late, floor, np.nan)))
             is_late |= (beside > self._least) & (floor > 0.75 * beside)
-        return np.where(is_late, np.nan_to_num(floor).clip(1), 0)
+        sizes = np.where(is_late, np.nan_to_num(floor).clip(1), 0)
+        # One step that a peer's pause evens out does not end a delay.
+        return np.where(~is_late & (run.width == 1), np.nan_to_num(np.minimum(*_neighbours(sizes))), sizes)
 
     def _at_the_ends(self, excess: Floats) -> Floats:
         """Where a delay began or ended within a stretch, its sum says in about which step."""
@@ -116,32 +119,29 @@ class Delays:
 
     def by_cause(self, blamed: Collection[int]) -> Iterator[Delay]:
         """`blamed` are ranks whose calls show that their delays are not planned."""
-        run, total = self._run, self.steady + self.occasional
-        collecting = run.beyond_peers(run.work, run.gc)
-        collecting *= (collecting >= self._least) | ((total > 0) & (collecting >= total / 2))
-        self.size = np.where(total > 0, self.size, collecting * run.width)
+        run, is_late = self._run, self.steady + self.occasional > 0
+        causes = {"garbage_collection": run.gc, "data_loading": run.data}
+        causes = {kind: np.nan_to_num(time - run.expected(time)) for kind, time in causes.items()}
+        found = {kind: np.zeros(is_late.shape) for kind in (*causes, "slow_rank", "one_rank_work")}
+        for amounts in (self.steady, self.occasional):
+            for row in np.flatnonzero(amounts.any(1)).tolist():
+                left = amounts[row].copy()
+                for (kind, time), (first, end) in product(causes.items(), runs(left > 0)):
+                    own, width = left[first:end], run.width[first:end]
+                    if np.minimum(time[row, first:end], own) @ width >= own @ width / 2:
+                        found[kind][row, first:end] += own
+                        time[row, first:end] -= own
+                        own[:] = 0
+                is_planned = amounts is self.occasional and left.any() and self._is_planned(row, left, blamed)
+                found["one_rank_work" if is_planned else "slow_rank"][row] += left
+        # Collections that strike one rank after another make none of them stand out.
+        scattered = run.beyond_peers(run.work, run.gc)
+        collecting = found.pop("garbage_collection") + scattered * (~is_late & (scattered >= self._least))
         if collecting.any():
             sums = collecting @ run.width
             rows = np.flatnonzero(sums >= sums.max() / 10)
-            steps = (self.last - self.first + 1)[collecting > 0].sum()
-            yield Delay(
-                "garbage_collection", rows, collecting, len(rows) == 1 and steps >= FEWEST_COLLECTIONS
-            )
-        left = np.where(collecting >= total / 2, 0, 1 - collecting / total.clip(1))
-        loading = np.nan_to_num(run.data - run.expected(run.data))
-        found = {kind: np.zeros(total.shape) for kind in ("data_loading", "slow_rank", "one_rank_work")}
-        for amounts in (self.steady * left, self.occasional * left):
-            for row in np.flatnonzero(amounts.any(1)).tolist():
-                own = amounts[row].copy()
-                for first, end in runs(own > 0):
-                    taken = np.minimum(loading[row], own)[first:end] @ run.width[first:end]
-                    if taken >= own[first:end] @ run.width[first:end] / 2:
-                        found["data_loading"][row, first:end] += own[first:end]
-                        own[first:end] = 0
-                        loading[row, first:end] -= amounts[row, first:end]
-                is_occasional = not np.array_equal(amounts[row], self.steady[row] * left[row])
-                is_planned = is_occasional and own.any() and self._is_planned(row, own, blamed)
-                found["one_rank_work" if is_planned else "slow_rank"][row] += own
+            is_habit = (self.last - self.first + 1)[collecting > 0].sum() >= FEWEST_COLLECTIONS
+            yield Delay("garbage_collection", rows, collecting, len(rows) == 1 and bool(is_habit))
         for kind, whole in found.items():
             for sums in episodes(whole):
                 totals = sums @ run.width

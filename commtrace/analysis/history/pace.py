@@ -10,13 +10,14 @@ from commtrace.analysis.calls import Floats
 from commtrace.analysis.history.delays import runs
 from commtrace.analysis.history.stretches import Stretches
 from commtrace.analysis.select import Numbers
-from commtrace.analysis.slowdowns.outliers import quantile
+from commtrace.analysis.slowdowns.outliers import best_stretch, quantile
 from commtrace.analysis.slowdowns.suspect import duration
 
 MOST_PERIODS = 240
 # A rise is judged over this many periods, of at least this many steps.
 _JUDGED_PERIODS, _FEWEST_STEPS = 100, 20
 _LEAST_RISE = 1.25
+_AT_ITS_BEST = 0.05  # the quantile of the periods that the others are compared with
 _MOST_RISES = 5
 
 
@@ -58,21 +59,19 @@ def _rises(run: Stretches) -> Iterator[dict[str, Any]]:
     parts = [slice(first, end) for first, end in zip(periods, [*periods[1:], len(work)], strict=True)]
     # Checkpoints raise the mean of wide stretches alone, and noise the least work of narrow ones alone.
     mean, floor = (np.array([_median(run, each + held, part) for part in parts]) for each in (work, least))
-    best = np.nanquantile(mean, 0.1, method="lower")
-    is_slow = (mean > _LEAST_RISE * best) & (floor > _LEAST_RISE * np.nanquantile(floor, 0.1, method="lower"))
-    is_quick = np.repeat(mean <= best * np.sqrt(_LEAST_RISE), np.diff(periods, append=len(work)))
-    for first, end in runs(is_slow):
-        if end - first < 2:
+    stretches = np.diff(periods, append=len(work))
+    best_mean, best = (run.quantile(np.repeat(each, stretches), _AT_ITS_BEST) for each in (mean, floor))
+    is_quick = np.repeat(floor <= best * np.sqrt(_LEAST_RISE), stretches)
+    for first, end in runs(floor > _LEAST_RISE * best):
+        if end - first < 2 or np.mean(mean[first:end]) <= _LEAST_RISE * best_mean:
             continue
         # It begins and ends where a step's time crosses the middle of the two levels.
-        level, low = np.median(mean[first:end]), parts[max(first - 1, 0)].start
+        level, low = np.median(floor[first:end]), parts[max(first - 1, 0)].start
         near = slice(low, parts[min(end, len(parts) - 1)].stop)
-        gains = np.nan_to_num((work + held)[near].clip(best, level) - (best + level) / 2) * run.width[near]
-        sums = np.append(0, np.cumsum(gains))
-        stop = int(np.argmax(sums - np.minimum.accumulate(sums)))
-        part = slice(low + int(np.argmin(sums[: stop + 1])), low + stop)
-        if part.start < part.stop:
-            yield _rise(run, part, is_quick, work, held)
+        gains = np.nan_to_num((least + held)[near].clip(best, level) - (best + level) / 2) * run.width[near]
+        start, stop, _ = best_stretch(gains)
+        if start < stop:
+            yield _rise(run, slice(low + start, low + stop), is_quick, least, held)
 
 
 def _rise(run: Stretches, part: slice, is_quick: np.ndarray, work: Floats, held: Floats) -> dict[str, Any]:
@@ -86,15 +85,14 @@ def _rise(run: Stretches, part: slice, is_quick: np.ndarray, work: Floats, held:
         "work longer": growth(work) - data - collecting,
         "spend longer in their calls": growth(held),
     }
-    lengths = quantile(run.length, 0.5)
     first, last = int(run.first[part.start]), int(run.last[part.stop - 1])
-    times = duration(_median(run, lengths, part)), duration(run.quantile(lengths, 0.5, is_quick))
+    rise, usual = growth(work + held), run.quantile(work + held, 0.5, is_quick)
     return {
         "first_step": first,
         "last_step": last,
-        "message": f"From step {first:,} to {last:,}, a step takes {times[0]} and not {times[1]}. "
-        f"No one rank is behind that: they {max(causes, key=causes.__getitem__)} together.",
-        "lost_ns": round(growth(work + held) * int(run.width[part].sum())),
+        "message": f"From about step {first:,} to {last:,}, the ranks all {max(causes, key=causes.__getitem__)}, "
+        f"which adds {duration(rise)} to a step of {duration(usual)}. No one rank is behind that.",
+        "lost_ns": round(rise * int(run.width[part].sum())),
     }
 
 

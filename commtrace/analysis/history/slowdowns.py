@@ -146,12 +146,16 @@ def _description(run: Stretches, delays: Delays, delay: Delay, ranks: list[int],
         text = describe(delay.kind, ranks, sizes[cells])
     if not delay.at_fault:
         return text
-    if steps.count > 1 and (delays.steady * cells) @ run.width @ np.ones(len(cells)) == 0:
+    if steps.count > 1 and not delays.steady[cells].any():
         text += " now and then"
+    is_pause = delays.first == delays.last
+    # Within a thinned stretch, only its longest step is known by number.
+    is_rough = (cells & ~is_pause & (run.width > 1) & ~delays.is_steady).any()
+    step = "about step" if is_rough else "step"
     if len(steps.ranges) > _NAMED_RANGES:
-        return f"{text}, first in step {steps.ranges[0][0]:,} and last in step {steps.ranges[-1][1]:,}"
+        return f"{text}, first in {step} {steps.ranges[0][0]:,} and last in {steps.ranges[-1][1]:,}"
     named = (
-        f"in step {first:,}" if first == last else f"from step {first:,} to {last:,}"
+        f"in step {first:,}" if first == last else f"from {step} {first:,} to {last:,}"
         for first, last in steps.ranges
     )
     return f"{text}, {' and '.join(named)}"

@@ -102,19 +102,19 @@ def _stretches(values: Floats, unit: float) -> Iterator[tuple[int, int]]:
     parts = [(0, len(values))]
     while parts:
         low, high = parts.pop(0)
-        first, end, total = _best_stretch(values[low:high].clip(-3 * unit, 3 * unit) - unit / 2)
+        first, end, total = best_stretch(values[low:high].clip(-3 * unit, 3 * unit) - unit / 2)
         if total < _SHORTEST_STRETCH * unit / 2:
             continue
         rough = values[low + first : low + end]
         level = float(np.median(rough[rough > unit / 2]))
         # Its ends are where it crosses half of its own level.
-        start, stop, _ = _best_stretch(rough.clip(-3 * unit, level + unit) - level / 2)
+        start, stop, _ = best_stretch(rough.clip(-3 * unit, level + unit) - level / 2)
         first, end = low + first + start, low + first + stop
         yield first, end
         parts += [(low, first), (end, high)]
 
 
-def _best_stretch(gains: Floats) -> tuple[int, int, float]:
+def best_stretch(gains: Floats) -> tuple[int, int, float]:
     sums = np.concatenate([[0], np.cumsum(gains)])
     end = int(np.argmax(sums - np.minimum.accumulate(sums)))
     first = int(np.argmin(sums[: end + 1]))

@@ -112,9 +112,17 @@ def _with_steps(a: ComparedRun, b: ComparedRun, notes: list[str]) -> tuple[Compa
     """As many steps of each, so that whatever happens only in some steps happens in both or in neither."""
     ended = _ended_steps(a), _ended_steps(b)
     if not any(ended):
+        if any(side.tables.steps["complete"].any() and _has_dropped(side) for side in (a, b)):
+            raise CommtraceError("no step has all its calls left to compare; a larger --max-size keeps more")
         notes.append("Neither run has steps, so they are compared whole.")
+        if any(side.predicted_ns is not None and _has_dropped(side) for side in (a, b)):
+            notes.append("The predicted times leave out the dropped calls.")
         return a, b
     for side, steps in zip((a, b), ended, strict=True):
+        if not steps and side.tables.steps["complete"].any() and _has_dropped(side):
+            raise CommtraceError(
+                f"no step of {side.path} has all its calls left; a larger --max-size keeps more"
+            )
         if not steps:
             raise CommtraceError(
                 f"{side.path} finished no step, and the other run did; steps are counted by the optimizer, "
@@ -122,16 +130,25 @@ def _with_steps(a: ComparedRun, b: ComparedRun, notes: list[str]) -> tuple[Compa
             )
         if idle := set(side.ranks) - set(side.tables.steps.filter("complete")["rank"].unique()):
             notes.append(f"In {side.path}, no step ended on {name_ranks(idle)}, so no step has those calls.")
+    if (_has_dropped(a) or _has_dropped(b)) and (shared := sorted({*ended[0]} & {*ended[1]} - {0})):
+        named = Numbers.of(pl.Series(shared)).abridged()
+        notes.append(f"The comparison covers steps {named}, whose calls both runs still have.")
+        return replace(a, steps=shared), replace(b, steps=shared)
     count = min(map(len, ended))
-    if count == 1:
+    if count == 1 and not (_has_dropped(a) or _has_dropped(b)):
         notes.append("A run has only one step, so first steps are compared, with their set-up.")
     chosen = slice(min(count - 1, 1), count)
     if len(ended[0]) != len(ended[1]):
         name, steps = ("A", ended[0]) if len(ended[0]) > count else ("B", ended[1])
+        how = "has more steps with calls" if _has_dropped(a) or _has_dropped(b) else "is longer"
         notes.append(
-            f"{name} is longer. Left out are its steps {Numbers.of(pl.Series(steps[count:])).abridged()}."
+            f"{name} {how}. Left out are its steps {Numbers.of(pl.Series(steps[count:])).abridged()}."
         )
     return replace(a, steps=ended[0][chosen]), replace(b, steps=ended[1][chosen])
+
+
+def _has_dropped(side: ComparedRun) -> bool:
+    return bool(side.tables.ranks["dropped_collectives"].sum())
 
 
 def _ended_steps(side: ComparedRun) -> list[int]:
@@ -161,7 +178,7 @@ def _sites(side: ComparedRun) -> dict[tuple, _Site]:
         for name, amount in {"bytes": CALL_BYTES, **{name: pl.col(name) for name in _MEASURES[2:]}}.items()
     )
     measures = [pl.len().alias("calls"), *sums]
-    rows = pl.concat(
+    sites = [
         batch.lazy()
         .filter(is_chosen)
         .with_columns(time_ns=time)
@@ -171,7 +188,13 @@ def _sites(side: ComparedRun) -> dict[tuple, _Site]:
         for batch in batches(
             side.tables.collectives.with_columns(transfer_ns=pl.lit(side.predicted_ns, pl.Int64))
         )
-    ).with_columns(pl.col("cause_detail").cast(pl.String).str.replace_all(r"\b\d+\b", "*"))
+    ]
+    if side.steps is None:
+        dropped = side.tables.dropped_totals.filter(is_chosen, ~pl.col("is_redistribution"))
+        time = pl.when(~on_backend(side.tables.groups, "fake")).then("time_ns")
+        sites.append(dropped.select(*_WHAT, *_WHERE, "calls", "bytes", time_ns=time))
+    rows = pl.concat(sites, how="diagonal_relaxed")
+    rows = rows.with_columns(pl.col("cause_detail").cast(pl.String).str.replace_all(r"\b\d+\b", "*"))
 
     divisor = len(side.ranks) * len(side.steps or [0])
     descriptions: dict[tuple, dict[str, Any]] = {}

@@ -15,7 +15,6 @@ from commtrace.tables.text import counted
 
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-=+*#@"
 _WIDEST_CHART = 60
-_HOUR, _DAY = 3600, 86400
 
 
 def summarise(reported: ReportedRun) -> Report:
@@ -56,7 +55,9 @@ def render(report: Report) -> Iterator[RenderableType]:
 
 def extent(history: Row) -> str:
     steps = sum(map(_steps, history["periods"]))
-    return f"{counted(steps, 'step')} after the first, in {_elapsed(steps * history['mean_step_ns'])}"
+    return (
+        f"{counted(steps, 'step')} after the first, in {terminal.duration(steps * history['mean_step_ns'])}"
+    )
 
 
 def _chart(history: Row) -> Iterator[RenderableType]:
@@ -98,7 +99,7 @@ def _cells(periods: Sequence[Row]) -> list[str]:
         f"{first:,}" + f" to {last:,}" * (last > first) + ", summaries only" * periods[0]["summaries_only"]
     )
     times = _mean(periods, "mean_ns"), _mean(periods, "held_ns"), max(row["longest_ns"] for row in periods)
-    return [label, _elapsed(periods[0]["start_ns"]), *map(terminal.duration, times)]
+    return [label, terminal.duration(periods[0]["start_ns"]), *map(terminal.duration, times)]
 
 
 def _steps(period: Row) -> int:
@@ -107,10 +108,3 @@ def _steps(period: Row) -> int:
 
 def _mean(periods: Sequence[Row], key: str) -> int:
     return round(float(sum(row[key] * _steps(row) for row in periods)) / sum(map(_steps, periods)))
-
-
-def _elapsed(nanoseconds: float) -> str:
-    seconds = nanoseconds / 1e9
-    if seconds >= 2 * _DAY:
-        return f"{seconds / _DAY:.1f} days"
-    return f"{seconds / _HOUR:.1f} h" if seconds >= _HOUR else terminal.duration(nanoseconds)
