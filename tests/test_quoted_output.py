@@ -19,6 +19,7 @@ CHECKED = {
     "README": (1, "test_quoted_output.py"),
     "tutorial": (3, "test_quoted_output.py"),
     "stragglers": (1, "test_quoted_output.py"),
+    "history": (1, "history/test_week.py"),
     "hangs": (1, "test_quoted_output.py"),
     "needless-communication": (1, "findings/test_pages.py"),
     "regressions": (2, "findings/test_pages.py"),

@@ -62,7 +62,7 @@ class Numbers:
         return [list(pair) for pair in self.ranges]
 
     def holds(self, column: str) -> pl.Expr:
-        return pl.any_horizontal(pl.col(column).is_between(first, last) for first, last in self.ranges)
+        return pl.any_horizontal(False, *(pl.col(column).is_between(*ends) for ends in self.ranges))
 
     def abridged(self) -> str:
         return str(Numbers(self.ranges[:12])) + (" and more" if len(self.ranges) > 12 else "")

@@ -42,7 +42,7 @@ def forget(tables, kept_steps, rows_per_width):
         held_ns=(time - pl.col("compute_ns")).sum(),
     )
     gone = tables.collectives.filter(~is_kept)
-    keys = [name for name in (*schema.SITE_COLUMNS, "peer", *schema.CONTEXT_COLUMNS)]
+    keys = *schema.SITE_COLUMNS, "peer", *schema.CONTEXT_COLUMNS
     totals = gone.group_by("rank", *keys, maintain_order=True).agg(
         pl.sum("in_bytes", "blocked_ns"),
         calls=pl.len(),

@@ -52,7 +52,7 @@ def test_the_json_is_true_and_small(printed, week):
 def test_one_screen_shows_what_the_manual_quotes(printed, week):
     screen = printed("report", week)
     assert len(screen.splitlines()) <= 45
-    (quoted,) = manual.blocks("docs/history.md", "text")
+    (quoted,) = manual.blocks("history", "text")
     assert set(quoted.splitlines()) <= {line.rstrip() for line in screen.splitlines()}
 
 

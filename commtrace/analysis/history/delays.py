@@ -143,9 +143,15 @@ class Delays:
             is_habit = (self.last - self.first + 1)[collecting > 0].sum() >= FEWEST_COLLECTIONS
             yield Delay("garbage_collection", rows, collecting, len(rows) == 1 and bool(is_habit))
         for kind, whole in found.items():
-            for sums in episodes(whole):
-                totals = sums @ run.width
-                yield Delay(kind, np.flatnonzero(totals >= totals.max() / 4), sums, kind != "one_rank_work")
+            # The few slow steps at the end of a delay are no trifle, though their stretch's mean is small.
+            for episode in episodes(
+                np.where(self.steady > 0, np.maximum(whole, self.size * (whole > 0)), whole)
+            ):
+                amounts = whole * (episode > 0)
+                totals = amounts @ run.width
+                yield Delay(
+                    kind, np.flatnonzero(totals >= totals.max() / 4), amounts, kind != "one_rank_work"
+                )
 
     def _is_planned(self, row: int, amounts: Floats, blamed: Collection[int]) -> bool:
         """It is occasional and outside the backward pass, and is rank 0's or comes with calls of its own."""

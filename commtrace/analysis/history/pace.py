@@ -86,11 +86,12 @@ def _rise(run: Stretches, part: slice, is_quick: np.ndarray, work: Floats, held:
         "spend longer in their calls": growth(held),
     }
     first, last = int(run.first[part.start]), int(run.last[part.stop - 1])
+    cause = max(causes, key=causes.__getitem__)
     rise, usual = growth(work + held), run.quantile(work + held, 0.5, is_quick)
     return {
         "first_step": first,
         "last_step": last,
-        "message": f"From about step {first:,} to {last:,}, the ranks all {max(causes, key=causes.__getitem__)}, "
+        "message": f"From about step {first:,} to {last:,}, the ranks all {cause}, "
         f"which adds {duration(rise)} to a step of {duration(usual)}. No one rank is behind that.",
         "lost_ns": round(rise * int(run.width[part].sum())),
     }

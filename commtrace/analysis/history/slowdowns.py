@@ -48,9 +48,9 @@ def with_history(recent: list[Slowdown], history: History) -> list[Slowdown]:
     found = list(
         delays.by_cause({rank for each in recent if each.kind == "slow_rank" for rank in each.ranks})
     )
-    is_calm = ~sum(
-        (delay.amounts.any(0) for delay in found if delay.at_fault), np.zeros(len(run.width), bool)
-    )
+    is_calm = np.ones(len(run.width), bool)
+    for delay in found:
+        is_calm &= ~(delay.amounts.any(0) & delay.at_fault)
     older = []
     for delay in found:
         cost = _cost(run, delays, delay, is_calm)
@@ -150,7 +150,7 @@ def _description(run: Stretches, delays: Delays, delay: Delay, ranks: list[int],
         text += " now and then"
     is_pause = delays.first == delays.last
     # Within a thinned stretch, only its longest step is known by number.
-    is_rough = (cells & ~is_pause & (run.width > 1) & ~delays.is_steady).any()
+    is_rough = (cells & ~is_pause & (run.width > 1)).any()
     step = "about step" if is_rough else "step"
     if len(steps.ranges) > _NAMED_RANGES:
         return f"{text}, first in {step} {steps.ranges[0][0]:,} and last in {steps.ranges[-1][1]:,}"

@@ -128,7 +128,7 @@ def slowdown_of(
     where = "that step" if len(steps) == 1 else "every step" if (by_window > 0).all() else "those steps"
     where = "the run" if own.steps is None or suspect.is_diffuse else where
     if own.graph.tables.ranks["dropped_collectives"].sum() and where in ("the run", "every step"):
-        where = "those steps" if own.steps is not None else "the time whose calls were kept"
+        where = f"the {'time' if own.steps is None else 'steps'} whose calls were kept"
     bound = "at least " if suspect.is_lower_bound else "" if loss.is_replayed else "at most "
     message = f"{suspect.description}. That costs {bound}{loss.share:.0%} of {stretch or where}."
     stragglers = stragglers if suspect.at_fault else []

@@ -11,7 +11,7 @@ from commtrace.report.sections import Report, ReportedRun, Row
 
 _STEPS = {"title": "step", "tickformat": ",d"}
 # Both charts have the same margins, so that their steps line up.
-_MARGIN = {"l": 70, "r": 90, "t": 30, "b": 45, "autoexpand": False}
+_MARGIN = {"l": 70, "r": 115, "t": 30, "b": 45, "autoexpand": False}
 
 
 def history_charts(report: Report, reported: ReportedRun) -> dict[str, go.Figure]:

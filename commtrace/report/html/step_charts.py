@@ -69,7 +69,7 @@ def step_charts(reported: ReportedRun) -> dict[str, go.Figure]:
 
 def _shown(reported: ReportedRun) -> pl.DataFrame:
     """The selected ranks' finished steps. A run that has none is one step."""
-    split, tables = reported.step_split, reported.tables
+    split, tables = reported.step_split.filter(pl.col("step") >= reported.history.border), reported.tables
     finished = tables.steps.filter("complete")
     if finished.is_empty():
         finished = tables.collectives.select("rank", pl.col("step").fill_null(0)).unique()

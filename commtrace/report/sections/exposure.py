@@ -22,6 +22,7 @@ _OUTSIDE = {"set_up": SET_UP, "after_last_step": AFTER_LAST_STEP}
 
 def summarise(reported: ReportedRun) -> Report:
     steps = reported.exposure.with_columns(pl.col("duration_ns", *TIMES).round().cast(pl.Int64))
+    steps = steps.filter(~reported.history.early.holds("step").fill_null(False))
     rows = {row["step"]: row for row in steps.sort("step", nulls_last=True).to_dicts()}
     outside = {
         key: rows.pop(number) | {"step": None} if number in rows else None for key, number in _OUTSIDE.items()

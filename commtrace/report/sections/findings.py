@@ -25,7 +25,7 @@ def brief(report: Report) -> Iterator[RenderableType]:
 def _findings(report: Report, shown: int, in_full: int) -> Iterator[RenderableType]:
     rows = report["findings"]
     if not rows:
-        if report["all_ranks"]["calls"]:
+        if any(row["op"] for row in report["by_op"]):
             yield terminal.heading("Findings", "none")
         return
     scope = "the calls that were kept" if report["history"] else "the whole run"

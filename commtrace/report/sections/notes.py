@@ -39,8 +39,8 @@ def _about_dropped(reported: ReportedRun) -> Iterator[str]:
     steps = history.early
     subject = f"Steps {steps.abridged()} have" if steps.count > 1 else f"Step {steps} has"
     yield (
-        f"{subject if steps.ranges else 'The earlier part of the run has'} summaries only. The totals count "
-        "the dropped calls; the step's split, the critical path and the findings need the calls themselves."
+        f"{subject if steps.ranges else 'The oldest calls have'} summaries only. Those count in the "
+        "totals, the mean step and the slow ranks. Every other figure is of the calls that were kept."
     )
 
 
