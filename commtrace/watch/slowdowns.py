@@ -19,6 +19,7 @@ from commtrace.watch.snapshot import StepTime, Trouble
 # The figures of "now" are from this much time, or this many steps.
 _RECENT_NS = 5e9
 _FEWEST_RECENT_STEPS = 5
+_LAST_STEPS = 3
 _STRETCHES = 8  # into which the window is cut, in a job that counts no steps
 
 
@@ -36,8 +37,9 @@ class SlowdownFinder:
     def __init__(self, network: Network | None) -> None:
         self._network = network
         self._quickest_ns = math.inf
-        # By their ranks, each with the exposed transfer of a step below which it is over.
-        self._slow_links: dict[tuple[int, ...], tuple[Trouble, float]] = {}
+        # A link or a pipeline's stage may be slow only beside its own past, which leaves the window. So a
+        # steady slowdown goes on until its gauge falls to this level, where half of the loss is made good.
+        self._levels: dict[tuple[str, tuple[int, ...]], tuple[Trouble, float]] = {}
 
     def judge(self, tables: Tables) -> Pace:
         """From joined tables."""
@@ -54,28 +56,48 @@ class SlowdownFinder:
         }
         step = _step_time(*typical.select(pl.mean(*PARTS)).row(0))
         if not tables.steps["complete"].any():
-            return Pace(self._sightings(graph, recent, None), by_rank=_typical_stretches(graph))
+            return Pace(self._sightings(graph, recent), by_rank=_typical_stretches(graph))
         self._quickest_ns = min(self._quickest_ns, step.total_ns)
-        return Pace(self._sightings(graph, recent, step), step, by_rank, tuple(lengths["total_ns"]))
+        return Pace(self._sightings(graph, recent), step, by_rank, tuple(lengths["total_ns"]))
 
-    def _sightings(self, graph: Graph, recent: list[int], step: StepTime | None) -> tuple[Sighting, ...]:
-        sightings, exposed = [], step.exposed_transfer_ns if step else 0
-        # A link is slow by comparison with its own past, which leaves the window while it stays slow.
-        self._slow_links = {ranks: link for ranks, link in self._slow_links.items() if exposed > link[1]}
+    def _sightings(self, graph: Graph, recent: list[int]) -> tuple[Sighting, ...]:
+        sightings, split = [], step_split(graph)
+        self._levels = {
+            key: (trouble, level)
+            for key, (trouble, level) in self._levels.items()
+            if _gauge(split, recent, trouble) > level
+        }
         for found in ongoing_slowdowns(graph):
             trouble, is_news = _trouble(found.slowdown, found.place), self._is_news(found)
             sightings.append(Sighting(trouble, 0 if is_news else math.inf))
-            if is_news and trouble.kind == "slow_link" and exposed > (lost := found.spell.lost_ns.mean()) / 2:
-                self._slow_links.setdefault(trouble.ranks, (trouble, exposed - lost / 2))
+            lost = found.spell.lost_ns[-_LAST_STEPS:].min()
+            if (
+                is_news
+                and trouble.ranks
+                and len(recent) >= _LAST_STEPS
+                and lost > found.spell.lost_ns.mean() / 2
+            ):
+                level = _gauge(split, recent[-_LAST_STEPS:], trouble) - lost / 2
+                self._levels.setdefault((trouble.kind, trouble.ranks), (trouble, level))
         for slowdown in slower_than(graph, self._network, recent) if self._network else ():
             place = slowdown.source and f"at {slowdown.source}"
             sightings.append(Sighting(_trouble(slowdown, place), SHORTEST_SPELL_NS / 1e9))
-        return (*sightings, *(Sighting(trouble, math.inf) for trouble, _ in self._slow_links.values()))
+        return (*sightings, *(Sighting(trouble, math.inf) for trouble, _ in self._levels.values()))
 
     def _is_news(self, found: Ongoing) -> bool:
         # What all ranks share, such as a slow loader, is how the job is, unless its steps were once quicker.
         has_grown = found.spell.lengths_ns.mean() - found.spell.lost_ns.mean() / 2 > self._quickest_ns
         return found.spell.is_serious and (has_grown or not found.slowdown.is_diffuse)
+
+
+def _gauge(split: pl.DataFrame, steps: list[int], trouble: Trouble) -> float:
+    """What it raises in a usual one of these steps: the exposed transfer, or its ranks' lead in work."""
+    is_own, work = pl.col("rank").is_in(trouble.ranks), pl.col("compute_ns")
+    gauge = work.filter(is_own).mean() - work.filter(~is_own).median()
+    if trouble.kind == "slow_link":
+        gauge = pl.mean("exposed_transfer_ns")
+    by_step = split.filter(pl.col("step").is_in(steps)).group_by("step").agg(gauge=gauge)
+    return float(by_step.select(pl.median("gauge")).item() or 0)
 
 
 def _typical_stretches(graph: Graph) -> dict[int, StepTime]:

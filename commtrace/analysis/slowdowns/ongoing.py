@@ -54,7 +54,7 @@ def _ongoing(own: OwnWork, suspect: Suspect) -> Iterator[Ongoing]:
         return
     slowdown = slowdown_of(own, suspect, loss, less_work, "the latest steps")
     # A delay that is partly hidden, as in a pipeline's bubble, is taken to have been so throughout.
-    lost = np.minimum(spell.lost_ns * loss.lost_ns / excess[windows].sum(), spell.lengths_ns)
+    lost = np.minimum(spell.lost_ns * min(loss.lost_ns / excess[windows].sum(), 1), spell.lengths_ns)
     yield Ongoing(slowdown, replace(spell, lost_ns=lost), _place(own, suspect.excess * windows, slowdown))
 
 
