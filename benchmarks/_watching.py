@@ -61,6 +61,7 @@ class Watch:
 def _run_rank(plan: Plan, rank: int, folder: Path) -> None:
     from benchmarks._watched_jobs import run_rank
 
+    os.setsid()  # as under torchrun
     run_rank(plan, rank, folder)
 
 

@@ -47,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
             output.tell(f"Serving {metrics.url}")
         hook = None if arguments.on_problem is None else Hook(arguments.on_problem, output.tell)
         faults = _Faults(output.tell)
-        watcher = Watcher(Path(arguments.path), output.tell, faults.tell, network, from_start=bool(metrics))
+        watcher = Watcher(Path(arguments.path), output.tell, faults.tell, network)
         while watcher.snapshot.state != "ended":
             began = time.monotonic()
             for event in watcher.advance(began):

@@ -13,10 +13,10 @@ import polars as pl
 from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.network.model import Network
 from commtrace.analysis.problems.liveness import Pulses
+from commtrace.tables.journal.cursor import Cursor
 from commtrace.tables.journal.header import NewerFormatError
 from commtrace.tables.journal.layout import Stream
 from commtrace.tables.schema import Tables
-from commtrace.watch._whole import Cursor
 from commtrace.watch.events import Alerts, Event
 from commtrace.watch.launcher import Launchers
 from commtrace.watch.problems import Standing
@@ -28,7 +28,8 @@ _WINDOW_SECONDS = 30.0
 _WINDOW_STEPS = 20
 _WINDOW_CALLS = 400_000
 _DIAGNOSED_CALLS = 40_000
-# Each analysis is put off for as long as keeps it within its share of a core.
+# Each analysis runs at most this often, and less where it would take more than its share of a core.
+_TURN_SECONDS = 1.9
 _PROBLEMS_SHARE = 0.08
 _SLOWDOWNS_SHARE = 0.2
 _NEW_JOB_SECONDS = 20.0
@@ -36,10 +37,7 @@ _PROGRESS = (Stream.COLLECTIVES, Stream.REPLAYS, Stream.STEPS)
 
 
 class Watcher:
-    """`tell` hears what the watch is waiting for. `on_fault` hears of a round that failed, and it goes on.
-
-    With `from_start`, the cursor passes over every call that the journals hold, for those who count them.
-    """
+    """`tell` hears what the watch is waiting for. `on_fault` hears of a round that failed, and it goes on."""
 
     def __init__(
         self,
@@ -47,10 +45,8 @@ class Watcher:
         tell: Callable[[str], None],
         on_fault: Callable[[BaseException], None],
         network: Network | None = None,
-        *,
-        from_start: bool = False,
     ) -> None:
-        self.cursor = Cursor(path, seconds=_WINDOW_SECONDS, calls=_WINDOW_CALLS, from_start=from_start)
+        self.cursor = Cursor(path, seconds=_WINDOW_SECONDS, calls=_WINDOW_CALLS)
         self.snapshot = Snapshot()
         self._path, self._tell, self._on_fault, self._network = path, tell, on_fault, network
         self._run: _Run | None = None
@@ -142,13 +138,13 @@ class Watcher:
 
 
 class _Turn:
-    """Says when an analysis may run again, so that it takes at most `share` of a core."""
+    """Says when an analysis may run again, from the CPU time that it last took."""
 
     def __init__(self) -> None:
         self._last, self._cost = -math.inf, 0.0
 
     def is_due(self, now: float, share: float) -> bool:
-        return now - self._last >= self._cost / share
+        return now - self._last >= max(self._cost / share, _TURN_SECONDS)
 
     @contextmanager
     def taken(self, now: float) -> Iterator[None]:
