@@ -24,11 +24,15 @@ def to_text(curves: Sequence[Curve], about: Mapping[str, Any]) -> str:
     return re.sub(r"\[\n([\d,\s]+)\]", lambda match: f"[{' '.join(match[1].split())}]", text) + "\n"
 
 
-def parse(text: str) -> dict[str, Any]:
+def loads(text: str) -> Any:
     try:
-        document = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CommtraceError(f"it is cut off or is not valid JSON: {error}") from None
+
+
+def parse(text: str) -> dict[str, Any]:
+    document = loads(text)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise CommtraceError(f'its "format" is not "{FORMAT}"')
     if document.get("version") != _VERSION:

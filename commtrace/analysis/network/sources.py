@@ -87,6 +87,8 @@ def _read_file(file: Path, label: str) -> tuple[list[Measurement], list[str]]:
     text = content.decode(json.detect_encoding(content), errors="replace")
     if f'"{saved.FORMAT}"' in text or (text.lstrip().startswith("{") and '"curves"' in text):
         return list(saved.measurements_in(saved.parse(text))), []
+    if text.lstrip().startswith("{") and '"nccl_version"' in text and '"minimum_bytes"' in text:
+        return nccl_tests.read_json(saved.loads(text))
     # A profiler's trace is long, and holds no table.
     return ([], []) if '"traceEvents"' in text else nccl_tests.read_output(text, label)
 
@@ -96,7 +98,7 @@ def _of_run(path: Path) -> list[Measurement]:
         tables = read(path)
     except CommtraceError:
         raise CommtraceError(
-            f"{path} holds no network from `bench --save-network`, no printed table of nccl-tests, "
+            f"{path} holds no network from `bench --save-network`, no output of nccl-tests, "
             "and no run that can be read"
         ) from None
     return list(measurements_of(build_graph(join_ranks(tables))))
