@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from commtrace.capture.compat.imports import ImportWatcher
-from commtrace.capture.compat.manifest import Required
+from commtrace.capture.compat.manifest import FakePipelines
+from commtrace.capture.fake_pieces import warn, warn_of_missing
 from commtrace.errors import CommtraceError
 
 # Set for a process that is run only to write this file.
@@ -29,7 +30,7 @@ CommandOf = Callable[[int, str], list[str]]
 
 def serve_pipelines(command_of: CommandOf) -> None:
     """Call this before the job changes its environment or its folder."""
-    ImportWatcher(Required.pipeline_schedule.module, functools.partial(_patch, _Neighbours(command_of)))
+    ImportWatcher(FakePipelines.schedule.module, functools.partial(_patch, _Neighbours(command_of)))
 
 
 class _Neighbours:
@@ -64,7 +65,7 @@ class _Neighbours:
                 dataclasses.replace(output, requires_grad=False) if output.requires_grad else None
                 for output in stage._stage_meta.outputs
             )
-            return Required.gradient_shapes.get()(tuple(gradients))
+            return FakePipelines.gradient_shapes.get()(tuple(gradients))
         file = self._file("received", sender)
         if not file.exists():
             self._run_as(stage._resolve_peer_global_rank(sender), sender, file)
@@ -93,27 +94,31 @@ class _Neighbours:
 
 
 def _patch(neighbours: _Neighbours, schedules: Any) -> None:
-    stage_type: Any = getattr(schedules, "PipelineStage", None)
-    if not hasattr(stage_type, "_recv_meta"):  # before torch 2.12
+    warn_of_missing(FakePipelines)
+    stage_type, schedule_type = (
+        FakePipelines.receive.owner(),
+        getattr(schedules, FakePipelines.schedule.name, None),
+    )
+    if not hasattr(stage_type, "_recv_meta"):
         return
-    schedule_type = Required.pipeline_schedule.get()
     stage_type._send_meta = lambda stage, meta, dst_stage: neighbours.send(stage, meta, dst_stage)
     stage_type._recv_meta = lambda stage, src_stage: neighbours.receive(stage, src_stage)
-    # The ranks vote on whether to infer shapes. The later of these functions refuses to on the fake backend.
-    for name in ("_warmup_p2p", "_initialize_pipeline_distributed_state"):
-        if hasattr(schedule_type, name):
-            setattr(schedule_type, name, _without_vote(getattr(schedule_type, name), schedules))
+    votes = [name for name in FakePipelines.votes if hasattr(schedule_type, name)]
+    if not votes:
+        warn(FakePipelines, f"{FakePipelines.schedule}.{FakePipelines.votes[-1]}")
+    for name in votes:
+        setattr(schedule_type, name, _without_vote(getattr(schedule_type, name), schedules))
 
 
 def _without_vote(set_up: Callable[..., None], schedules: Any) -> Callable[..., None]:
-    modes = schedules.InferenceMode
-
     @functools.wraps(set_up)
     def decide_alone(schedule: Any, stages: list[Any], has_backward: bool, *args: Any, **kwargs: Any) -> None:
         if not all(isinstance(stage, schedules.PipelineStage) for stage in stages):
             return set_up(schedule, stages, has_backward, *args, **kwargs)
+        modes = schedules.InferenceMode
         infers = any(modes.needs_dynamic(stage._user_meta, has_backward) for stage in stages)
-        if set_up.__name__ != "_warmup_p2p":
+        # The newer function does more than vote, and refuses to infer shapes on the fake backend.
+        if set_up.__name__ != FakePipelines.votes[0]:
             from unittest import mock
 
             with mock.patch.object(modes, "needs_dynamic", return_value=False):

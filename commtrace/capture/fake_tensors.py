@@ -6,10 +6,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from commtrace.capture.compat.manifest import Required
+from commtrace.capture.compat.manifest import FakeTensors, Required
+from commtrace.capture.fake_pieces import warn_of_missing
 
-# torch gives these no kernel for meta tensors, though its functional collectives call them.
-_COALESCED = ("allreduce_coalesced_", "allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_")
+_COALESCED = (
+    FakeTensors.coalesced_all_reduce,
+    FakeTensors.coalesced_all_gather,
+    FakeTensors.coalesced_reduce_scatter,
+)
 _COLLECTIVES = ("all_", "reduce", "broadcast", "gather", "scatter", "isend", "irecv", "batch_p2p", "wait_")
 
 
@@ -28,11 +32,13 @@ def send_collectives_to_backend() -> list[Any]:
     """
     import torch
 
-    module = importlib.import_module("torch.distributed._functional_collectives")
+    module = importlib.import_module(FakeTensors.all_reduce.module)
+    warn_of_missing(FakeTensors)
     c10d, functional = (torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional"))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name in _COALESCED:
+        for piece in _COALESCED:
+            name = piece.name.rpartition(".")[2]
             c10d.impl(name, lambda *_, **__: Required.fake_work.get()().boxed(), "Meta", allow_override=True)
         for name in Required.operator_names.get()():
             namespace, _, operator = name.partition("::")

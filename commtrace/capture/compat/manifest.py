@@ -557,6 +557,47 @@ class Accelerate(Feature):
     barrier = Code("accelerate.state", "wait_for_everyone")
 
 
+# A fake world
+
+
+class OfFakeWorld:
+    """Only a fake world checks these, and warns of one that is missing."""
+
+    loss: str
+
+
+class FakeTensors(OfFakeWorld):
+    loss = "Calls on meta and fake tensors may not be recorded"
+    # Each `_OPERATOR_meta` or `_OPERATOR_native_meta` there is used. These are the ones that DTensor needs.
+    all_reduce = Attribute(_FUNCTIONAL, "_all_reduce_meta")
+    all_gather = Attribute(_FUNCTIONAL, "_all_gather_into_tensor_native_meta")
+    reduce_scatter = Attribute(_FUNCTIONAL, "_reduce_scatter_tensor_native_meta")
+    all_to_all = Attribute(_FUNCTIONAL, "_all_to_all_single_meta")
+    wait = Attribute(_FUNCTIONAL, "_wait_tensor_meta")
+    # torch gives these no kernel for meta tensors, though its functional collectives call them.
+    coalesced_all_reduce = Attribute("torch", "ops.c10d.allreduce_coalesced_")
+    coalesced_all_gather = Attribute("torch", "ops.c10d.allgather_into_tensor_coalesced_")
+    coalesced_reduce_scatter = Attribute("torch", "ops.c10d.reduce_scatter_tensor_coalesced_")
+
+
+class FakePipelines(OfFakeWorld):
+    loss = "A pipeline may not run in a fake world"
+    _SCHEDULES, _STAGE = "torch.distributed.pipelining.schedules", "torch.distributed.pipelining.stage"
+    schedule = Attribute(_SCHEDULES, "_PipelineSchedule")
+    receive = Attribute(_STAGE, "PipelineStage._recv_meta", since="2.12")
+    send = Attribute(_STAGE, "PipelineStage._send_meta", since="2.12")
+    peer = Attribute(_STAGE, "PipelineStage._resolve_peer_global_rank", since="2.13")
+    gradient_shapes = Attribute(_STAGE, "_StageBackwardMeta", since="2.13")
+    shapes = Field(_STAGE, "_stage_meta", since="2.13")
+    given_shapes = Field(_STAGE, "_user_meta", since="2.13")
+    mode = Field(_STAGE, "_inference_mode", since="2.13")
+    must_infer = Attribute(_SCHEDULES, "InferenceMode.needs_dynamic", since="2.13")
+    inferred = Attribute(_SCHEDULES, "InferenceMode.DYNAMIC", since="2.13")
+    given = Attribute(_SCHEDULES, "InferenceMode.STATIC", since="2.13")
+    # The schedule's method in which the ranks vote on whether to infer shapes, by its old and new names.
+    votes = ("_warmup_p2p", "_initialize_pipeline_distributed_state")
+
+
 class Required:
     """What a command or function cannot do without. `get()` then raises an error that names the piece."""
 
@@ -568,8 +609,6 @@ class Required:
     is_fx_tracing = Attribute("torch.fx._symbolic_trace", "is_fx_symbolic_tracing")
     operator_names = Attribute("torch._C", "_dispatch_get_all_op_names")
     fake_work = Attribute("torch._C", "_distributed_c10d.FakeWork")
-    pipeline_schedule = Attribute("torch.distributed.pipelining.schedules", "_PipelineSchedule")
-    gradient_shapes = Attribute("torch.distributed.pipelining.stage", "_StageBackwardMeta")
 
 
 FEATURES = [kind for kind in (*Feature.__subclasses__(), *Cause.__subclasses__()) if kind is not Cause]
