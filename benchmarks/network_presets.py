@@ -17,14 +17,15 @@ from commtrace.analysis.network.sources import PRESET_FOLDER
 LINKS = {"a100": "200Gbit", "h100": "400Gbit", "h200": "400Gbit", "b200": "400Gbit"}
 # A curve is straight between these sizes. They lie closest where NCCL changes protocol.
 KNOTS = 2.0 ** np.array([9, 17, 20, 21, 22, 23, 24, 26, 29])
+ELEMENT_BYTES = {"half": 2, "int8": 1}
 
 
-def public_timings(folder, name):
-    """The timings in half precision, which is what training sends, and where they come from."""
-    table = pl.read_parquet(next(Path(folder).glob(f"{name}_*.parquet"))).filter(nccl_dtype="half")
+def public_timings(folder, name, dtype="half"):
+    """The timings, by default in the precision that training sends, and where they come from."""
+    table = pl.read_parquet(next(Path(folder).glob(f"{name}_*.parquet"))).filter(nccl_dtype=dtype)
     rows = table.select("op_name", "num_gpus", "message_size", "latency").iter_rows()
     timings = [
-        Measurement(op.replace("alltoall", "all_to_all"), ranks, 1, 2 * count, 1e6 * ms)
+        Measurement(op.replace("alltoall", "all_to_all"), ranks, 1, ELEMENT_BYTES[dtype] * count, 1e6 * ms)
         for op, ranks, count, ms in rows
     ]
     return timings, f"{table['device'][0]} with NCCL {table['version'][0]}"

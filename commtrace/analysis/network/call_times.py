@@ -33,7 +33,7 @@ def call_times(tables: Tables, network: Network, bandwidth: float = 1.0) -> Call
     placement = Placement(tables, network.largest_host)
     count = tables.collectives.height
     moving, latency, is_interpolated = np.full(count, np.nan), np.zeros(count), np.zeros(count, bool)
-    first, shapes = 0, set()
+    first, shapes, guessed = 0, set(), set()
     for batch in batches(tables.collectives):
         calls = placement.describe(batch).with_row_index("row", first).drop_nulls()
         first += batch.height
@@ -43,6 +43,8 @@ def call_times(tables: Tables, network: Network, bandwidth: float = 1.0) -> Call
             sizes = alike["bytes"].to_numpy().clip(0).astype(float)
             if (estimate := network.estimate(op, shape, sizes)) is not None:
                 latency[rows], moving[rows], is_interpolated[rows] = estimate
+                if network.lacks_rate(shape, sizes.max()):
+                    guessed.add("across hosts" if hosts > 1 else "within a host")
     if network.link is None and not network.across_hosts and any(shape.hosts > 1 for shape in shapes):
         raise CommtraceError(
             f"{network.name} was measured within one host, and this run's groups span several; "
@@ -50,6 +52,10 @@ def call_times(tables: Tables, network: Network, bandwidth: float = 1.0) -> Call
         )
     time = _of_slowest_member(latency + moving / bandwidth, tables.collectives)
     notes = [*network.notes, *_doubts(network, placement, shapes, int(np.isnan(time).sum()))]
+    notes += [
+        f"{network.name} has only small calls {where}, so the times of large ones may be far off."
+        for where in sorted(guessed)
+    ]
     return CallTimes(time, latency, is_interpolated, placement, notes)
 
 

@@ -1,14 +1,14 @@
 """The time of any call on a network: interpolated where it was measured, and else by the ring's formula."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from commtrace.analysis.calls import Flags, Floats
-from commtrace.analysis.network.curves import OPS, Curve, Shape, bus_factor, hops
+from commtrace.analysis.network.curves import OPS, Curve, Shape, bus_factor, chunks, hops
 
 # Of a link's nominal rate, the share that is left after the packets' headers.
 _PAYLOAD_SHARE = 0.95
@@ -26,6 +26,8 @@ _STAND_INS = {
 }
 # These send straight to each peer. In the others, a host's ranks pool their links, each carrying one ring.
 _DIRECT = ("all_to_all", "gather", "scatter", "send")
+
+_Count = TypeVar("_Count", int, float)
 
 
 class Estimate(NamedTuple):
@@ -67,6 +69,12 @@ class Network:
         # Nothing is known of a host's inside, so the group counts as spread out like the measured ones.
         return self._across(op, Shape(shape.ranks, max(2, round(shape.ranks / self.largest_host))), sizes)
 
+    def lacks_rate(self, shape: Shape, size: float) -> bool:
+        """Whether a call is far larger than any that was measured, and those were mostly latency."""
+        curves = self.across_hosts if shape.hosts > 1 else self.within_hosts
+        is_beyond = all(size > 2 * curve.bytes[-1] and not curve.shows_rate for curve in curves)
+        return shape.ranks > 1 and bool(curves) and is_beyond
+
     def _across(self, op: str, shape: Shape, sizes: Floats) -> Estimate | None:
         if self.across_hosts:
             estimate = _from_curves(self.across_hosts, op, shape, sizes)
@@ -84,7 +92,9 @@ class Network:
         if shape.on_a_host < 2 or not self.within_hosts or op in _DIRECT:
             return estimate
         # A ring is no faster than its part inside a host.
-        inside = _from_curves(self.within_hosts, op, Shape(shape.ranks, 1), sizes).moving_ns
+        local = Shape(round(shape.on_a_host), 1)
+        passing = sizes * bus_factor(op, shape.ranks) / bus_factor(op, local.ranks)
+        inside = _from_curves(self.within_hosts, op, local, passing).moving_ns
         slower = np.where(estimate.is_interpolated, 0, inside)
         return estimate._replace(moving_ns=np.maximum(estimate.moving_ns, slower))
 
@@ -115,37 +125,78 @@ def _link_share(op: str, shape: Shape) -> float:
 
 
 def _from_curves(curves: Sequence[Curve], op: str, shape: Shape, sizes: Floats) -> Estimate:
-    """From those of the most similar operation and ranks on a host, and of those the nearest in ranks."""
-    preferred = (op, *_STAND_INS.get(op, ()), "all_gather", *OPS)
+    """A curve of small calls alone, such as a run's losses, is continued by those that show the rate."""
+    estimate = _from_similar(curves, op, shape, sizes)
+    telling = [curve for curve in curves if curve.shows_rate]
+    if len(telling) in (0, len(curves)):
+        return estimate
+    large = _from_similar(telling, op, shape, sizes)
+    own = next((curve for curve in curves if (curve.op, curve.shape) == (op, shape)), None)
+    if own is None or own.shows_rate:
+        return large
+    last = own.bytes[-1:]
+    further = large.moving_ns - _from_similar(telling, op, shape, last).moving_ns
+    return estimate._replace(
+        moving_ns=np.where(sizes > last, own.moving_ns(last) + further.clip(0), estimate.moving_ns)
+    )
 
-    def distance(curve: Curve) -> tuple[int, float]:
-        crowding = math.log(curve.shape.on_a_host / shape.on_a_host) if shape.hosts > 1 else 0
-        return preferred.index(curve.op), round(abs(crowding), 6)
 
-    least = min(map(distance, curves))
-    alike = [curve for curve in curves if distance(curve) == least]
-    alike.sort(key=lambda curve: abs(math.log(curve.shape.ranks / shape.ranks)))
-    near = alike[0]
+def _from_similar(curves: Sequence[Curve], op: str, shape: Shape, sizes: Floats) -> Estimate:
+    """From those of the most similar operation, and of those the nearest in ranks on a host."""
+    measured = {curve.op for curve in curves}
+    similar = next(each for each in (op, *_STAND_INS.get(op, ()), "all_gather", *OPS) if each in measured)
+    curves = [curve for curve in curves if curve.op == similar]
+    if shape.hosts == 1:
+        return _from_nearest(curves, op, shape, sizes)
+    by_crowding: dict[float, list[Curve]] = {}
+    for curve in curves:
+        by_crowding.setdefault(curve.shape.on_a_host, []).append(curve)
+    near, far = _neighbours(by_crowding, shape.on_a_host)
+    if far is None or near == shape.on_a_host:
+        return _from_nearest(by_crowding[near], op, shape, sizes)
+    # Two numbers of ranks on a host show whether each rank has a link, or all share one.
+    shapes = [Shape(round(crowding * shape.hosts), shape.hosts) for crowding in (near, far)]
+    first, second = (
+        _from_nearest(by_crowding[crowding], op, each, sizes)
+        for crowding, each in zip((near, far), shapes, strict=True)
+    )
+    return _between(first, second, op, (shape, *shapes))
+
+
+def _from_nearest(curves: Sequence[Curve], op: str, shape: Shape, sizes: Floats) -> Estimate:
+    """Latency grows with the hops, and the rest with the bytes on a link. A second curve shows how fast."""
+    by_ranks = {curve.shape.ranks: curve for curve in curves}
+    nearest, other = _neighbours(by_ranks, shape.ranks)
+    near, far = by_ranks[nearest], by_ranks.get(other or 0)
     if (near.op, near.shape) == (op, shape):
         return Estimate(near.latency_ns, near.at(sizes) - near.latency_ns, near.covers(sizes))
-    others = [curve for curve in alike if curve.shape.ranks != near.shape.ranks]
-    beyond = [
-        curve for curve in others if (curve.shape.ranks > shape.ranks) != (near.shape.ranks > shape.ranks)
-    ]
-    return _by_formula(near, next(iter(beyond or others), None), op, shape, sizes)
-
-
-def _by_formula(near: Curve, far: Curve | None, op: str, shape: Shape, sizes: Floats) -> Estimate:
-    """Latency grows with the hops, and the rest with the bytes on a link. A second curve shows how fast."""
-    share = _link_share(op, shape)
     if far is None or near.op != op:
         # Without it, half of the least latency is taken to be the start of the call.
         latency = near.latency_ns * (1 + hops(op, shape.ranks)) / (1 + hops(near.op, near.shape.ranks))
-        return Estimate(latency, near.moving_ns(sizes * share / _link_share(near.op, near.shape)))
-    shapes = shape, near.shape, far.shape
-    latencies = _on_line([hops(op, each.ranks) for each in shapes], near.latency_ns, far.latency_ns)
-    moving = _on_line([_link_share(op, each) for each in shapes], near.moving_ns(sizes), far.moving_ns(sizes))
-    return Estimate(float(latencies), moving)
+        passing = sizes * _link_share(op, shape) / _link_share(near.op, near.shape)
+        return Estimate(latency, near.moving_ns(passing))
+    first, second = (_at_equal_chunks(curve, shape, sizes) for curve in (near, far))
+    return _between(first, second, op, (shape, near.shape, far.shape))
+
+
+def _neighbours(measured: Iterable[_Count], wanted: float) -> tuple[_Count, _Count | None]:
+    """The nearest, and the next nearest: on the other side, if there is one."""
+    near, *others = sorted(measured, key=lambda count: abs(math.log(count / wanted)))
+    beyond = [count for count in others if (count > wanted) != (near > wanted)]
+    return near, next(iter(beyond or others), None)
+
+
+def _at_equal_chunks(curve: Curve, shape: Shape, sizes: Floats) -> Estimate:
+    """Within a host the rate follows the size of a rank's chunk, by which NCCL also changes its protocol."""
+    scale = chunks(curve.op, curve.shape.ranks) / chunks(curve.op, shape.ranks) if shape.hosts == 1 else 1
+    return Estimate(curve.latency_ns, curve.moving_ns(sizes * scale) / scale)
+
+
+def _between(near: Estimate, far: Estimate, op: str, shapes: Sequence[Shape]) -> Estimate:
+    """For the first of `shapes`, from estimates for the other two."""
+    latency = _on_line([hops(op, each.ranks) for each in shapes], near.latency_ns, far.latency_ns)
+    moving = _on_line([_link_share(op, each) for each in shapes], near.moving_ns, far.moving_ns)
+    return Estimate(float(latency), moving)
 
 
 def _on_line(places: Sequence[float], near: Floats | float, far: Floats | float) -> Floats:
