@@ -1,7 +1,6 @@
 """Times each operation by size on groups within and across hosts, for `bench --save-network`."""
 
 import socket
-import statistics
 import time
 from collections.abc import Callable, Iterator
 
@@ -81,7 +80,8 @@ def _sweep(
         warm_up = _round(call, 1, ranks)
         repeats = int(min(max(_ROUND_NS / warm_up, 1), _MOST_REPEATS))
         rounds = int(min(max(left / 16 / (warm_up * repeats), _FEWEST_ROUNDS), _MOST_ROUNDS))
-        taken = statistics.median(_round(call, repeats, ranks) for _ in range(rounds))
+        # Other work on a host only ever adds time.
+        taken = min(_round(call, repeats, ranks) for _ in range(rounds))
         yield whole.nbytes, taken
         left -= ranks.largest([time.perf_counter_ns() - began])[0]
         if left < (_FEWEST_ROUNDS + 1) * taken * (2 if size >= 1 << 20 else 4):

@@ -11,7 +11,7 @@ from rich.text import Text
 from commtrace.analysis.findings import find_findings
 from commtrace.analysis.network.call_times import CallTimes, call_times
 from commtrace.analysis.network.model import Network
-from commtrace.analysis.network.shortfall import slower_than
+from commtrace.analysis.network.shortfall import shortfall
 from commtrace.report import terminal
 from commtrace.report.sections import (
     SHOWN_ROWS,
@@ -23,6 +23,7 @@ from commtrace.report.sections import (
     operation,
     rest_of,
 )
+from commtrace.tables.text import counted
 
 
 def with_network(report: Report, reported: ReportedRun, network: Network) -> Report:
@@ -32,10 +33,23 @@ def with_network(report: Report, reported: ReportedRun, network: Network) -> Rep
     if not reported.timed:
         notes.append(f"The findings' times are predicted on {network.name}, as if computation hid none.")
         return report | {"notes": notes, "findings": _timed_findings(reported, times)}
-    found = slower_than(reported.graph, network, reported.steady_steps)
-    rows = [slowdown.as_row() for slowdown in found]
-    slowdowns = sorted([*report["slowdowns"], *rows], key=lambda row: -row["lost_ns"])
+    compared, found = shortfall(reported.graph, times, network.name, reported.steady_steps)
+    if not compared:
+        notes.append(f"No group has enough large, timed calls to be compared with {network.name}.")
+    elif not found:
+        notes.append(f"Of {counted(compared, 'group')} with large calls, none falls short of {network.name}.")
+    # A link that is also slower than its like in this run is listed once, with the larger loss.
+    rows = [*report["slowdowns"], *(slowdown.as_row() for slowdown in found)]
+    rows.sort(key=lambda row: -row["lost_ns"])
+    slowdowns = [
+        row for at, row in enumerate(rows) if not any(_is_same_link(each, row) for each in rows[:at])
+    ]
     return report | {"notes": notes, "slowdowns": slowdowns}
+
+
+def _is_same_link(first: Row, second: Row) -> bool:
+    is_alike = all(first[key] == second[key] for key in ("kind", "ranks", "step_ranges"))
+    return is_alike and first["kind"] == "slow_link"
 
 
 def _timed_findings(reported: ReportedRun, times: CallTimes) -> list[Row]:
