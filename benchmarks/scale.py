@@ -1,10 +1,13 @@
-"""Time and peak memory of `report` and `diagnose` on generated journals, beside Polars on the same table.
+"""Time and peak memory of `report` and `diagnose` on generated journals.
 
-    python -m benchmarks.scale [--ranks 1024] [--calls 10000] [--folder DIR]
+    python -m benchmarks.scale [--ranks 8] [--calls 10000000] [--repeats 1] [--folder DIR]
 
-It runs a tenth of the ranks and then all of them. The job has eight ranks to a host, each host with a clock
-of its own, and tensor-parallel, data-parallel and whole-world groups. One rank is late once, and another
-never enters the last call; the commands must name them.
+It runs a tenth of the size and then all of it: a tenth of the ranks where there are many, or else of the
+calls. The defaults make 8 full journals, which take 8.4 GB of disk. Each host has a clock of its own, and the
+job has tensor-parallel, data-parallel and whole-world groups. One rank is late once, another gives a wrong
+size once, and a third never enters the last call; the commands must name them.
+
+A run that fits in memory is also read from Parquet and sorted by Polars, for comparison.
 """
 
 import argparse
@@ -23,8 +26,9 @@ import numpy as np
 from tests.support.journal_writer import T0, UNIX_T0, JournalWriter
 
 _HOST = 8
+_LARGEST_BASELINE = 11_000_000
 _CALLS_A_STEP = 100
-_LATE_RANK, _ABSENT_RANK = 5, 2
+_LATE_RANK, _WRONG_RANK, _ABSENT_RANK = 5, 3, 2
 _MS, _SECOND = 10**6, 10**9
 _TENSOR, _DATA, _WORLD = range(3)
 
@@ -46,30 +50,32 @@ class Measured:
     output: str
 
 
-def simulate(ranks: int, kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """When each rank starts and ends each call."""
+def simulate(ranks: int, per_host: int, kinds: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """When each rank starts and ends each call. `kinds` are one step's, whose last joins all ranks."""
     chance = np.random.default_rng(0)
-    starts, ends = np.zeros((2, len(kinds), ranks), np.int64)
-    now = np.zeros(ranks, np.int64)
-    for call, kind in enumerate(kinds):
-        starts[call] = now + _MS + chance.integers(0, _MS // 5, ranks)
-        starts[call, _LATE_RANK] += 300 * _MS * (call == len(kinds) // 2 + 1)
-        hosts = starts[call].reshape(-1, _HOST)
-        last = hosts.max(axis={_TENSOR: 1, _DATA: 0, _WORLD: (0, 1)}[kind], keepdims=True)
-        now = ends[call] = np.broadcast_to(last, hosts.shape).ravel() + chance.integers(
-            200_000, 230_000, ranks
-        )
-    return starts, ends
+    starts, ends = np.zeros((2, steps, len(kinds), ranks), np.int64)
+    now = np.zeros((steps, ranks), np.int64)
+    for place, kind in enumerate(kinds):
+        starts[:, place] = now + _MS + chance.integers(0, _MS // 5, now.shape)
+        starts[steps // 2, place, _LATE_RANK] += 300 * _MS * (place == 1)
+        hosts = starts[:, place].reshape(steps, -1, per_host)
+        last = hosts.max(axis={_TENSOR: 2, _DATA: 1, _WORLD: (1, 2)}[kind], keepdims=True)
+        transfer = chance.integers(200_000, 230_000, now.shape)
+        now = ends[:, place] = np.broadcast_to(last, hosts.shape).reshape(now.shape) + transfer
+    lengths = now.max(1)
+    for times in (starts, ends):
+        times += (np.cumsum(lengths) - lengths)[:, None, None]
+    return starts.reshape(-1, ranks), ends.reshape(-1, ranks)
 
 
 def generate(folder: Path, ranks: int, calls: int) -> None:
-    place = np.arange(calls) % _CALLS_A_STEP
+    per_host, place = min(_HOST, ranks // 2), np.arange(calls) % _CALLS_A_STEP
     kinds = np.select([place == _CALLS_A_STEP - 1, place % 5 == 4], [_WORLD, _DATA], _TENSOR)
-    kinds[-1] = _WORLD
-    starts, ends = simulate(ranks, kinds)
+    starts, ends = simulate(ranks, per_host, kinds[:_CALLS_A_STEP], calls // _CALLS_A_STEP)
+    wrong_call = calls // 3 // _CALLS_A_STEP * _CALLS_A_STEP
     seq = sum((kinds == kind) * (np.cumsum(kinds == kind) - 1) for kind in range(3))
     for rank in range(ranks):
-        host = rank // _HOST
+        host = rank // per_host
         chance = np.random.default_rng(host)
         rate, skew = 1 + chance.uniform(-20e-6, 20e-6), int(chance.integers(-5 * _SECOND, 5 * _SECOND))
         start, end = (T0 + (times[:, rank] * rate).astype(np.int64) for times in (starts, ends))
@@ -79,8 +85,8 @@ def generate(folder: Path, ranks: int, calls: int) -> None:
             folder, rank, ranks, heartbeat_period_ns=_SECOND // 2, **options, **times
         ) as journal:
             groups = [
-                (f"tp{host}", range(host * _HOST, (host + 1) * _HOST), "tp"),
-                (f"dp{rank % _HOST}", range(rank % _HOST, ranks, _HOST), "dp"),
+                (f"tp{host}", range(host * per_host, (host + 1) * per_host), "tp"),
+                (f"dp{rank % per_host}", range(rank % per_host, ranks, per_host), "dp"),
                 ("0", range(ranks), None),
             ]
             sites = [
@@ -107,6 +113,7 @@ def generate(folder: Path, ranks: int, calls: int) -> None:
                 "step": np.arange(calls) // _CALLS_A_STEP,
                 "in_numel": 4096 * (1 + place),
             }
+            fields["in_numel"][wrong_call] += rank == _WRONG_RANK
             journal.collectives(**{name: a[: calls - (rank == _ABSENT_RANK)] for name, a in fields.items()})
             edges = [T0, *end[_CALLS_A_STEP - 1 : -1 : _CALLS_A_STEP].tolist()]
             for step in range(len(edges) - 1):
@@ -125,38 +132,67 @@ def measure(words: list[str], status: int = 0) -> Measured:
     return Measured(time.perf_counter() - start, cpu, usage.ru_maxrss * 1024 / 1e9, output)
 
 
-def run(folder: Path, ranks: int, calls: int) -> None:
+def run(folder: Path, ranks: int, calls: int, repeats: int) -> None:
     journals, table = folder / f"{ranks}x{calls}", folder / f"{ranks}x{calls}.parquet"
-    if not table.exists():
+    if not journals.exists():
         # A child inherits its parent's peak memory, so the parent must stay small.
         with ProcessPoolExecutor(1) as pool:
             pool.submit(generate, journals, ranks, calls).result()
-        measure([*_COMMAND, "export", str(journals), "-o", str(table)])
-    baseline = measure([sys.executable, "-c", _BASELINE, str(table)])
-    baseline = replace(baseline, seconds=float(baseline.output))
-    report = measure([*_COMMAND, "report", str(journals), "--json"])
-    diagnosis = measure([*_COMMAND, "diagnose", str(journals), "--json"], status=1)
-    late = [straggler["rank"] for straggler in json.loads(report.output)["stragglers"]]
-    absent = [problem["ranks"] for problem in json.loads(diagnosis.output)["problems"]]
-    if (late, absent) != ([_LATE_RANK], [[_ABSENT_RANK]]):
-        sys.exit(f"wrong answer: stragglers {late}, ranks at fault {absent}")
-    for name, result in (("Polars", baseline), ("report", report), ("diagnose", diagnosis)):
-        ratio = result.seconds / baseline.seconds
-        figures = f"{result.seconds:.1f} | {result.cpu_seconds:.1f} | {ratio:.2f} | {result.gigabytes:.2f}"
-        print(f"| {ranks:,} x {calls:,} | {name} | {figures} |", flush=True)
+
+    def show(name: str, results: list[Measured]) -> None:
+        figures = [spread(results, *each) for each in (("seconds", 1), ("cpu_seconds", 1), ("gigabytes", 2))]
+        print(f"| {ranks:,} x {calls:,} | {name} | {' | '.join(figures)} |", flush=True)
+
+    if ranks * calls <= _LARGEST_BASELINE:
+        if not table.exists():
+            measure([*_COMMAND, "export", str(journals), "-o", str(table)])
+        baselines = [measure([sys.executable, "-c", _BASELINE, str(table)]) for _ in range(repeats)]
+        show("Polars", [replace(each, seconds=float(each.output)) for each in baselines])
+    middle = calls // _CALLS_A_STEP // 2
+    for name, words, status, expected in (
+        ("`report`", ["report"], 0, (ranks * calls - 1, [_LATE_RANK], [_WRONG_RANK, _ABSENT_RANK])),
+        ("`diagnose`", ["diagnose"], 1, (None, [], [_WRONG_RANK, _ABSENT_RANK])),
+        (
+            "`report` of ten steps",
+            ["report", f"--steps={middle - 5}-{middle + 4}"],
+            0,
+            (10 * ranks * _CALLS_A_STEP, [_LATE_RANK], None),
+        ),
+    ):
+        results = [measure([*_COMMAND, *words, str(journals), "--json"], status) for _ in range(repeats)]
+        with ProcessPoolExecutor(1) as pool:
+            found = pool.submit(answer, results[-1].output).result()
+        if any(wanted not in (None, got) for wanted, got in zip(expected, found, strict=True)):
+            sys.exit(f"wrong answer from {name}: calls, stragglers and ranks at fault are {found}")
+        show(name, results)
+
+
+def answer(output: str) -> tuple[int | None, list[int], list[int]]:
+    report = json.loads(output)
+    stragglers = [row["rank"] for row in report.get("stragglers", ())]
+    at_fault = [rank for problem in report["problems"] for rank in problem["ranks"]]
+    return report.get("all_ranks", {}).get("calls"), stragglers, at_fault
+
+
+def spread(results: list[Measured], name: str, digits: int) -> str:
+    least, most = (f"{pick(getattr(each, name) for each in results):.{digits}f}" for pick in (min, max))
+    return least if least == most else f"{least} to {most}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--ranks", type=int, default=1024, help="rounded to whole hosts")
-    parser.add_argument("--calls", type=int, default=10_000, help="on each rank")
+    parser.add_argument("--ranks", type=int, default=8, help="rounded to a multiple of 8")
+    parser.add_argument("--calls", type=int, default=10_000_000, help="on each rank; rounded to whole steps")
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--folder", type=Path, help="keep the generated runs here, and reuse them")
     arguments = parser.parse_args()
-    print("| Ranks x calls | Command | Seconds | CPU seconds | Times Polars | Peak GB |\n" + "|---" * 6 + "|")
+    is_wide = arguments.ranks >= 10 * _HOST
+    print("| Ranks x calls | Command | Seconds | CPU seconds | Peak GB |\n" + "|---" * 5 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for share in (10, 1):
-            hosts = max(2, round(arguments.ranks / share / _HOST))
-            run(arguments.folder or Path(scratch), hosts * _HOST, arguments.calls)
+            ranks = max(1, round(arguments.ranks / (share if is_wide else 1) / _HOST)) * _HOST
+            steps = max(10, arguments.calls // (1 if is_wide else share) // _CALLS_A_STEP)
+            run(arguments.folder or Path(scratch), ranks, steps * _CALLS_A_STEP, arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -6,15 +6,26 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
 from commtrace.analysis.join.ranks import join_ranks
-from commtrace.analysis.select import Numbers, Period, select
+from commtrace.analysis.parts import in_one_piece
+from commtrace.analysis.select import Numbers
+from commtrace.analysis.selection import Selection
 from commtrace.errors import CommtraceError
 from commtrace.report import terminal
 from commtrace.report.sections import ReportedRun
-from commtrace.tables.reader import read
+from commtrace.tables.part import Part
+from commtrace.tables.reader import open_run
 from commtrace.tables.schema import Tables
+from commtrace.tables.stored import StoredRun
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
@@ -50,31 +61,49 @@ def progress(activity: str) -> Iterator[Callable[[int, int], None]]:
     if not (sys.stderr.isatty() and console.is_interactive):
         yield lambda done, total: None
         return
-    columns = TextColumn(activity), BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+    columns = (
+        TextColumn(activity),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+    )
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, speed_estimate_period=math.inf
+    ) as bar:
         task = bar.add_task(activity, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def read_joined(arguments: argparse.Namespace) -> Tables:
+def opened(arguments: argparse.Namespace) -> StoredRun:
+    with progress("Opening") as advance:
+        return open_run(arguments.path, run=arguments.run, progress=advance)
+
+
+def open_selected(arguments: argparse.Namespace) -> tuple[StoredRun, Selection]:
+    ranks, steps = (_numbers(option, getattr(arguments, option)) for option in ("ranks", "steps"))
+    first, last = (_seconds(option, getattr(arguments, option)) for option in ("from", "to"))
+    if last is not None and last <= (first or 0):
+        raise CommtraceError(f"--to: {last:g} s is not after {first or 0:g} s, so the period is empty")
+    stored = opened(arguments)
+    try:
+        return stored, Selection.of(stored, ranks, steps, first, last)
+    except CommtraceError as error:
+        raise CommtraceError(f"{arguments.path}: {error}") from None
+
+
+def read_joined(stored: StoredRun, part: Part) -> Tables:
     with progress("Reading") as advance:
-        tables = read(arguments.path, run=arguments.run, progress=advance)
+        tables = stored.read(part, progress=advance)
     with progress("Joining the ranks"):
         return join_ranks(tables)
 
 
 def read_selected(arguments: argparse.Namespace) -> ReportedRun:
-    """The part of the run that the options select, and the whole."""
-    ranks, steps = (_numbers(option, getattr(arguments, option)) for option in ("ranks", "steps"))
-    first, last = (_seconds(option, getattr(arguments, option)) for option in ("from", "to"))
-    if last is not None and last <= (first or 0):
-        raise CommtraceError(f"--to: {last:g} s is not after {first or 0:g} s, so the period is empty")
-    whole = read_joined(arguments)
-    period = None if first is None and last is None else Period.of(whole, first, last)
-    try:
-        return ReportedRun(select(whole, ranks, steps, period), whole, period)
-    except CommtraceError as error:
-        raise CommtraceError(f"{arguments.path}: {error}") from None
+    """All that the options select, in one piece, and the calls around it."""
+    stored, selection = open_selected(arguments)
+    around = read_joined(stored, in_one_piece(stored, selection.part))
+    return ReportedRun(selection.narrow(around), around, selection.period)
 
 
 def _numbers(option: str, text: str | None) -> Numbers | None:

@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import sys
 
 from commtrace.cli import _network, _runs
 from commtrace.report import terminal
 from commtrace.report.document import SCREEN_LINES, render, render_screen, summarise
+from commtrace.report.long_run import read_run
 from commtrace.report.sections import Report
 from commtrace.report.sections.network import with_network
 
@@ -23,7 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     network = _network.network_of(arguments)
-    reported = _runs.read_selected(arguments)
+    stored, selection = _runs.open_selected(arguments)
+    with _runs.progress("Reading") as advance:
+        reported = read_run(stored, selection, advance, charts=arguments.html is not None)
     with _runs.progress("Adding up") as advance:
         report = summarise(reported, advance)
         if network is not None:
@@ -36,7 +40,8 @@ def execute(arguments: argparse.Namespace) -> int:
             write_page(report, reported, arguments.path, arguments.html)
         _runs.tell(f"Wrote {arguments.html}")
     if arguments.json:
-        print(json.dumps(report, indent=2))
+        json.dump(report, sys.stdout, indent=2)
+        print()
         return 0
     console = terminal.console()
     purpose, words = _next_command(report, arguments)

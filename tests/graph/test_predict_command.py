@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from commtrace.analysis.join.ranks import join_ranks
 from commtrace.cli import main
+from commtrace.tables.stored import StoredRun
 from tests.support.generated_runs import MS, Job
 from tests.support.ranks import ROOT
 
@@ -23,7 +23,7 @@ def predict(monkeypatch, capsys):
             numel=10**6, transfer=2 * MS, source="/a/c/utils.py:5", stack="/a/c/utils.py:5\0/a/train.py:30"
         )
         job.step()
-    monkeypatch.setattr("commtrace.cli._runs.read_joined", lambda arguments: join_ranks(job.tables()))
+    monkeypatch.setattr("commtrace.cli._runs.opened", lambda arguments: StoredRun(job.tables()))
 
     def run(*words):
         status = main(["predict", "runs", *words])

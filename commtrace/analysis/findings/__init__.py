@@ -21,7 +21,7 @@ from commtrace.analysis.findings import (
     waited_at_once,
 )
 from commtrace.analysis.findings.gains import with_gains
-from commtrace.analysis.findings.rank_trace import Finding, RankTrace, representatives
+from commtrace.analysis.findings.rank_trace import Finding, RankTrace, in_order, representatives
 from commtrace.analysis.graph.model import Graph, build_graph
 from commtrace.analysis.totals.sums import rows_of_rank
 from commtrace.tables.schema import Tables
@@ -59,11 +59,10 @@ def find_findings(tables: Tables, graph: Graph | None = None) -> list[Finding]:
     for rank in representatives(marked.collectives, whole.redistributions, ranks, signs):
         chosen = rows_of_rank(tables.collectives, rank)["id"]
         for finding in _apply_rules(RankTrace.of(marked, rank, chosen)):
-            key = finding.kind, finding.source, finding.variant
+            key = finding.key
             # One rank's doubt holds for all, since they share the fix.
-            largest[key] = max(largest.get(key, finding), finding, key=lambda f: (not f.certain, *_size(f)))
-    findings = with_gains(list(largest.values()), graph)
-    return sorted(findings, key=lambda f: (f.certain, f.time_saved_ns or 0, *_size(f)), reverse=True)
+            largest[key] = max(largest.get(key, finding), finding, key=lambda f: (not f.certain, *f.size))
+    return in_order(with_gains(list(largest.values()), graph))
 
 
 def _apply_rules(trace: RankTrace) -> Iterator[Finding]:
@@ -72,7 +71,3 @@ def _apply_rules(trace: RankTrace) -> Iterator[Finding]:
         yield from findings
         if findings:
             trace = trace.without(pl.concat(finding.ids for finding in findings))
-
-
-def _size(finding: Finding) -> tuple[int, ...]:
-    return finding.bytes_saved or 0, finding.calls_saved, len(finding.ids)

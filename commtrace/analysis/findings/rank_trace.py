@@ -1,6 +1,6 @@
 """What the rules read, and what they return."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -59,6 +59,7 @@ class Doubt(NamedTuple):
 @dataclass(frozen=True)
 class Finding:
     kind: str
+    calls: int
     rank: int
     source: str | None
     code: str | None
@@ -74,10 +75,23 @@ class Finding:
     variant: Hashable = None  # tells apart the findings of one kind on one line
 
     def as_row(self) -> dict[str, Any]:
-        row = {
+        return {
             name: value for name, value in vars(self).items() if name not in ("ids", "time_shares", "variant")
         }
-        return {"kind": self.kind, "calls": len(self.ids), **row}
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for findings with one fix."""
+        return self.kind, self.source, self.variant
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return self.bytes_saved or 0, self.calls_saved, self.calls
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    """The certain ones first, and then by the time that they save."""
+    return sorted(findings, key=lambda f: (f.certain, f.time_saved_ns or 0, *f.size), reverse=True)
 
 
 @dataclass(frozen=True)
@@ -169,7 +183,7 @@ class RankTrace:
             time_saved_ns=saved("cost_ns", time_share),
         ).row(0, named=True)
         at = at or calls.row(0, named=True)
-        where = self.rank, at["source"], at["_code"]
+        where = calls.height, self.rank, at["source"], at["_code"]
         share = pl.col("removed") if time_share is None else time_share
         shares = calls.with_columns(share=share)["share"].cast(pl.Float64).fill_nan(0).fill_null(0).clip(0, 1)
         return Finding(

@@ -52,7 +52,12 @@ class Graph:
         if not finished:
             return sorted(self.points["step"].unique())
         is_cut = not self.tables.ranks.select(HAS_FIRST_CALL.all()).item()
-        return finished[1:] if len(finished) > 1 and (finished[0] == 0 or is_cut) else finished
+        steady = finished[1:] if len(finished) > 1 and (finished[0] == 0 or is_cut) else finished
+        if "_margin" not in self.tables.collectives:
+            return steady
+        # A part may hold only some of the calls of a step in its margin.
+        partial = set(self.tables.collectives.filter("_margin")["step"].unique())
+        return [step for step in steady if step not in partial] or steady
 
     @cached_property
     def step_sizes(self) -> pl.DataFrame:

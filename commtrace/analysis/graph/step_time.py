@@ -1,6 +1,6 @@
 """Where a typical step's time goes. Every figure is a mean over the chosen ranks and steps."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,39 @@ def step_time(
         "steps": counted.len(),
         **{f"by_{key}": _by(rows, key) for key in _KEYS},
         "by_stage": _stages(graph, points, counted.len()),
+    }
+
+
+def added_up(pieces: Sequence[dict[str, Any]], steps: int) -> dict[str, Any] | None:
+    """The mean of so many `steps`, from the `step_time` of each of the pieces into which they were cut."""
+    if not pieces:
+        return None
+
+    def mean(name: str) -> pl.Expr:
+        return pl.when(pl.col(name).count() > 0).then((pl.sum(name) / steps).round().cast(pl.Int64))
+
+    def rows(name: str, schema: dict[str, Any]) -> pl.DataFrame:
+        return pl.DataFrame([row for piece in pieces for row in piece[name]], schema)
+
+    totals = {name: round(sum(piece[name] for piece in pieces) / steps) for name in _TIMES}
+    splits = {
+        f"by_{key}": _costliest_first(
+            rows(f"by_{key}", {key: pl.String, **dict.fromkeys(PARTS, pl.Int64)})
+            .group_by(key)
+            .agg(map(mean, PARTS)),
+            key,
+        )
+        for key in _KEYS
+    }
+    stages = rows("by_stage", {"stage": pl.Int32, "ranks": pl.List(pl.Int32), "bubble_ns": pl.Int64})
+    stages = stages.group_by("stage").agg(pl.col("ranks").explode().unique().sort(), mean("bubble_ns"))
+    total = sum(totals[part] for part in PARTS)
+    return {
+        "total_ns": total,
+        **totals,
+        "steps": steps,
+        **splits,
+        "by_stage": stages.sort("stage").to_dicts(),
     }
 
 
@@ -139,8 +172,12 @@ def _by(rows: pl.DataFrame, key: str) -> list[dict[str, Any]]:
     totals = (
         (rows if has_work else rows.filter(pl.col("compute_ns").is_null())).group_by(key).agg(_sums(*PARTS))
     )
-    held = pl.col("exposed_transfer_ns") + pl.col("waiting_ns")
     totals = totals.with_columns(pl.col(key).cast(pl.String), compute_ns=pl.when(has_work).then("compute_ns"))
+    return _costliest_first(totals, key)
+
+
+def _costliest_first(totals: pl.DataFrame, key: str) -> list[dict[str, Any]]:
+    held = pl.col("exposed_transfer_ns") + pl.col("waiting_ns")
     return totals.sort(held, "compute_ns", key, descending=[True, True, False], nulls_last=True).to_dicts()
 
 

@@ -62,7 +62,7 @@ class Diagnosis:
         problems += mixed_gradients(tables, describer, disagreeing)
         is_quiet = not problems and not suspicions
         suspicions += long_computations(ranks, describer) if is_quiet else ()
-        suspicions += [*divergence.suspicions(), *never_waited(tables, ranks, describer)]
+        suspicions += [*divergence.suspicions(), *never_waited(tables, describer)]
         working = still_working(tables, ranks, describer) if is_quiet else []
         return cls(problems, suspicions, working, ranks, hangs.awaited)
 

@@ -206,20 +206,12 @@ class Divergence:
         return next((calls for calls in stages.values() if len(_by_purpose(calls)) > 1), [])
 
     def _mixed_matches(self) -> Iterator[list[Call]]:
-        """The members of the first call of each mixture of purposes. A barrier mixes no data."""
-        calls, count = self._tables.collectives, match_count(self._tables.collectives)
-        lowest, highest = np.full(count, NEVER), np.full(count, ALWAYS)
-        for batch in batches(calls):
-            rows = batch.lazy().filter(IS_COLLECTIVE, ~is_op("barrier"))
-            known = rows.select("_match", purpose=self._sites.purpose).drop_nulls().collect()
-            ids, purposes = (column.to_numpy() for column in known)
-            np.minimum.at(lowest, ids, purposes)
-            np.maximum.at(highest, ids, purposes)
-        mixed = np.flatnonzero(lowest < highest)
-        if not len(mixed):
+        """The members of the first call of each mixture of purposes."""
+        calls = self._tables.collectives
+        patterns = mixtures(calls, self._sites)
+        if patterns.is_empty():
             return
-        patterns = pl.DataFrame({"id": mixed, "low": lowest[mixed], "high": highest[mixed]})
-        firsts = patterns.unique(["low", "high"], keep="first").sort("id").head(_MOST_PATTERNS)["id"]
+        firsts = patterns.unique(["low", "high"], keep="first")["_match"].sort().head(_MOST_PATTERNS)
         rows = calls.lazy().filter(pl.col("_match").is_in(firsts.implode()))
         rows = rows.with_columns(purpose=self._sites.purpose).drop_nulls("purpose")
         for members in rows.sort("issue_ns").collect().partition_by("_match"):
@@ -228,6 +220,20 @@ class Divergence:
                 self._out_of_step.add(group)
             elif group not in self._out_of_step:
                 yield members.sort("rank").to_dicts()
+
+
+def mixtures(calls: pl.DataFrame, sites: CallSites) -> pl.DataFrame:
+    """Each `_match` whose members differ in purpose, from `low` to `high`. A barrier mixes no data."""
+    count = match_count(calls)
+    lowest, highest = np.full(count, NEVER), np.full(count, ALWAYS)
+    for batch in batches(calls):
+        rows = batch.lazy().filter(IS_COLLECTIVE, ~is_op("barrier"))
+        known = rows.select("_match", purpose=sites.purpose).drop_nulls().collect()
+        ids, purposes = (column.to_numpy() for column in known)
+        np.minimum.at(lowest, ids, purposes)
+        np.maximum.at(highest, ids, purposes)
+    mixed = np.flatnonzero(lowest < highest)
+    return pl.DataFrame({"_match": mixed, "low": lowest[mixed], "high": highest[mixed]})
 
 
 def _by_purpose(calls: list[Call]) -> list[list[Call]]:

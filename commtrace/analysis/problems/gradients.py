@@ -42,12 +42,8 @@ def mixed_gradients(
     tables: Tables, describer: CallDescriber, mismatched: Collection[int]
 ) -> Iterator[Problem]:
     """The first reduction of one size on all members, in which they left out different parameters."""
-    changes = tables.missing_gradients.filter(pl.col("parameters").n_unique().over("module", "step") > 1)
-    for module, step in (
-        changes.select("module", "step").unique(maintain_order=True).head(_MOST_CHANGES).rows()
-    ):
-        is_there = pl.col("module").eq_missing(module) & pl.col("step").eq_missing(step)
-        rows = tables.collectives.filter(is_there, cause="fsdp", op="reduce_scatter").drop_nulls("_match")
+    for is_there in changed_reductions(tables):
+        rows = tables.collectives.filter(is_there).drop_nulls("_match")
         for members in rows.partition_by("_match"):
             calls = members.to_dicts()
             if calls[0]["_match"] not in mismatched and (lacking := _lacking(calls, tables)):
@@ -58,6 +54,16 @@ def mixed_gradients(
                 ranks = [rank for alike in lacking.values() for rank in alike]
                 yield Problem.of("call_site_mismatch", ranks, summary, details)
                 return
+
+
+def changed_reductions(tables: Tables) -> Iterator[pl.Expr]:
+    """The calls of each of the first modules and steps in which ranks came to lack different gradients."""
+    changes = tables.missing_gradients.filter(pl.col("parameters").n_unique().over("module", "step") > 1)
+    is_reduction = (pl.col("cause") == "fsdp") & (pl.col("op") == "reduce_scatter")
+    for module, step in (
+        changes.select("module", "step").unique(maintain_order=True).head(_MOST_CHANGES).rows()
+    ):
+        yield is_reduction & pl.col("module").eq_missing(module) & pl.col("step").eq_missing(step)
 
 
 def _lacking(calls: list[Call], tables: Tables) -> dict[tuple[str, ...], list[int]]:

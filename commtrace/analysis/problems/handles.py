@@ -6,15 +6,17 @@ import polars as pl
 
 from commtrace.analysis.calls import batches, on_backend
 from commtrace.analysis.problems.problem import CallDescriber, Problem
-from commtrace.analysis.problems.waits import RankStatus
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import counted, name_ranks
 
 _MOST_LINES = 16
 
 
-def never_waited(tables: Tables, ranks: dict[int, RankStatus], describer: CallDescriber) -> Iterator[Problem]:
-    is_dropped = (
+def is_dropped(tables: Tables) -> pl.Expr:
+    """Whether a call's handle was let go without a wait. It needs all of a rank's calls in its last step."""
+    raised = tables.ranks.filter(pl.col("state") == "raised", pl.col("_calls_after").fill_null(0) == 0)
+    is_last_step = pl.col("step") == pl.col("step").max().over("rank")
+    return (
         pl.col("_abandoned")
         & pl.col("is_async")
         & pl.col("wait_ns").is_null()
@@ -22,15 +24,19 @@ def never_waited(tables: Tables, ranks: dict[int, RankStatus], describer: CallDe
         & (pl.col("status") != "failed")
         & (pl.col("cause") == "user")
         & ~on_backend(tables.groups, "fake")
+        # An exception drops whatever is in flight.
+        & ~(pl.col("rank").is_in(raised["rank"].implode()) & is_last_step)
     )
-    # An exception drops whatever is in flight.
-    raised = [rank for rank, status in ranks.items() if status.state == "raised"]
-    was_cut_off = pl.col("rank").is_in(raised) & (pl.col("step") == pl.col("step").max().over("rank"))
+
+
+def never_waited(tables: Tables, describer: CallDescriber) -> Iterator[Problem]:
+    # In an excerpt, a line's first call carries the count of all.
+    count = pl.sum("_handles").clip(pl.len()) if "_handles" in tables.collectives else pl.len()
     parts = [
         batch.lazy()
-        .filter(is_dropped & ~was_cut_off)
+        .filter(is_dropped(tables))
         .group_by("source", "op", "rank")
-        .agg(pl.min("id"), pl.len())
+        .agg(pl.min("id"), len=count)
         .collect()
         for batch in batches(tables.collectives)
         if batch["_abandoned"].any()

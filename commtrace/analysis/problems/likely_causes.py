@@ -31,9 +31,10 @@ def why_they_part(parting: Parting, sides: Sequence[Sequence[int]]) -> str:
     if odd.site in lap:
         return _skipped(usual.call, they, odd.call)
     rounds = int((odd.program.site[: odd.index] == usual.site).sum())
+    bound = "" if odd.program.is_unbroken(odd.index) else "at least "
     uneven = (
-        f"uneven data. After {counted(rounds, 'round')} with {wanted}, {they} left the loop and {others} "
-        f"went round again. {_UNEVEN}"
+        f"uneven data. After {bound}{counted(rounds, 'round')} with {wanted}, {they} left the loop and "
+        f"{others} went round again. {_UNEVEN}"
     )
     if odd.call is None or odd.site in usual.program.sites or len(strayed) > len(stayed):
         return uneven

@@ -44,7 +44,7 @@ _NEARBY_CALLS = 8
 
 def find_mismatches(tables: Tables, describer: CallDescriber) -> tuple[list[Problem], set[int]]:
     """The first disagreement in each group, and the id of every match that has one."""
-    ids = np.union1d(disagreeing(tables.collectives), _unpaired_splits(tables, describer))
+    ids = mismatched(tables, describer)
     if not len(ids):
         return [], set()
     calls = tables.collectives.lazy()
@@ -65,6 +65,11 @@ def find_mismatches(tables: Tables, describer: CallDescriber) -> tuple[list[Prob
         if problem := _disagreement(members, tables, describer) or _split_problem(members, describer):
             problems.setdefault((group, str(problem.ranks)), problem)
     return list(problems.values()), set(ids.tolist())
+
+
+def mismatched(tables: Tables, describer: CallDescriber) -> Ints:
+    """The matches whose members disagree, on their arguments or on their splits."""
+    return np.union1d(disagreeing(tables.collectives), _unpaired_splits(tables, describer))
 
 
 def disagreeing(calls: pl.DataFrame) -> Ints:

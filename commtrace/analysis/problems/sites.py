@@ -48,6 +48,10 @@ class Program:
     def sites(self) -> set[int]:
         return set(np.unique(self.site).tolist())
 
+    def is_unbroken(self, index: int) -> bool:
+        """Whether it has every call that the rank made before that one."""
+        return not index or self.calls["id"][index - 1] == index - 1
+
     def call(self, index: int) -> Call:
         return self.calls.row(index, named=True)
 
@@ -139,12 +143,9 @@ class CallSites:
         parts = (batch.select(_STACK.unique()) for batch in batches(self._tables.collectives))
         stacks = pl.concat(parts).to_series().unique().drop_nulls()
         codes = stacks.to_physical().to_numpy()
-        numbers: dict[tuple[str, ...], int] = {}
-        table = np.zeros(int(codes.max(initial=0)) + 1, np.int32)
-        table[codes] = [
-            numbers.setdefault(without_folders(stack.split(FRAME_SEPARATOR)), len(numbers))
-            for stack in stacks
-        ]
+        table = np.zeros(int(codes.max(initial=0)) + 1, np.int64)
+        # A hash is the same in every part of a run.
+        table[codes] = [hash(without_folders(stack.split(FRAME_SEPARATOR))) for stack in stacks]
         return pl.lit(pl.Series(table)).gather(_STACK.to_physical())
 
     def _one_sided(self, stack: pl.Expr) -> list[int]:

@@ -54,7 +54,7 @@ def _longest_pause(tables: Tables, status: RankStatus) -> int:
     if status.last_call is None:
         return 0
     pause = pl.col("issue_ns").shift(-1) - pl.coalesce("done_ns", "issue_ns")
-    same_line = pl.col("source").eq_missing(status.last_call["source"])
+    same_line = pl.col("source").eq_missing(status.last_call["source"]) & (pl.col("id").diff(-1) == -1)
     return by_rank(tables.collectives)[status.rank].select(pause.filter(same_line).max()).item() or 0
 
 

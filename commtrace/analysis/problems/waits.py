@@ -76,7 +76,7 @@ class RankStatus:
     period_ns: int
     stall_after_ns: int
     aligned: bool
-    complete: bool  # no record is dropped or lost
+    complete: bool  # no record is dropped, lost or left unread
     last_call: Call | None
     wait: Wait | None = None
     usual_wait_ns: int = 0  # the longest that calls from the line of `wait` have taken before
@@ -158,7 +158,7 @@ def rank_statuses(
             stall_after_ns=row["stall_after_ns"] or 0,
             # Dumps are compared only across a timeout, for which wall clocks will do.
             aligned=row["clock_uncertainty_ns"] is not None or state == "dumped",
-            complete=not (row["dropped_collectives"] or row["lost_collectives"]),
+            complete=not (row["dropped_collectives"] or row["lost_collectives"] or row["_calls_before"]),
             last_call=calls[rank].row(-1, named=True) if rank in calls else None,
         )
         if state != "closed" and ((rank,) in samples or (rank,) in frames):

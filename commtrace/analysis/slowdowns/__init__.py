@@ -10,7 +10,7 @@ import polars as pl
 from commtrace.analysis.graph.model import Graph
 from commtrace.analysis.graph.replay import Change
 from commtrace.analysis.select import Numbers, Period
-from commtrace.analysis.slowdowns.links import link_suspects
+from commtrace.analysis.slowdowns.links import UsualTransfers, link_suspects
 from commtrace.analysis.slowdowns.losses import Loss, Losses
 from commtrace.analysis.slowdowns.own_work import OwnWork
 from commtrace.analysis.slowdowns.places import costliest_places
@@ -44,7 +44,10 @@ def ranges_of(steps: list[int], known: Numbers | None) -> Numbers:
 
 
 def find_slowdowns(
-    graph: Graph, steps: Collection[int] | None = None, period: Period | None = None
+    graph: Graph,
+    steps: Collection[int] | None = None,
+    period: Period | None = None,
+    earlier: UsualTransfers | None = None,
 ) -> list[Slowdown]:
     """Worst first. Ranks are judged on the whole run, and what they lose in `steps` and `period` counts."""
     if graph.points.is_empty():
@@ -53,7 +56,7 @@ def find_slowdowns(
     losses = Losses(own, own.selected(steps, period))
     found = [slowdown_of(own, *costly) for costly in _costly_work(own, losses, work_suspects(own))]
     blamed = {rank for slowdown in found if slowdown.stragglers for rank in slowdown.ranks}
-    for suspect in link_suspects(own, blamed):
+    for suspect in link_suspects(own, blamed, earlier):
         if loss := losses.of(suspect, Change(transfer_factor=suspect.transfer_factor)):
             found.append(slowdown_of(own, suspect, loss, None))
     if (steps is None or 0 in steps) and may_pause_in_warm_up(graph):

@@ -20,6 +20,7 @@ from commtrace.tables.text import name_ranks
 _LEAST_RATIO = 1.5
 # A call far smaller than the slow ones takes only latency, so it clears no host.
 _SMALLEST_WITNESS = 1 / 16
+_REMEMBERED_PARTS = 16
 _SITE = ("op", "bytes", "members", "hosts", "mesh_dim", "source")
 
 
@@ -32,11 +33,32 @@ class _Comparison:
     is_slow: Flags
 
 
-def link_suspects(own: OwnWork, blamed: Collection[int]) -> Iterator[Suspect]:
+class UsualTransfers:
+    """Remembers each call's usual time from one part of a run to the next, so that a link that stays slow
+    for longer than a part is still compared with its past."""
+
+    def __init__(self) -> None:
+        self._parts: list[pl.DataFrame] = []
+
+    def including(self, usual: pl.DataFrame) -> pl.DataFrame:
+        """Takes a part's `best` time for each `site`, and returns the lesser of it and the earlier one."""
+        if self._parts:
+            earlier = pl.concat(self._parts).group_by("site").agg(earlier=pl.median("best"))
+            usual = usual.join(earlier, "site", "left").select(
+                "site", best=pl.min_horizontal("best", "earlier")
+            )
+        if len(self._parts) < _REMEMBERED_PARTS:
+            self._parts.append(usual)
+        return usual
+
+
+def link_suspects(
+    own: OwnWork, blamed: Collection[int], earlier: UsualTransfers | None = None
+) -> Iterator[Suspect]:
     transfers = timed_transfers(own)
     if transfers.matches.is_empty():
         return
-    comparison = _compare(transfers, own.work.shape[1])
+    comparison = _compare(transfers, own.work.shape[1], earlier or UsualTransfers())
     slow = np.flatnonzero(comparison.is_slow.any(1))
     for links in _sharing_a_host(transfers.links, slow.tolist()):
         yield _suspect(transfers, comparison, links)
@@ -46,7 +68,7 @@ def link_suspects(own: OwnWork, blamed: Collection[int]) -> Iterator[Suspect]:
         yield from lopsided_groups(own, transfers, unexplained)
 
 
-def _compare(transfers: Transfers, windows: int) -> _Comparison:
+def _compare(transfers: Transfers, windows: int, earlier: UsualTransfers) -> _Comparison:
     """A call's usual time is that of the quicker links, in their quicker windows.
 
     Calls that share a link slow each other down, so each window is judged by its quickest one.
@@ -61,7 +83,7 @@ def _compare(transfers: Transfers, windows: int) -> _Comparison:
     )
     quick = pl.col("quickest").quantile(0.25, "lower")
     usual = cells.group_by("series").agg(pl.first("site"), quick).group_by("site").agg(best=quick)
-    cells = cells.join(usual, "site")
+    cells = cells.join(earlier.including(usual), "site")
     times, where = (
         np.zeros((2, len(transfers.links), windows)),
         (cells["link"].to_numpy(), cells["column"].to_numpy()),

@@ -36,6 +36,14 @@ class Ledger:
             self.traffic + other.traffic,
         )
 
+    def with_path_of(self, part: "Ledger") -> "Ledger":
+        """With the critical path that was found in one of its parts."""
+        return Ledger(
+            sums.with_path_of(self.calls, part.calls),
+            sums.with_path_of(self.redistributions, part.redistributions),
+            self.traffic,
+        )
+
     @property
     def ranks(self) -> list[int]:
         """Those that made a call."""

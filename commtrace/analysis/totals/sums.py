@@ -85,7 +85,7 @@ def subtotals(tables: Tables, critical: pl.DataFrame | None = None) -> pl.DataFr
 def merged(*parts: pl.DataFrame) -> pl.DataFrame:
     """Subtotals of calls, or of redistributions, as if they had been made in one pass."""
     rows = pl.concat(parts, how="diagonal_relaxed")
-    keys = [name for name in rows.columns if name in {"rank", "_graph", *CALL_KEYS, *REDISTRIBUTION_KEYS}]
+    keys = _keys_of(rows)
     others = [name for name in rows.columns if name not in (*keys, "_graph_spans")]
     totals = rows.group_by(keys).agg(_MERGERS.get(name, _sum(name)) for name in others)
     if "_graph" not in keys:
@@ -94,6 +94,17 @@ def merged(*parts: pl.DataFrame) -> pl.DataFrame:
         part.group_by("rank", "_graph").agg(pl.first("_graph_spans")) for part in parts if "_graph" in part
     )
     return totals.join(graphs.group_by("rank", "_graph").sum(), ["rank", "_graph"], "left")
+
+
+def with_path_of(subtotals: pl.DataFrame, part: pl.DataFrame) -> pl.DataFrame:
+    """With the times on the critical path that the subtotals of one part have."""
+    keys = _keys_of(subtotals)
+    times = pl.concat([subtotals.clear(), part], how="diagonal_relaxed").group_by(keys).agg(_sum("_critical"))
+    return subtotals.drop("_critical").join(times, keys, "left", nulls_equal=True)
+
+
+def _keys_of(rows: pl.DataFrame) -> list[str]:
+    return [name for name in rows.columns if name in {"rank", "_graph", *CALL_KEYS, *REDISTRIBUTION_KEYS}]
 
 
 def _with_critical(calls: pl.DataFrame, critical: pl.DataFrame | None) -> pl.DataFrame:

@@ -19,16 +19,20 @@ class Traffic:
     """`bytes[i, j]` went from the `block` ranks that begin at `i * block` to those at `j * block`."""
 
     block: int
-    bytes: Ints
+    amounts: Floats  # a member's share of a call need not be whole bytes
     known: list[bool]  # False for a row whose ranks left no journal
+
+    @property
+    def bytes(self) -> Ints:
+        return np.rint(self.amounts).astype(np.int64)
 
     def __add__(self, other: "Traffic") -> "Traffic":
         """Of two parts of one run."""
         size = max(len(self.known), len(other.known))
-        total, known = np.zeros((size, size), np.int64), np.zeros(size, bool)
+        total, known = np.zeros((size, size)), np.zeros(size, bool)
         for part in (self, other):
             rows = len(part.known)
-            total[:rows, :rows] += part.bytes
+            total[:rows, :rows] += part.amounts
             known[:rows] |= np.array(part.known, bool)
         return Traffic(self.block, total, known.tolist())
 
@@ -73,7 +77,7 @@ def traffic_matrix(tables: Tables, most_rows: int = 1024) -> Traffic:
                 splits = rows["in_splits"].list.to_array(len(members[group])).to_numpy()
                 add(rank, members[group], rows["width"].to_numpy() @ splits)
     blocks = {rank // block for rank in senders}
-    return Traffic(block, np.rint(matrix).astype(np.int64), [row in blocks for row in range(len(matrix))])
+    return Traffic(block, matrix, [row in blocks for row in range(len(matrix))])
 
 
 def _sent(tables: Tables) -> Iterator[pl.LazyFrame]:

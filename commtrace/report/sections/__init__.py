@@ -22,6 +22,7 @@ from commtrace.analysis.problems.diagnosis import Diagnosis
 from commtrace.analysis.problems.liveness import glance
 from commtrace.analysis.select import Period
 from commtrace.analysis.slowdowns import Slowdown, find_slowdowns
+from commtrace.analysis.slowdowns.links import UsualTransfers
 from commtrace.analysis.totals import sums
 from commtrace.analysis.totals.ledger import Ledger
 from commtrace.report import terminal
@@ -53,6 +54,11 @@ class ReportedRun:
     tables: Tables  # joined, and then narrowed by --ranks, --steps, --from and --to
     whole: Tables  # joined only, for answers that lie on the ranks left out
     period: Period | None = None
+    usual_transfers: UsualTransfers | None = None  # in the parts before this one
+
+    def parts(self) -> Iterator["ReportedRun"]:
+        """Each is read only when its turn comes. A short run is one part."""
+        yield self
 
     @cached_property
     def timed(self) -> bool:
@@ -108,7 +114,7 @@ class ReportedRun:
         tables, steps = self.tables, None
         if tables is not self.whole:
             steps = {*tables.steps["step"].unique(), *tables.collectives["step"].unique()} - {None}
-        return find_slowdowns(self.graph, steps, self.period) if self.timed else []
+        return find_slowdowns(self.graph, steps, self.period, self.usual_transfers) if self.timed else []
 
     @cached_property
     def findings(self) -> list[Finding]:

@@ -8,10 +8,12 @@ import polars as pl
 from rich.console import RenderableType
 from rich.text import Text
 
-from commtrace.analysis.findings import find_findings
+from commtrace.analysis.findings.merging import FindingTotals
+from commtrace.analysis.findings.rank_trace import Finding
 from commtrace.analysis.network.call_times import CallTimes, call_times
 from commtrace.analysis.network.model import Network
 from commtrace.analysis.network.shortfall import shortfall
+from commtrace.analysis.slowdowns.merging import merged
 from commtrace.report import terminal
 from commtrace.report.sections import (
     SHOWN_ROWS,
@@ -28,12 +30,20 @@ from commtrace.tables.text import counted
 
 def with_network(report: Report, reported: ReportedRun, network: Network) -> Report:
     """A real run gains the groups that are slower than `network`. A fake world's findings gain times."""
-    times = call_times(reported.whole, network)
-    notes = [*report["notes"], *times.notes]
+    notes, by_part, findings, compared = list(report["notes"]), [], FindingTotals(), 0
+    for part in reported.parts():
+        times = call_times(part.whole, network)
+        notes += (note for note in times.notes if note not in notes)
+        if reported.timed:
+            groups, slow = shortfall(part.graph, times, network.name, part.steady_steps)
+            compared = max(compared, groups)
+            by_part.append(slow)
+        else:
+            findings.add(_timed_findings(part, times), 0)
     if not reported.timed:
         notes.append(f"The findings' times are predicted on {network.name}, as if computation hid none.")
-        return report | {"notes": notes, "findings": _timed_findings(reported, times)}
-    compared, found = shortfall(reported.graph, times, network.name, reported.steady_steps)
+        return report | {"notes": notes, "findings": [finding.as_row() for finding in findings.findings()]}
+    found = merged(by_part)
     if not compared:
         notes.append(f"No group has enough large, timed calls to be compared with {network.name}.")
     elif not found:
@@ -52,16 +62,13 @@ def _is_same_link(first: Row, second: Row) -> bool:
     return is_alike and first["kind"] == "slow_link"
 
 
-def _timed_findings(reported: ReportedRun, times: CallTimes) -> list[Row]:
+def _timed_findings(reported: ReportedRun, times: CallTimes) -> Iterator[Finding]:
     calls = reported.whole.collectives.select("rank", "id", time=pl.Series(times.time_ns, nan_to_null=True))
-    findings = []
-    for finding in find_findings(reported.tables, reported.graph):
+    for finding in reported.findings:
         shares = pl.DataFrame({"id": finding.ids, "share": finding.time_shares})
         own = calls.filter(rank=finding.rank).join(shares, "id").drop_nulls()
         saved = round(np.dot(own["time"].to_numpy(), own["share"].to_numpy())) if own.height else None
-        findings.append(replace(finding, time_saved_ns=saved, step_share=None))
-    findings.sort(key=lambda finding: (finding.certain, finding.time_saved_ns or 0), reverse=True)
-    return [finding.as_row() for finding in findings]
+        yield replace(finding, time_saved_ns=saved, step_share=None)
 
 
 def render_breakdown(network: Report) -> Iterator[RenderableType]:

@@ -1,0 +1,65 @@
+"""Cuts a run into parts, so that an analysis needs no more memory for a longer run."""
+
+import math
+from dataclasses import replace
+
+import polars as pl
+
+from commtrace.tables.part import LAST_NUMBER, Part
+from commtrace.tables.stored import WHOLE, StoredRun
+
+PART_CALLS = 1_000_000
+# Enough to judge a few steps by their neighbours, or a hang by the calls before it.
+CONTEXT_CALLS = 100_000
+
+# Ranks are compared step by step, so a wide job gets larger parts, up to a size that suits one rank.
+_FEWEST_STEPS = 12
+_MOST_SHARES_A_RANK = 1 / 50
+
+
+def parts_of(stored: StoredRun, within: Part = WHOLE) -> list[Part]:
+    """Parts of about the same size, oldest first."""
+    if is_small(stored):
+        return [within]
+    total, size = stored.calls_in(within), _size(stored, PART_CALLS, _FEWEST_STEPS)
+    # Parts end with steps. Without some slack, what each leaves over would make a last one that is tiny.
+    return stored.parts(math.ceil(1.05 * total / math.ceil(total / size)) if total > size else size, within)
+
+
+def ending_of(stored: StoredRun) -> Part:
+    """Each rank's last calls, and its unfinished ones."""
+    return stored.ending(_size(stored, CONTEXT_CALLS, 3))
+
+
+def is_small(stored: StoredRun) -> bool:
+    """Whether reading all of the run costs no more than reading some steps and its ending."""
+    return not stored.reads_parts or stored.calls_in(WHOLE) <= 2 * CONTEXT_CALLS
+
+
+def with_context(stored: StoredRun, part: Part) -> Part:
+    """With the steps on either side, if it has few."""
+    spare = CONTEXT_CALLS - stored.calls_in(part)
+    if part.steps is None or part.times is not None or spare <= 0:
+        return part
+    reach = int(spare / _calls_a_step(stored) / 2 / len(part.steps))
+    ranges = ((max(first - reach, 0), min(last + reach, LAST_NUMBER)) for first, last in part.steps)
+    return replace(part, steps=tuple(ranges))
+
+
+def in_one_piece(stored: StoredRun, part: Part) -> Part:
+    """What to read if `part` is needed all at once: with the ranks and steps around it, where cheap."""
+    if is_small(stored):
+        return WHOLE
+    on_all_ranks = replace(part, ranks=None)
+    return with_context(stored, on_all_ranks) if stored.calls_in(on_all_ranks) <= PART_CALLS else part
+
+
+def _size(stored: StoredRun, calls: int, steps: int) -> int:
+    most = stored.extents.height * calls * _MOST_SHARES_A_RANK
+    return int(max(calls, min(steps * _calls_a_step(stored), most)))
+
+
+def _calls_a_step(stored: StoredRun) -> float:
+    """Over all ranks."""
+    steps = pl.col("last_step") - pl.col("first_step") + 1
+    return max(float(stored.extents.select((pl.col("calls") / steps).sum()).item()), 1)
