@@ -73,6 +73,9 @@ bench: $(VENV)/has-commtrace
 	$(RUN) -m benchmarks.scale
 	$(RUN) -m benchmarks.slowdowns
 	$(RUN) -m benchmarks.hangs
+	$(RUN) -m benchmarks.watch_faults
+	$(RUN) -m benchmarks.watch_soak
+	$(RUN) -m benchmarks.watch_cost
 ifdef TRACES
 	$(PYTHON) -m venv .venv-hta
 	.venv-hta/bin/pip install --quiet HolisticTraceAnalysis==0.5.0 --editable .

@@ -92,5 +92,5 @@ def test_tracing_loads_no_polars():
 
 
 def test_reading_a_run_loads_no_torch():
-    commands = [f"commtrace.cli.{name}" for name in ("report", "export", "view", "diagnose", "diff")]
+    commands = [f"commtrace.cli.{name}" for name in ("report", "export", "view", "diagnose", "diff", "watch")]
     assert "torch" not in loaded_by([*commands, "commtrace.api", "commtrace.report.html.page"])

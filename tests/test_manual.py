@@ -76,8 +76,8 @@ def test_a_pages_commands_run(page, first_run, tmp_path, monkeypatch):
             pytest.skip("needs transformers")
         settings, words = on_this_host(line)
         own = words[words.index("commtrace") + 1 :] if "commtrace" in words else ["run"]
-        if own[0] in ("bench", "view"):
-            # One takes minutes and the other serves until it is stopped. Their own tests run them.
+        if own[0] in ("bench", "view", "watch"):
+            # One takes minutes, and the others go on until something stops them. Their own tests run them.
             assert cli._parse(own)[1].command == own[0]
         elif own[0] == "run":
             launch(tmp_path, settings, words)

@@ -21,6 +21,7 @@ CHECKED = {
     "stragglers": (1, "test_quoted_output.py"),
     "history": (1, "history/test_week.py"),
     "hangs": (1, "test_quoted_output.py"),
+    "watch": (1, "watch/test_watcher.py"),
     "needless-communication": (1, "findings/test_pages.py"),
     "regressions": (2, "findings/test_pages.py"),
     "debug-mode": (4, "debug/test_docs.py"),
