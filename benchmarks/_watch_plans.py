@@ -58,7 +58,11 @@ class Plan:
             step += math.ceil(draw.uniform(10, 14) / seconds)
             delay = min(seconds * math.exp(draw.uniform(math.log(0.25), math.log(5))), _LONGEST_DELAY)
             steps = range(step, step + math.ceil(_SLOW_SECONDS / (seconds + delay)))
-            faults.append(Fault(kind, draw.randrange(size), steps, delay))
+            rank = draw.randrange(size)
+            if kind in SLOW and kind != "slow_forward":
+                # A later stage would do this in its bubble, where it may cost nothing.
+                rank -= rank % {"pipeline": size, "pipeline_data": 2}.get(layout, 1)
+            faults.append(Fault(kind, rank, steps, delay))
             step = steps.stop
         # A rank that uses the CPU is taken to be working until --stall-after, a minute by default.
         stall_after = 8 if faults[-1].kind == "spinning" else None

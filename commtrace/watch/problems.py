@@ -8,6 +8,7 @@ import polars as pl
 from commtrace.analysis.problems.diagnosis import Diagnosis
 from commtrace.analysis.problems.problem import CallDescriber, Problem
 from commtrace.analysis.problems.waits import RankStatus
+from commtrace.report.terminal import short_source
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import name_absent_ranks
 from commtrace.watch.events import Sighting
@@ -82,6 +83,8 @@ def _doing(status: RankStatus, describer: CallDescriber) -> str | None:
         return None
     if status.wait:
         call = status.wait.call
-        return f"in {describer.action(call)}" + (f" at {call['source']}" if call["source"] else "")
+        return f"in {describer.action(call)}" + (
+            f" at {short_source(call['source'])}" if call["source"] else ""
+        )
     place = describer.place(status.rank, status.active_ns)
-    return f"at {place}" if place else "in no call"
+    return f"at {short_source(place)}" if place else "in no call"

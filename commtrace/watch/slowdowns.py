@@ -1,12 +1,13 @@
 """Runs `report`'s analysis on the latest steps, and picks the slowdowns that are going on now."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import polars as pl
 
 from commtrace.analysis.graph.model import Graph, build_graph, step_split
-from commtrace.analysis.graph.step_time import PARTS, typical_steps
+from commtrace.analysis.graph.step_time import PARTS, middle_half
 from commtrace.analysis.network.model import Network
 from commtrace.analysis.network.shortfall import slower_than
 from commtrace.analysis.slowdowns import Slowdown
@@ -15,11 +16,13 @@ from commtrace.analysis.slowdowns.spells import SHORTEST_SPELL_NS
 from commtrace.tables.schema import Tables
 from commtrace.watch.events import Sighting
 from commtrace.watch.snapshot import StepTime, Trouble
+from commtrace.watch.summaries import ongoing_in, split_of
 
 # The figures of "now" are from this much time, or this many steps.
 _RECENT_NS = 5e9
 _FEWEST_RECENT_STEPS = 5
 _LAST_STEPS = 3
+_FEWEST_STEPS = 12  # in which to tell a slow rank from noise
 _STRETCHES = 8  # into which the window is cut, in a job that counts no steps
 
 
@@ -41,48 +44,58 @@ class SlowdownFinder:
         # steady slowdown goes on until its gauge falls to this level, where half of the loss is made good.
         self._levels: dict[tuple[str, tuple[int, ...]], tuple[Trouble, float]] = {}
 
-    def judge(self, tables: Tables) -> Pace:
-        """From joined tables."""
+    def judge(self, tables: Tables, summaries: Callable[[], pl.DataFrame] | None = None) -> Pace:
+        """From joined tables. `summaries` are asked for if those hold too few steps."""
         graph = build_graph(tables)
         if graph.points.is_empty() or set(tables.groups["backend"]) == {"fake"}:
             return Pace()
-        split = step_split(graph).filter(pl.col("step").is_in(graph.steady_steps))
+        split, has_steps = step_split(graph), tables.steps["complete"].any()
+        split, found = split.filter(pl.col("step").is_in(graph.steady_steps)), None
+        is_short = len(graph.steady_steps) < _FEWEST_STEPS
+        if is_short and summaries and not (rows := summaries()).is_empty():
+            split, has_steps, found = split_of(rows, graph), True, list(ongoing_in(rows, graph))
+        if found is None or len(graph.steady_steps) >= _LAST_STEPS:
+            # Only the calls show a slow link. They also say more of a slow rank, and so come first.
+            found = [*ongoing_slowdowns(graph), *(found or ())]
+
         lengths = split.group_by("step").agg(pl.mean("total_ns").cast(pl.Int64)).sort("step")
         is_recent = pl.col("total_ns").cum_sum(reverse=True) <= _RECENT_NS
-        recent = lengths["step"].tail(max(lengths.filter(is_recent).height, _FEWEST_RECENT_STEPS)).to_list()
-        typical = split.filter(pl.col("step").is_in(typical_steps(graph, recent)))
-        by_rank = {
-            rank: _step_time(*parts) for rank, *parts in typical.group_by("rank").agg(pl.mean(*PARTS)).rows()
-        }
+        recent = lengths.tail(max(lengths.filter(is_recent).height, _FEWEST_RECENT_STEPS))
+        steps = recent["step"].to_list()
+        sightings = (*self._sightings(found, split, steps), *self._shortfalls(graph, steps))
+        if not has_steps:
+            return Pace(sightings, by_rank=_typical_stretches(graph))
+        typical = split.join(middle_half(recent, "total_ns"), "step", "semi")
+        by_rank = typical.group_by("rank").agg(pl.mean(*PARTS)).rows()
         step = _step_time(*typical.select(pl.mean(*PARTS)).row(0))
-        if not tables.steps["complete"].any():
-            return Pace(self._sightings(graph, recent), by_rank=_typical_stretches(graph))
         self._quickest_ns = min(self._quickest_ns, step.total_ns)
-        return Pace(self._sightings(graph, recent), step, by_rank, tuple(lengths["total_ns"]))
+        return Pace(
+            sightings, step, {rank: _step_time(*own) for rank, *own in by_rank}, tuple(lengths["total_ns"])
+        )
 
-    def _sightings(self, graph: Graph, recent: list[int]) -> tuple[Sighting, ...]:
-        sightings, split = [], step_split(graph)
+    def _sightings(
+        self, ongoing: list[Ongoing], split: pl.DataFrame, recent: list[int]
+    ) -> Iterator[Sighting]:
         self._levels = {
             key: (trouble, level)
             for key, (trouble, level) in self._levels.items()
             if _gauge(split, recent, trouble) > level
         }
-        for found in ongoing_slowdowns(graph):
+        for found in ongoing:
             trouble, is_news = _trouble(found.slowdown, found.place), self._is_news(found)
-            sightings.append(Sighting(trouble, 0 if is_news else math.inf))
+            yield Sighting(trouble, 0 if is_news else math.inf)
             lost = found.spell.lost_ns[-_LAST_STEPS:].min()
-            if (
-                is_news
-                and trouble.ranks
-                and len(recent) >= _LAST_STEPS
-                and lost > found.spell.lost_ns.mean() / 2
-            ):
+            is_steady = len(recent) >= _LAST_STEPS and lost > found.spell.lost_ns.mean() / 2
+            if is_news and is_steady and trouble.ranks:
                 level = _gauge(split, recent[-_LAST_STEPS:], trouble) - lost / 2
                 self._levels.setdefault((trouble.kind, trouble.ranks), (trouble, level))
-        for slowdown in slower_than(graph, self._network, recent) if self._network else ():
+        yield from (Sighting(trouble, math.inf) for trouble, _ in self._levels.values())
+
+    def _shortfalls(self, graph: Graph, recent: list[int]) -> Iterator[Sighting]:
+        steps = set(recent).intersection(graph.steady_steps) or None
+        for slowdown in slower_than(graph, self._network, steps) if self._network else ():
             place = slowdown.source and f"at {slowdown.source}"
-            sightings.append(Sighting(_trouble(slowdown, place), SHORTEST_SPELL_NS / 1e9))
-        return (*sightings, *(Sighting(trouble, math.inf) for trouble, _ in self._levels.values()))
+            yield Sighting(_trouble(slowdown, place), SHORTEST_SPELL_NS / 1e9)
 
     def _is_news(self, found: Ongoing) -> bool:
         # What all ranks share, such as a slow loader, is how the job is, unless its steps were once quicker.

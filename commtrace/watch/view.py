@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from statistics import median
 
 from rich.console import Console
 from rich.text import Text
@@ -52,7 +51,8 @@ def _title(trouble: Trouble) -> str:
 
 
 def _headline(snapshot: Snapshot, title: str) -> Text:
-    facts = [_STATES[snapshot.state]]
+    is_reading = snapshot.state == "running" and not snapshot.ranks
+    facts = ["reading the journals" if is_reading else _STATES[snapshot.state]]
     if count := len(snapshot.ranks):
         is_part = count < (snapshot.world_size or 0)
         facts.append(f"{count:,} of {snapshot.world_size:,} ranks" if is_part else counted(count, "rank"))
@@ -73,7 +73,7 @@ def _step_lines(snapshot: Snapshot, width: int, is_ascii: bool) -> Iterator[Text
     yield Text.assemble(plain(f"Step time {duration(step.total_ns)}", "bold"), f"  {', '.join(parts)}")
     if len(steps := snapshot.recent_steps_ns[-max(width - 36, 8) :]) > 1 and not is_ascii:
         # A checkpoint must not flatten the rest.
-        top = max(min(max(steps), 2 * sorted(steps)[len(steps) * 9 // 10]), 1)
+        top = max(min(max(steps), 2 * sorted(steps)[len(steps) * 9 // 10]), 1.8 * min(steps), 1)
         bars = "".join(_BARS[min(int(len(_BARS) * length / top), len(_BARS) - 1)] for length in steps)
         scale = f"  last {len(steps)}, {duration(min(steps))} to {duration(max(steps))}"
         yield Text.assemble((bars, "cyan"), (scale, "dim"))
@@ -119,6 +119,9 @@ def _fitted(blocks: list[list[Text]], room: int) -> list[Text]:
         if lines and len(lines) + min(len(block), most) + (not is_last) > room:
             return [*lines, plain(f"... and {len(blocks) - number:,} more", "dim")]
         lines += block[:most]
+        if len(block) > most:
+            lines[-1].rstrip()
+            lines[-1].append(" ...")
     return lines
 
 
@@ -169,5 +172,5 @@ def _summary(ranks: Sequence[RankSnapshot]) -> str:
     states = Counter("in a call" if rank.doing and rank.in_call else rank.state for rank in ranks)
     text = "... and " + ", ".join(f"{count:,} {state}" for state, count in states.most_common())
     if work := [rank.step_time.compute_ns for rank in ranks if rank.step_time]:
-        text += f"; computing {duration(median(work))} at the median, {duration(max(work))} at most"
+        text += f", computing {duration(min(work))} to {duration(max(work))}"
     return text

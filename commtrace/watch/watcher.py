@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -14,7 +15,7 @@ from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.network.model import Network
 from commtrace.analysis.problems.liveness import Pulses
 from commtrace.tables.journal.cursor import Cursor
-from commtrace.tables.journal.header import NewerFormatError
+from commtrace.tables.journal.header import Header, NewerFormatError
 from commtrace.tables.journal.layout import Stream
 from commtrace.tables.schema import Tables
 from commtrace.watch.events import Alerts, Event
@@ -22,14 +23,17 @@ from commtrace.watch.launcher import Launchers
 from commtrace.watch.problems import Standing
 from commtrace.watch.slowdowns import Pace, SlowdownFinder
 from commtrace.watch.snapshot import JobState, Snapshot
+from commtrace.watch.summaries import last_summaries
 
 # The window holds this much time, or this many steps if they take longer, but never more calls than these.
 _WINDOW_SECONDS = 30.0
 _WINDOW_STEPS = 20
 _WINDOW_CALLS = 400_000
 _DIAGNOSED_CALLS = 40_000
+_SUMMARISED_STEPS = 64
 # Each analysis runs at most this often, and less where it would take more than its share of a core.
 _TURN_SECONDS = 1.9
+_CALM_TURN_SECONDS = 4.9  # of the diagnosis, while the job moves and every rank lives
 _PROBLEMS_SHARE = 0.08
 _SLOWDOWNS_SHARE = 0.2
 _NEW_JOB_SECONDS = 20.0
@@ -82,7 +86,7 @@ class Watcher:
         if old is None or old.is_stale:
             return []
         events: list[Event] = []
-        is_restart = self._attempt() > old.attempt
+        is_restart = _attempt(self.cursor.headers) > old.attempt
         # A launcher can start the next attempt before the last one's heartbeats are missed.
         if self.cursor.replaced and (is_restart or not old.pulses.running):
             with self.surviving():
@@ -90,30 +94,32 @@ class Watcher:
         return events + old.end("The job was restarted." if is_restart else "A newer run has begun.")
 
     def _judge(self, run: "_Run", now: float) -> list[Event]:
-        run.pulses.update(self.cursor.headers, now)
-        run.attempt = self._attempt()
+        run.note(self.cursor.headers, now)
         state = self._state(run, now)
         is_final, events = state == "ended", []
-        headers = self.cursor.headers.values()
-        progress = sum(header.written[stream] for header in headers for stream in _PROGRESS)
-        is_still, run.progress = progress == run.progress, progress
-        # A job that stands still has no new steps to judge, so its diagnosis gets both shares.
-        share = _PROBLEMS_SHARE + (_SLOWDOWNS_SHARE if is_still else 0)
-        if is_final or (not run.is_stale and run.problems_turn.is_due(now, share)):
-            with self.surviving(), run.problems_turn.taken(now):
-                if tables := self.cursor.window(_DIAGNOSED_CALLS):
-                    events += run.find_problems(tables, now, is_final=is_final)
-        is_due = is_final or (not run.is_stale and run.slowdowns_turn.is_due(now, _SLOWDOWNS_SHARE))
-        if is_due and progress != run.judged_progress:
-            with self.surviving(), run.slowdowns_turn.taken(now):
-                if tables := self.cursor.window():
-                    run.pace, run.judged_progress = run.finder.judge(join_ranks(tables)), progress
-            usual = median(run.pace.steps_ns or [0]) / 1e9
-            self.cursor.seconds = max(_WINDOW_SECONDS, _WINDOW_STEPS * usual)
-        if is_due:
-            events += run.slowdowns.update(list(run.pace.sightings), now)
+        analyses = [(run.problems_turn, self._find_problems), (run.slowdowns_turn, self._find_slowdowns)]
+        if not is_final:
+            # One a round, so that each sees fresh calls, and its events go out at once.
+            due = run.due_times(now)
+            analyses = [analyses[due.index(min(due))]] if min(due) <= now and not run.is_stale else []
+        for turn, analyse in analyses:
+            with self.surviving(), turn.taken(now):
+                events += analyse(run, now, is_final)
         self.snapshot = run.snapshot(state)
         return events + (run.end("The job has ended.") if is_final else [])
+
+    def _find_problems(self, run: "_Run", now: float, is_final: bool) -> list[Event]:
+        tables = self.cursor.window(_DIAGNOSED_CALLS)
+        return run.find_problems(tables, now, is_final=is_final) if tables else []
+
+    def _find_slowdowns(self, run: "_Run", now: float, is_final: bool) -> list[Event]:
+        if run.progress != run.judged_progress and (tables := self.cursor.window()):
+            run.judged_progress = run.progress
+            is_full = 2 * tables.collectives.height > self.cursor.calls
+            summaries = partial(last_summaries, self.cursor.headers, _SUMMARISED_STEPS)
+            run.pace = run.finder.judge(join_ranks(tables), summaries if is_full else None)
+            self.cursor.seconds = max(_WINDOW_SECONDS, _WINDOW_STEPS * median(run.pace.steps_ns or [0]) / 1e9)
+        return run.slowdowns.update(list(run.pace.sightings), now)
 
     def _state(self, run: "_Run", now: float) -> JobState:
         patience = run.launchers.seconds_to_wait(self.cursor.headers.values())
@@ -133,9 +139,6 @@ class Watcher:
         run.is_inherited = False
         return "restarting" if now - run.over_since < patience else "ended"
 
-    def _attempt(self) -> int:
-        return max((header.attempt for header in self.cursor.headers.values()), default=0)
-
 
 class _Turn:
     """Says when an analysis may run again, from the CPU time that it last took."""
@@ -143,8 +146,8 @@ class _Turn:
     def __init__(self) -> None:
         self._last, self._cost = -math.inf, 0.0
 
-    def is_due(self, now: float, share: float) -> bool:
-        return now - self._last >= max(self._cost / share, _TURN_SECONDS)
+    def next_time(self, share: float, least_seconds: float) -> float:
+        return self._last + max(self._cost / share, least_seconds)
 
     @contextmanager
     def taken(self, now: float) -> Iterator[None]:
@@ -166,6 +169,8 @@ class _Run:
         self.problems_turn, self.slowdowns_turn = _Turn(), _Turn()
         self.standing, self.pace = Standing(), Pace()
         self.progress = self.judged_progress = 0  # records in the journals, now and when `pace` was judged
+        self._progress_time = 0.0
+        self._lacks_a_rank = False
         self.finder = SlowdownFinder(network)
         self._world_size: int | None = None
 
@@ -173,6 +178,24 @@ class _Run:
     def is_stale(self) -> bool:
         """It may have ended long ago."""
         return self.is_inherited and not self.pulses.has_shown_life
+
+    def note(self, headers: dict[int, Header], now: float) -> None:
+        self.pulses.update(headers, now)
+        self.attempt, self._lacks_a_rank = _attempt(headers), len(self.pulses.running) < len(headers)
+        progress = sum(header.written[stream] for header in headers.values() for stream in _PROGRESS)
+        if progress != self.progress:
+            self.progress, self._progress_time = progress, now
+
+    def due_times(self, now: float) -> list[float]:
+        """Of the problems' turn, and of the slowdowns'."""
+        is_still = now - self._progress_time >= _TURN_SECONDS
+        is_calm = not (is_still or self._lacks_a_rank or self.standing.sightings or self.problems.troubles)
+        # A job that stands still has no new steps to judge, so its diagnosis gets both shares.
+        share = _PROBLEMS_SHARE + _SLOWDOWNS_SHARE * is_still
+        return [
+            self.problems_turn.next_time(share, _CALM_TURN_SECONDS if is_calm else _TURN_SECONDS),
+            self.slowdowns_turn.next_time(_SLOWDOWNS_SHARE, _TURN_SECONDS),
+        ]
 
     def find_problems(self, tables: Tables, now: float, *, is_final: bool) -> list[Event]:
         running, frozen = ((), ()) if is_final else (self.pulses.running, self.pulses.frozen)
@@ -197,3 +220,7 @@ class _Run:
             self.pace.steps_ns,
             self.standing.notes,
         )
+
+
+def _attempt(headers: dict[int, Header]) -> int:
+    return max((header.attempt for header in headers.values()), default=0)

@@ -2,6 +2,8 @@
 
 import random
 
+import numpy as np
+
 from commtrace.watch.watcher import Watcher
 from tests.support.journal_writer import T0, JournalWriter
 
@@ -27,7 +29,9 @@ class Stage:
             self.now += 1
             for job in self.jobs:
                 job.advance(T0 + self.now * SECOND)
-            if self.watcher.snapshot.state != "ended":
+            is_first = True
+            while self.watcher.snapshot.state != "ended" and (is_first or self.watcher.cursor.behind):
+                is_first = False
                 for event in self.watcher.advance(self.now):
                     row = event.as_row()
                     self.events.append((self.now, row["state"], row["kind"], row["ranks"]))
@@ -42,13 +46,20 @@ class Stage:
 class Job:
     """Each step is a fetch, a forward pass and an all-reduce. `delays` lengthen ranks' fetches."""
 
-    def __init__(self, stage, size, step_ns=200 * MS, seen=None, **process):
+    def __init__(self, stage, size, step_ns=200 * MS, seen=None, small_calls=0, **process):
+        self.small_calls = small_calls  # more of them in each step, which take no time
         self.clock, self.step, self.step_ns = T0 + stage.now * SECOND, 0, step_ns
         self.size, self.delays, self.pause, self._random = size, {}, {}, random.Random(0)
         self.alive, self.is_moving, self.journals, self._calls = set(seen or range(size)), True, {}, {}
         for rank in self.alive:
             pid = _NO_PROCESS + 100 * len(stage.jobs) + rank
-            options = {"state": "open", "heartbeat_period_ns": SECOND // 2, "job": "job", "pid": pid}
+            options = {
+                "state": "open",
+                "heartbeat_period_ns": SECOND // 2,
+                "job": "job",
+                "chunk_size": 8192,
+                "pid": pid,
+            }
             journal = JournalWriter(stage.folder, rank, size, start_ns=self.clock, **options | process)
             self.journals[rank], self._calls[rank] = (
                 journal,
@@ -75,11 +86,15 @@ class Job:
         if done + MS > until:
             return False
         for rank, journal in self.journals.items():
+            if self.small_calls:
+                times = self.clock + np.arange(self.small_calls)
+                journal.collectives(**self._calls[rank], issue_ns=times, step=self.step)
             journal.span("forward", fetched[rank], ready[rank], step=self.step, source=FORWARD)
             times = {"issue_ns": ready[rank], "wait_ns": ready[rank], "blocked_ns": done - ready[rank]}
             journal.collective(**self._calls[rank], **times, done_ns=done, step=self.step)
             journal.span("optimizer", done, done + MS, step=self.step, source=UPDATE)
             journal.step(self.step, self.clock, done + MS)
+            journal.summaries(length_ns=[done + MS - self.clock], held_ns=done - ready[rank])
         self.clock, self.step, self.pause = done + MS, self.step + 1, {}
         return True
 

@@ -47,7 +47,7 @@ def test_of_many_ranks_it_shows_the_one_at_fault_and_the_busiest_and_counts_the_
     assert "Step time 100 ms  computing 50%, exposed 5.0%, waiting 45%" in lines
     rows = lines[next(n for n, line in enumerate(lines) if line.startswith("rank ")) + 1 : -1]
     assert [row.split()[0] for row in rows[:2]] == ["1023", "512"]
-    assert lines[-1].startswith(f"... and {1024 - len(rows):,} running; computing 50.0 ms")
+    assert lines[-1].startswith(f"... and {1024 - len(rows):,} running, computing 50.0 ms")
 
 
 def test_an_event_is_one_line():

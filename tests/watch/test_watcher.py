@@ -1,12 +1,14 @@
 """What a watch says, and when, of jobs whose story is known."""
 
-import math
 import os
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 from commtrace.watch import problems, watcher
+from commtrace.watch.view import draw
+from tests.support.manual import blocks
 from tests.watch.staged import FETCH, FORWARD, MS, SECOND, UPDATE, Stage
 
 SLOW, STUCK = ("slow_rank", [1]), ("never_arrived", [1])
@@ -15,8 +17,8 @@ SLOW, STUCK = ("slow_rank", [1]), ("never_arrived", [1])
 @pytest.fixture
 def stage(tmp_path, monkeypatch):
     # How often an analysis runs must not depend on this machine's speed.
-    monkeypatch.setattr(watcher, "_PROBLEMS_SHARE", math.inf)
-    monkeypatch.setattr(watcher, "_SLOWDOWNS_SHARE", math.inf)
+    monkeypatch.setattr(watcher, "_PROBLEMS_SHARE", 1e9)
+    monkeypatch.setattr(watcher, "_SLOWDOWNS_SHARE", 1e9)
     stage = Stage(tmp_path / "not yet")
     yield stage
     assert stage.faults == []
@@ -40,6 +42,9 @@ def test_a_rank_turns_slow_then_is_stuck_and_the_job_is_killed(stage):
     assert "next_batch" in stage.messages[0]
     assert [rank.step_time.waiting_ns for rank in now.ranks] == pytest.approx([250 * MS, 0], abs=10 * MS)
 
+    shown = draw(now, "runs/a", Console(width=100, height=24)).plain
+    assert [shown.split()] == [block.split() for block in blocks("watch", "text")], shown
+
     job.hang(1)
     now = stage.wait(11)
     assert stage.story[1:] == [("began", *STUCK)]
@@ -60,6 +65,21 @@ def test_a_slowdown_is_told_once_though_it_outlasts_the_window_and_again_if_it_r
         stage.wait(seconds)
     assert stage.story == [("began", *SLOW), ("ended", *SLOW), ("began", *SLOW)]
     assert 17 < stage.events[1][0] <= 24
+
+
+def test_a_step_that_is_larger_than_the_window_is_judged_by_its_summaries(stage):
+    stage.watcher.cursor.calls = 600
+    job = stage.start(3, small_calls=300)
+    assert stage.wait(5).step_time.total_ns == pytest.approx(204 * MS, rel=0.02)
+    job.delays[1] = 200 * MS
+    now = stage.wait(7)
+    assert stage.story == [("began", *SLOW)]
+    assert [rank.step_time.compute_ns for rank in now.ranks] == pytest.approx(
+        [202 * MS, 402 * MS, 202 * MS], rel=0.03
+    )
+    job.delays[1] = 0
+    stage.wait(9)
+    assert stage.story[1:] == [("ended", *SLOW)]
 
 
 def test_pauses_of_one_rank_raise_nothing_and_a_good_end_ends_the_watch_at_once(stage):

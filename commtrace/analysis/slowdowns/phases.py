@@ -6,7 +6,7 @@ import polars as pl
 from commtrace.analysis.calls import Flags, Floats
 from commtrace.analysis.slowdowns.own_work import OwnWork
 
-_NAMES = {
+PASSES = {
     "data": "the fetch",
     "forward": "the forward pass",
     "backward": "the backward pass",
@@ -21,7 +21,7 @@ def phase_of_excess(own: OwnWork, row: int, excess: Floats) -> str | None:
     stage = next(rows for rows in own.stages.values() if row in rows)
     # A peer in the same steps is the better standard: a host that waits for its device waits as long there.
     peer = stage[excess[stage].sum(1).argmin()]
-    spans = own.spans(*_NAMES).filter(pl.col("row").is_in([row, peer]))
+    spans = own.spans(*PASSES).filter(pl.col("row").is_in([row, peer]))
     usual = _pieces(spans, peer, ~windows if peer == row else windows)
     beyond = _pieces(spans, row, windows).join(usual, _PIECE, "left", nulls_equal=True)
     beyond = beyond.with_columns(pl.col("time") - pl.col("time_right").fill_null(0)).sort("time", *_PIECE)
@@ -51,7 +51,7 @@ def _pieces(spans: pl.DataFrame, row: int, windows: Flags) -> pl.DataFrame:
 
 
 def _named(kind: str, source: str | None) -> str:
-    return _NAMES[kind] + (f" at {source}" if source else "")
+    return PASSES[kind] + (f" at {source}" if source else "")
 
 
 def _code(own: OwnWork, source: str | None) -> str:
