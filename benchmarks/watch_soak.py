@@ -31,11 +31,14 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         watches = [Watch(folder / plan.layout) for plan in plans]
         endings = [stack.enter_context(job(plan, folder / plan.layout)) for plan in plans]
-        began, usages = time.monotonic(), []
+        began, last, usages = time.monotonic(), 0.0, []
         for _ in range(_SAMPLES):
             time.sleep(60 * arguments.minutes / _SAMPLES)
             usages.append([watch.usage() for watch in watches])
             counts = [len(watch.events) for watch in watches]
+            for event in (event for watch in watches for event in watch.events if event["time"] > last):
+                print(f"At {event['time'] - began:.0f} s: {event}")
+            last = time.monotonic()
             print(f"{(time.monotonic() - began) / 60:.0f} min: events {counts}, {machine_load()}", flush=True)
         seconds = time.monotonic() - began
         assert not any(ending.is_set() for ending in endings), "a job has failed"
@@ -46,11 +49,8 @@ def main() -> None:
         memory = ", ".join(f"{megabytes:.0f}" for _, megabytes in usage)
         print(f"| {plan.layout} | {len(watch.events)} | {usage[-1][0] / seconds:.0%} | {memory} MB |")
     for watch in watches:
-        for line in (
-            *watch.finish(10)[:-1],
-            *(event | {"time": event["time"] - began} for event in watch.events),
-        ):
-            print(line)
+        for complaint in watch.finish(10)[:-1]:
+            print(complaint)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,13 @@ from typing import Any, Literal
 from commtrace.tables.text import name_ranks
 from commtrace.watch.snapshot import Trouble
 
-_CLEAR_SECONDS = 2.0
+_CLEAR_SECONDS = 1.5
+# One trouble can go by several kinds. A stuck rank's follows from the call that has waited longest for it,
+# and as the window moves on, a pipeline's slow rank comes to look like a heavy stage.
+_ALIKE = (
+    {"never_arrived", "unmatched_recv", "unmatched_send"},
+    {"slow_rank", "data_loading", "garbage_collection", "pipeline_imbalance"},
+)
 
 
 @dataclass(frozen=True)
@@ -92,11 +98,11 @@ class Alerts:
 
 
 def _is_same(one: Trouble, other: Trouble) -> bool:
+    kinds = {one.kind, other.kind}
     if not (one.ranks and other.ranks):
-        return (one.kind, one.ranks) == (other.kind, other.ranks)
-    # As the window moves on, a pipeline's slow rank comes to look like a heavy stage. It is no news.
-    are_stragglers = one.category == "slowdown" and "slow_link" not in (one.kind, other.kind)
-    return (are_stragglers or one.kind == other.kind) and not set(one.ranks).isdisjoint(other.ranks)
+        return len(kinds) == 1 and one.ranks == other.ranks
+    is_alike = len(kinds) == 1 or any(kinds <= alike for alike in _ALIKE)
+    return is_alike and not set(one.ranks).isdisjoint(other.ranks)
 
 
 def _recovery(trouble: Trouble, seconds: float) -> str:

@@ -15,7 +15,10 @@ from commtrace.watch.events import Sighting
 from commtrace.watch.snapshot import Category, RankSnapshot, Trouble
 
 # When a rank dies, its peers fail before its heartbeat is missed, and for that long the verdict is wrong.
-_PROOF_SECONDS = 4.0
+_PROOF_SECONDS = 3.8
+# Once every live rank has stood still for this long, a second look is enough.
+_PLAIN_IDLE_NS = 9 * 10**9
+_SECOND_LOOK_SECONDS = 0.5
 _NOTABLE_IDLE_NS = 2 * 10**9
 
 
@@ -36,9 +39,11 @@ class Standing:
             for problem in diagnosis.problems
             if problem.kind == "missing" and diagnosis.ranks.keys().isdisjoint(problem.ranks)
         ]
+        idle = min((each.idle_ns for each in diagnosis.ranks.values() if each.state == "running"), default=0)
+        proof = _SECOND_LOOK_SECONDS if idle >= _PLAIN_IDLE_NS else _PROOF_SECONDS
         sightings = (
             # Calls that disagree are a fact, and may have left the window by the next round.
-            Sighting(_trouble("problem", problem), 0 if problem.calls else _PROOF_SECONDS)
+            Sighting(_trouble("problem", problem), 0 if problem.calls else proof)
             for problem in diagnosis.problems
             if problem not in elsewhere
         )

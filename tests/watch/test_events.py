@@ -33,6 +33,11 @@ def test_proof_must_be_unbroken_and_of_the_same_trouble():
     assert told([absent, absent, [], absent, dead, dead, dead]) == [(6, "began", "dead", 1)]
 
 
+def test_a_stuck_rank_is_one_problem_whichever_call_has_waited_longest():
+    rounds = [[seen(kind, 1, proof=2)] for kind in ("never_arrived", "unmatched_recv") * 4]
+    assert told(rounds) == [(2, "began", "never_arrived", 1)]
+
+
 def test_a_slight_sighting_keeps_one_going_and_begins_none():
     slight, serious = ([seen("slow_rank", 1, proof=proof, category="slowdown")] for proof in (math.inf, 0))
     assert told([slight, serious, *[slight] * 5]) == [(1, "began", "slow_rank", 1)]

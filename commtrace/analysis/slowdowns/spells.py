@@ -7,9 +7,11 @@ import numpy as np
 from commtrace.analysis.calls import Floats, Ints
 
 # A spell is serious once it has struck this often, and has cost this share of the time for this long.
+# The scheduler of a busy host can do that to a rank, so a slight one must also add up to a real loss.
 _FEWEST_STRIKES = 3
 _SERIOUS_SHARE = 0.1
-SHORTEST_SPELL_NS = 3e9
+SHORTEST_SPELL_NS = 2.5e9
+_LEAST_LOSS_NS = 1e9
 # It is over once it has missed this many of its turns, and has stayed away for this long.
 _MISSED_TURNS = 3
 _SHORTEST_BREAK_NS = 2e9
@@ -48,4 +50,6 @@ class Spell:
             return False
         lost = self.lost_ns.clip(max=np.sort(self.lost_ns)[-_FEWEST_STRIKES])
         length = (self.lengths_ns - self.lost_ns + lost).sum()
-        return bool(length >= SHORTEST_SPELL_NS and lost.sum() >= _SERIOUS_SHARE * length)
+        return bool(
+            length >= SHORTEST_SPELL_NS and lost.sum() >= max(_SERIOUS_SHARE * length, _LEAST_LOSS_NS)
+        )
