@@ -71,6 +71,7 @@ bench: $(VENV)/has-commtrace
 	-$(RUN) benchmarks/debug_mode.py
 	$(RUN) benchmarks/export.py
 	$(RUN) -m benchmarks.scale
+	$(RUN) -m benchmarks.scale --ranks 1024 --calls 10000
 	$(RUN) -m benchmarks.slowdowns
 	$(RUN) -m benchmarks.hangs
 	$(RUN) -m benchmarks.watch_faults

@@ -10,7 +10,8 @@ from commtrace.analysis.slowdowns.suspect import LEAST_SHARE
 from commtrace.tables.text import name_ranks
 
 _COST = re.compile(r"\d+% of (?P<scope>[a-z ]+)\.$")
-_STEPS = ("that step", "those steps", "every step", "the step")
+_SOME_STEPS = {"that step", "those steps"}
+_WITHOUT_STEPS = {"the run", "the time whose calls were kept"}
 
 
 def merged(parts: Sequence[Sequence[Slowdown]], length_ns: float = 0) -> list[Slowdown]:
@@ -35,8 +36,8 @@ def _as_one(pieces: list[Slowdown], parts: int, length_ns: float) -> Slowdown:
     lost = sum(piece.lost_ns for piece in pieces)
     is_diffuse = all(piece.is_diffuse for piece in pieces) or ranks != min(piece.ranks for piece in pieces)
     scopes = {cost["scope"] for piece in pieces if (cost := _COST.search(piece.message))}
-    if is_diffuse or scopes.difference(_STEPS):
-        scope, length = min(scopes.difference(_STEPS), default="the run"), length_ns
+    if is_diffuse or scopes & _WITHOUT_STEPS:
+        scope, length = min(scopes - _SOME_STEPS - {"every step"}, default="the run"), length_ns
     else:
         is_throughout = len(scopes) == 1 and len(pieces) >= parts and "that step" not in scopes
         scope = min(scopes) if is_throughout else "that step" if len(steps) == 1 else "those steps"
