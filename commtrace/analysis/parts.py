@@ -1,6 +1,8 @@
 """Cuts a run into parts, so that an analysis needs no more memory for a longer run."""
 
 import math
+import os
+from contextlib import suppress
 from dataclasses import replace
 
 import polars as pl
@@ -9,6 +11,8 @@ from commtrace.tables.part import LAST_NUMBER, Part
 from commtrace.tables.stored import WHOLE, StoredRun
 
 PART_CALLS = 1_000_000
+# Of journal. Redistributions, spans and splits take memory too, and a job can have many for each call.
+PART_BYTES = 150_000_000
 # Enough to judge a few steps by their neighbours, or a hang by the calls before it.
 CONTEXT_CALLS = 100_000
 
@@ -21,7 +25,8 @@ def parts_of(stored: StoredRun, within: Part = WHOLE) -> list[Part]:
     """Parts of about the same size, oldest first."""
     if is_small(stored):
         return [within]
-    total, size = stored.calls_in(within), _size(stored, PART_CALLS, _FEWEST_STEPS)
+    affordable = stored.calls_in(WHOLE) * PART_BYTES // max(_bytes(stored), 1)
+    total, size = stored.calls_in(within), _size(stored, min(PART_CALLS, affordable + 1), _FEWEST_STEPS)
     # Parts end with steps. Without some slack, what each leaves over would make a last one that is tiny.
     return stored.parts(math.ceil(1.05 * total / math.ceil(total / size)) if total > size else size, within)
 
@@ -57,6 +62,14 @@ def in_one_piece(stored: StoredRun, part: Part) -> Part:
 def _size(stored: StoredRun, calls: int, steps: int) -> int:
     most = stored.extents.height * calls * _MOST_SHARES_A_RANK
     return int(max(calls, min(steps * _calls_a_step(stored), most)))
+
+
+def _bytes(stored: StoredRun) -> int:
+    total = 0
+    for path in stored.outline.ranks["path"].drop_nulls():
+        with suppress(OSError):
+            total += os.path.getsize(path)
+    return total
 
 
 def _calls_a_step(stored: StoredRun) -> float:

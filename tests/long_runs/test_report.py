@@ -161,6 +161,14 @@ def test_a_selection_has_the_same_rows_and_says_what_was_not_checked(words, tmp_
     assert any("checked for problems" in note for note in folded["notes"]) == (words != ["--ranks=0"])
 
 
+def test_parts_are_smaller_where_calls_take_more_of_the_journal(tmp_path, monkeypatch):
+    stored = open_run(as_journals(DDP.tables(), tmp_path))
+    with parts_of(10**6, context=10):
+        assert len(parts.parts_of(stored)) == 1
+        monkeypatch.setattr(parts, "PART_BYTES", sum(file.stat().st_size for file in tmp_path.iterdir()) // 3)
+        assert len(parts.parts_of(stored)) in (3, 4)
+
+
 def test_ten_steps_are_read_without_the_rest(tmp_path, monkeypatch):
     tables, read = DDP.tables(), []
     monkeypatch.setattr(long_run, "join_ranks", lambda part: read.append(part) or join_ranks(part))
