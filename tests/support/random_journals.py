@@ -16,6 +16,9 @@ FITTED = ("wait_for_peers_ns", "transfer_ns", "late_rank", "algbw_gbps", "busbw_
 def comparable(frame, is_one_clock=True):
     """Each part fits the clocks of several hosts for itself, so their times may differ a little."""
     frame = frame.drop("_match", "_margin", "_message", strict=False)
+    if "match_id" in frame:
+        # A receive whose send is gone has an id only if its pair is never seen with a second tag.
+        frame = frame.with_columns(pl.when((pl.col("op") != "recv") | pl.col("transfer_ns").is_not_null()).then("match_id"))
     if not is_one_clock:
         frame = frame.drop(*FITTED, *(name for name in frame.columns if name.endswith("_ns")), strict=False)
     return frame.with_columns(pl.col(pl.Categorical).cast(pl.String))

@@ -29,7 +29,7 @@ class Channels:
             for calls in _messages(tables)
         )
         table = pl.concat(parts).group_by(_CHANNEL).agg(pl.max("cut"), pl.all("gloo"), pl.any("tagged"))
-        tagged = (pl.len() > 1) | pl.any("tagged")
+        tagged = (pl.len() > 1) | pl.col("tagged").any()
         table = table.sort(_CHANNEL).with_columns(cut=pl.max("cut").over(_PAIR), tagged=tagged.over(_PAIR))
         doubtful = pl.col("tagged") & (pl.col("cut") > 0)
         for end in ("sender", "receiver"):

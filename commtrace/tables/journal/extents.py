@@ -116,7 +116,7 @@ def cut(extents: list[Extent], calls: int, within: Part) -> list[Part]:
         return [within]
     marked = np.concatenate([extent.steps for extent in extents])
     even = np.linspace(marked.min(), marked.max(), _EVEN_CUTS).astype(np.int64)
-    parts = []
+    parts: list[Part] = []
     for first, last in within.step_ranges():
         starts = np.unique(
             np.concatenate([marked, marked + 1, even, [first, last + 1]]).clip(first, last + 1)
@@ -141,7 +141,8 @@ def _cut_by_time(extents: list[Extent], part: Part, pieces: int) -> Iterator[Par
     periods = {}
     for extent in extents:
         start, end = part.period(extent.rank)
-        shares = np.linspace(*extent.before(np.array([first, last + 1]), part), pieces + 1)[1:-1]
+        before, after = extent.before(np.array([first, last + 1]), part)
+        shares = np.linspace(before, after, pieces + 1)[1:-1]
         cuts = (min(max(extent.time_after(calls), start), end) for calls in shares)
         periods[extent.rank] = list(pairwise([start, *cuts, end]))
     for piece in range(pieces):

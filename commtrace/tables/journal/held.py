@@ -77,7 +77,7 @@ class Held:
         old_steps = calls.rows["step"][calls.rows["issue_ns"] < start_ns]
         keep[Stream.STEPS] |= np.isin(self.records[Stream.STEPS].rows["step"] + 1, old_steps)
         keep[Stream.STEPS][-2:] = True
-        others = {
+        others: dict[Stream, Records] = {
             stream: self.records[stream].where(keep[stream])
             for stream in keep
             if stream != Stream.COLLECTIVES

@@ -98,7 +98,7 @@ def first_kept(
     """
     dropped = header.dropped
     firsts = {Stream.REPLAYS: 0, **{stream: dropped[stream] for stream in _COUNTERS}}
-    later_size, numberings = 0, {}
+    later_size, numberings = 0, dict[Stream, Numbering]()
     for replays in (_sound(batch, graphs) for batch in batches):
         if not len(replays.ids):
             continue

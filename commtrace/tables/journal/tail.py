@@ -7,7 +7,7 @@ import numpy as np
 
 from commtrace.errors import CommtraceError
 from commtrace.tables.journal import attachments, layout
-from commtrace.tables.journal.chunks import DTYPES, JournalFile, Records, opened
+from commtrace.tables.journal.chunks import DTYPES, Chunk, JournalFile, Records, opened
 from commtrace.tables.journal.contents import Contents
 from commtrace.tables.journal.definitions import Definitions
 from commtrace.tables.journal.fragments import Values
@@ -163,7 +163,7 @@ class Tail:
         chunks, first = ring.from_id(stream, self._next[stream]), self._next[stream]
         if not len(chunks):
             return self._fresh[stream]
-        unread, size = [], DTYPES[stream].itemsize
+        unread, size = list[Chunk](), DTYPES[stream].itemsize
         for chunk in still_there(file, chunks[chunks["serial"] <= last_serial]):
             end = chunk.first_id + chunk.used // size
             if (
