@@ -18,7 +18,9 @@ def comparable(frame, is_one_clock=True):
     frame = frame.drop("_match", "_margin", "_message", strict=False)
     if "match_id" in frame:
         # A receive whose send is gone has an id only if its pair is never seen with a second tag.
-        frame = frame.with_columns(pl.when((pl.col("op") != "recv") | pl.col("transfer_ns").is_not_null()).then("match_id"))
+        frame = frame.with_columns(
+            pl.when((pl.col("op") != "recv") | pl.col("transfer_ns").is_not_null()).then("match_id")
+        )
     if not is_one_clock:
         frame = frame.drop(*FITTED, *(name for name in frame.columns if name.endswith("_ns")), strict=False)
     return frame.with_columns(pl.col(pl.Categorical).cast(pl.String))

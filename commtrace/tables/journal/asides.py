@@ -24,7 +24,8 @@ class Spans(Table):
 
     def add(self, source: RankJournal) -> None:
         records = source.contents.records[Stream.SPANS]
-        rows = records.rows
+        if not len(rows := records.rows):
+            return
         is_known = (rows["kind"] < len(layout.SPAN_KINDS)) & (rows["start_ns"] <= rows["end_ns"])
         records = records.where(are_sound(rows, self.times) & is_known)
         # They are written as they end.

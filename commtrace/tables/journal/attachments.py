@@ -8,6 +8,7 @@ from commtrace.tables.journal import layout
 from commtrace.tables.journal.chunks import Chunk, JournalFile, each
 from commtrace.tables.journal.fragments import Values, join_fragments
 from commtrace.tables.journal.layout import Attachment, Stream
+from commtrace.tables.journal.sets import are_among
 
 NO_VALUES = join_fragments([])[0]
 OWNERS = (Stream.COLLECTIVES, Stream.REDISTRIBUTIONS, Stream.REPLAYS)
@@ -27,11 +28,11 @@ def owners(values: Values) -> np.ndarray:
 
 
 def are_attached(values: Values, ids: Mapping[Stream, np.ndarray]) -> np.ndarray:
-    """Whether each belongs to one of those records."""
+    """Whether each belongs to one of the records with those ids, which are in order."""
     streams, attached = owners(values), np.zeros(len(values.keys), bool)
     for stream in OWNERS:
         own = np.flatnonzero(streams == stream)
-        attached[own] = np.isin(values.keys[own], ids[stream])
+        attached[own] = are_among(values.keys[own], ids[stream])
     return attached
 
 

@@ -83,10 +83,11 @@ def each(chunks: np.ndarray) -> Iterator[Chunk]:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator["JournalFile"]:
+def opened(path: Path, header: Header | None = None) -> Iterator["JournalFile"]:
+    """A `header` that has just been read saves parsing it again."""
     try:
         with path.open("rb", buffering=0) as file:
-            yield JournalFile(file.fileno(), path)
+            yield JournalFile(file.fileno(), path, header)
     except OSError as error:
         raise CommtraceError(f"cannot read {path}: {error.strerror}") from None
 
@@ -94,9 +95,9 @@ def opened(path: Path) -> Iterator["JournalFile"]:
 class JournalFile:
     """An open journal. `damaged` and `cut` say what was wrong with whatever has been read of it."""
 
-    def __init__(self, descriptor: int, path: Path) -> None:
+    def __init__(self, descriptor: int, path: Path, header: Header | None) -> None:
         self._descriptor, self._path = descriptor, path
-        self.header = self.read_header()
+        self.header = header or self.read_header()
         # Whether the writer may have changed a chunk since it was listed.
         self.live = self.header.state == "open"
         self.damaged = False
@@ -158,7 +159,8 @@ class JournalFile:
         """A copy in which no record is finished without its end time.
 
         The writer sets the status last, but a copy can pass the time before that and the status after. A
-        second copy holds all that was written before the statuses of the first.
+        second copy holds all that was written before the statuses of the first. So too for the flag of a
+        wait, and the time that it blocked.
         """
         body = self.body(chunk, skip)
         if not self.live or "status" not in (dtype.names or ()):
@@ -168,7 +170,8 @@ class JournalFile:
             return body
         count = min(len(body), len(again)) // dtype.itemsize
         rows = np.frombuffer(again, dtype, count).copy()
-        rows["status"] = np.frombuffer(body, dtype, count)["status"]
+        for name in ("status", "flags"):
+            rows[name] = np.frombuffer(body, dtype, count)[name]
         return rows.tobytes()
 
     def values(self, chunks: Iterable[Chunk]) -> Values:

@@ -59,11 +59,13 @@ class Cursor:
         self.replaced = None
         known = {identity(header) for header in self._listed.values()}
         self._list()
-        paths = {identity(header): path for path, header in self._listed.items()}
+        listed = {
+            identity(header): header for header in sorted(self._listed.values(), key=lambda h: h.end_ns)
+        }
         if (headers := self._chosen_run()) is not None:
-            self._turn_to(headers, paths, known)
+            self._turn_to(headers, listed, known)
         if self._followed:
-            self._followed.poll(paths, self.calls, self.seconds)
+            self._followed.poll(listed, self.calls, self.seconds)
 
     def window(self, calls: int | None = None) -> schema.Tables | None:
         """With each rank's last calls, its last in each group, its unfinished ones and its latest stacks.
@@ -110,19 +112,19 @@ class Cursor:
         runs = split_runs(self._listed.values())
         return runs[main_run(runs)] if runs else None
 
-    def _turn_to(self, headers: list[Header], paths: dict[tuple, Path], known: set[tuple]) -> None:
+    def _turn_to(self, headers: list[Header], listed: dict[tuple, Header], known: set[tuple]) -> None:
         old, chosen = self._followed, {identity(header) for header in headers}
         if old is None or chosen.isdisjoint(old.identities()):
-            if old and chosen <= known and paths.keys().isdisjoint(old.identities()):
+            if old and chosen <= known and listed.keys().isdisjoint(old.identities()):
                 return  # its journals were removed, which makes no older run new
             # A process that only started the ranks was no run of its own.
             if old is None or not all(is_idle(tail.header) for tail in old.tails.values()):
                 self.run += 1
                 if old:
-                    old.poll(paths, self.calls, self.seconds)
+                    old.poll(listed, self.calls, self.seconds)
                     self.replaced = old.window(self.calls, self.seconds)
             old = self._followed = _Run()
-        old.set_ranks(headers, paths)
+        old.set_ranks(headers, listed)
 
 
 class _Run:
@@ -138,23 +140,21 @@ class _Run:
     def identities(self) -> set[tuple]:
         return {identity(tail.header) for tail in self.tails.values()}
 
-    def set_ranks(self, headers: list[Header], paths: dict[tuple, Path]) -> None:
+    def set_ranks(self, headers: list[Header], listed: dict[tuple, Header]) -> None:
         """A rank whose journal has become unreadable keeps what it has."""
         known = {identity(tail.header): tail for tail in self.tails.values()}
-        tails = {rank: tail for rank, tail in self.tails.items() if identity(tail.header) not in paths}
+        tails = {rank: tail for rank, tail in self.tails.items() if identity(tail.header) not in listed}
         for header in headers:
             tail = known.get(identity(header)) or Tail(header, self._definitions, self._channels)
             tails[max(header.rank, 0)] = tail
             self._clocks.add(header)
         self.tails, self.world_size = dict(sorted(tails.items())), headers[0].world_size
 
-    def poll(self, paths: dict[tuple, Path], calls: int, seconds: float) -> None:
+    def poll(self, listed: dict[tuple, Header], calls: int, seconds: float) -> None:
         self._met = [tail for tail in self.tails.values() if tail not in self._polled]
         self._polled = set(self.tails.values())
         for tail in self.tails.values():
-            tail.poll(
-                paths.get(identity(tail.header), tail.header.path), self._share(calls), round(seconds * 1e9)
-            )
+            tail.poll(listed.get(identity(tail.header)), self._share(calls), round(seconds * 1e9))
         # A process may have joined its group since the folder was listed.
         for tail in self.tails.values():
             if max(tail.header.rank, 0) not in self._clocks.numbers:
@@ -188,9 +188,10 @@ class _Run:
                 with suppress(CommtraceError):
                     yield outline_of(journal)
 
-        outline = self._small_tables([])
-        with suppress(CommtraceError):
-            outline = replace(outline, dropped_totals=self._small_tables(oldest()).dropped_totals)
+        outline = self._with_groups(schema.Tables(self.world_size, schema.COLLECTIVES.to_frame()))
+        if any(tail.began_with for tail in self._met):
+            with suppress(CommtraceError):
+                outline = replace(outline, dropped_totals=self._small_tables(oldest()).dropped_totals)
         contents = [tail.news() for tail in self.tails.values()]
         return self._decoded(contents, Part(steps=((0, LAST_NUMBER),)), outline)
 
@@ -212,13 +213,11 @@ class _Run:
         )
         records: list[object] = [tail.held.records[Stream.SAMPLES] for tail in tails]
         samples = self._cached("samples", records, lambda tail: tail.small(NO_VALUES, Stream.SAMPLES))
-        return replace(
-            rest,
-            world_size=max(self.world_size, 1),
-            groups=self._definitions.groups(),
-            group_starts=self._definitions.group_starts(),
-            stall_samples=samples.stall_samples,
-        )
+        return self._with_groups(replace(rest, stall_samples=samples.stall_samples))
+
+    def _with_groups(self, tables: schema.Tables) -> schema.Tables:
+        groups, starts = self._definitions.groups(), self._definitions.group_starts()
+        return replace(tables, world_size=max(self.world_size, 1), groups=groups, group_starts=starts)
 
     def _cached(self, name: str, sources: list[object], copy: Callable[[Tail], Contents]) -> schema.Tables:
         """Decoded again only when one of the `sources` is another object."""

@@ -26,6 +26,8 @@ class Launches(Table):
     def add(self, source: RankJournal) -> Records:
         """Appends the replays whose calls have rows, and returns the journal's sound ones."""
         records, kept = source.replays.records, source.replays.kept
+        if not kept.any():
+            return records
         new = self._append(source, records.where(kept))
         new.fields["calls"][:] = source.replays.numberings[Stream.COLLECTIVES].counts[kept]
         self._errors.attach(new, dict(source.contents.attachments.items(Attachment.REPLAY_ERROR)))
@@ -51,6 +53,8 @@ class StreamWaits(Table):
     def add(self, source: RankJournal) -> Records:
         """Appends the waits for calls that are not dropped, and returns the journal's sound ones."""
         records = source.contents.records[Stream.STREAM_WAITS]
+        if not len(records.ids):
+            return records
         records = records.where(are_sound(records.rows, self.times) & (records.rows["collective_id"] >= 0))
         calls = source.replays.numberings[Stream.COLLECTIVES].table_ids(records.rows["collective_id"])
         kept = calls >= source.replays.first_kept[Stream.COLLECTIVES]

@@ -26,6 +26,8 @@ class Block:
 
 
 def replayed_calls(replays: Replays, attachments: Values) -> Iterator[Block]:
+    if not replays.kept.any():
+        return
     seqs, times = (
         attachments.latest(kind, replays.records.ids)
         for kind in (Attachment.REPLAY_SEQS, Attachment.REPLAY_TIMES)

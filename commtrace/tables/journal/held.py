@@ -10,6 +10,7 @@ from commtrace.tables.journal.index import ORDER
 from commtrace.tables.journal.layout import Stream
 from commtrace.tables.journal.pieces import numbered_by_replays
 from commtrace.tables.journal.places import MOST_UNFINISHED, are_unfinished
+from commtrace.tables.journal.sets import are_among, positions_of
 
 CALLS = (Stream.COLLECTIVES, Stream.REPLAYS)
 # So many of a rank's last calls stay however old they are.
@@ -70,12 +71,12 @@ class Held:
         keep[Stream.COLLECTIVES][-LAST_CALLS:] = keep[Stream.REPLAYS][-1:] = True
         calls = self.records[Stream.COLLECTIVES].where(keep[Stream.COLLECTIVES])
         if len(waits := self.records[Stream.STREAM_WAITS].rows):
-            keep[Stream.STREAM_WAITS] |= np.isin(waits["collective_id"], calls.ids)
+            keep[Stream.STREAM_WAITS] |= are_among(waits["collective_id"], calls.ids)
         if len(causes := self.records[Stream.REDISTRIBUTIONS].ids):
             keep[Stream.REDISTRIBUTIONS][positions_of(calls.rows["redistribution_id"], causes)] = True
         # The record of a step may correct the numbers of its calls.
         old_steps = calls.rows["step"][calls.rows["issue_ns"] < start_ns]
-        keep[Stream.STEPS] |= np.isin(self.records[Stream.STEPS].rows["step"] + 1, old_steps)
+        keep[Stream.STEPS] |= are_among(self.records[Stream.STEPS].rows["step"] + 1, np.sort(old_steps))
         keep[Stream.STEPS][-2:] = True
         others: dict[Stream, Records] = {
             stream: self.records[stream].where(keep[stream])
@@ -89,7 +90,7 @@ class Held:
         replays = self.records[Stream.REPLAYS]
         if not len(replays.ids):
             return Chosen(own, replays.ids)
-        needed = np.isin(replays.ids, own[Stream.REPLAYS].ids)
+        needed = are_among(replays.ids, own[Stream.REPLAYS].ids)
         needed[-1] = True
         for counter, ids in numbered_by_replays(own):
             before = replays.rows[counter].searchsorted(ids, "right") - 1
@@ -99,10 +100,3 @@ class Held:
     def let_go_before(self, start_ns: int) -> None:
         self.complete_from_ns = max(start_ns, self.complete_from_ns)
         self.records = self.since(self.complete_from_ns).records
-
-
-def positions_of(wanted: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """Of those that are among `ids`, which are in order."""
-    positions = ids.searchsorted(wanted)
-    inside = positions < len(ids)
-    return positions[inside][ids[positions[inside]] == wanted[inside]]

@@ -17,6 +17,7 @@ from commtrace.tables.journal.graphs import read_graphs
 from commtrace.tables.journal.header import Header
 from commtrace.tables.journal.history import read_history
 from commtrace.tables.journal.layout import Stream
+from commtrace.tables.journal.sets import are_among
 from commtrace.tables.part import LAST_NUMBER, Ranges, meet
 
 # For each stream whose records have a step, the time by which they are in order.
@@ -155,7 +156,7 @@ class Journal:
         chunks = np.flatnonzero(self.streams[stream].holding(ids))
         batches = np.split(chunks, range(_BATCH_CHUNKS, len(chunks), _BATCH_CHUNKS))
         copies = (self.records(file, stream, batch) for batch in batches)
-        return Records.joined([records.where(np.isin(records.ids, ids)) for records in copies])
+        return Records.joined([records.where(are_among(records.ids, ids)) for records in copies])
 
     @cached_property
     def attachments(self) -> AttachmentIndex:

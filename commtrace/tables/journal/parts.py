@@ -15,6 +15,7 @@ from commtrace.tables.journal.index import ORDER, Journal
 from commtrace.tables.journal.layout import Stream
 from commtrace.tables.journal.pieces import completed
 from commtrace.tables.journal.places import NO_KEY, POSITION_BITS, Channels, Places
+from commtrace.tables.journal.sets import are_among, distinct
 from commtrace.tables.journal.steps import Steps
 from commtrace.tables.journal.survey import Survey
 from commtrace.tables.part import Part, Ranges, meet, merged
@@ -39,10 +40,11 @@ class PartCopier:
             for journal, to_unix in self._to_unix_ns.items()
         }
         keys = [share.wanted_keys() for journal, share in shares.items() if part.has_rank(journal.rank)]
-        wanted = np.unique(np.concatenate([_NONE, *keys]))
+        wanted = distinct(np.concatenate([_NONE, *keys]))
+        wanted = wanted[wanted != NO_KEY]
         del keys
         for journal in self._to_unix_ns:
-            yield partial(shares.pop(journal).contents, wanted[wanted != NO_KEY])
+            yield partial(shares.pop(journal).contents, wanted)
 
     def _survey(self, journal: Journal) -> Survey:
         if journal not in self._surveys:
@@ -59,6 +61,7 @@ class _Share:
         self._journal, self._part, self._channels, self._survey = journal, part, channels, survey
         self._start_ns, self._end_ns = (time - to_unix_ns for time in part.period(journal.rank))
         self._records: dict[Stream, Records] = {}
+        self._known: Places | None = None
         self._steps: Ranges = ()
         self._asked = _NONE  # calls, by their owners
 
@@ -72,22 +75,21 @@ class _Share:
                     older = np.append(self._survey().unfinished, self._survey().last_calls)
                     self._add_calls(file, older)
                     self._asked = np.append(self._asked, older)
-                places = self._places(file)
+                places = self._known = self._places(file)
         except CommtraceError:
-            self._records = {}  # to fail again in its turn
-            return _NONE
-        return places.keys[np.isin(places.owners, self._asked)]
+            return _NONE  # it fails again in its turn
+        return places.keys[are_among(places.owners, np.sort(self._asked))]
 
     def contents(self, wanted: np.ndarray) -> Contents:
         """With the rank's own row for each of the `wanted` keys, which are in order."""
         journal = self._journal
         with journal.opened() as file:
-            if not self._records:
+            if self._known is None:
                 self._copy_stretch(file)
-            places = self._places(file)
+            places = self._places(file) if self._known is None else self._known
             missing = self._missing(wanted, places)
             if not self._part.has_rank(journal.rank):
-                self._keep_calls(places.owners[np.isin(places.channels, np.unique(wanted >> POSITION_BITS))])
+                self._keep_calls(places.owners[are_among(places.channels, wanted >> POSITION_BITS)])
             if len(missing):
                 self._add_calls(file, self._survey().find(file, missing))
             causes = self._records[Stream.COLLECTIVES].rows["redistribution_id"]
@@ -129,7 +131,7 @@ class _Share:
             # Damage hides where a record belongs. It stays, to be counted as lost.
             near[stream] |= ~are_sound(records.rows, (_BEGINS[stream],))
         waits = self._records[Stream.STREAM_WAITS]
-        near[Stream.STREAM_WAITS] |= np.isin(waits.rows["collective_id"], calls)
+        near[Stream.STREAM_WAITS] |= are_among(waits.rows["collective_id"], calls)
         self._records = {stream: records.where(near[stream]) for stream, records in self._records.items()}
 
     def _near_replays(self, asked: np.ndarray) -> np.ndarray:
@@ -149,12 +151,12 @@ class _Share:
         channels = np.array(self._channels.of_rank(self._journal.rank), np.int64)
         starts, ends = (wanted.searchsorted(edge << POSITION_BITS) for edge in (channels, channels + 1))
         own = np.concatenate([_NONE, *(wanted[start:end] for start, end in zip(starts, ends, strict=True))])
-        return own[~np.isin(own, places.keys)]
+        return own[~are_among(own, np.sort(places.keys))]
 
     def _keep_calls(self, owners: np.ndarray) -> None:
         """Lets go of all else."""
         self._records = {
-            stream: self._records[stream].where(np.isin(self._records[stream].ids, ids))
+            stream: self._records[stream].where(are_among(self._records[stream].ids, np.sort(ids)))
             for stream, ids in zip(_CALLS, (owners, ~owners), strict=True)
         }
 
@@ -165,7 +167,7 @@ class _Share:
     def _add(self, file: JournalFile, stream: Stream, ids: np.ndarray) -> None:
         own = self._records.get(stream, Records.none(stream))
         self._records[stream] = own.including(
-            self._journal.with_ids(file, stream, np.setdiff1d(ids, own.ids))
+            self._journal.with_ids(file, stream, distinct(ids[~are_among(ids, own.ids)]))
         )
 
 

@@ -11,6 +11,7 @@ from commtrace.tables.journal.contents import Contents
 from commtrace.tables.journal.history import COUNTED_STREAMS, History, read_history
 from commtrace.tables.journal.index import ORDER, Journal
 from commtrace.tables.journal.layout import Attachment, Stream
+from commtrace.tables.journal.sets import distinct
 from commtrace.tables.part import Ranges, meet, merged
 
 
@@ -30,7 +31,7 @@ def completed(
     records[Stream.REPLAYS] = records[Stream.REPLAYS].including(journal.records(file, Stream.REPLAYS, chunks))
 
     # A step's own record may correct the numbers of its calls. The last one tells where the journal ends.
-    numbers = np.unique(np.concatenate([records[stream].rows["step"] for stream in ORDER])).astype(np.int64)
+    numbers = distinct(np.concatenate([records[stream].rows["step"] for stream in ORDER])).astype(np.int64)
     numbers = numbers[~meet(numbers, numbers, steps)]
     index = journal.streams[Stream.STEPS]
     ranges = merged((*steps, *((number - 1, number) for number in numbers.tolist())))

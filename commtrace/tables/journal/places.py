@@ -13,6 +13,7 @@ from commtrace.tables.journal.definitions import Definitions, SiteKind
 from commtrace.tables.journal.expansion import replayed_calls
 from commtrace.tables.journal.layout import Stream
 from commtrace.tables.journal.replays import Replays
+from commtrace.tables.journal.sets import are_among, distinct
 
 # A key is the number of a channel, and in the bits below it a position there.
 POSITION_BITS = 40
@@ -69,12 +70,10 @@ class Channels:
 
         # Few pairs of a site and a peer occur, so each is looked at once.
         ends = sites << _PEER_BITS | peers.clip(-1, layout.MAX_RANKS) + 1
-        distinct = np.unique(ends)
+        pairs = distinct(ends)
         rank = max(contents.header.rank, 0)
-        described = [self._describe(rank, *divmod(end, 1 << _PEER_BITS)) for end in distinct.tolist()]
-        channels, shifts, sides = (
-            np.array(described, np.int64).reshape(-1, 3).T[:, distinct.searchsorted(ends)]
-        )
+        described = [self._describe(rank, *divmod(end, 1 << _PEER_BITS)) for end in pairs.tolist()]
+        channels, shifts, sides = np.array(described, np.int64).reshape(-1, 3).T[:, pairs.searchsorted(ends)]
         positions = seqs + shifts
         is_placed = (channels >= 0) & (seqs >= 0) & (positions >> POSITION_BITS == 0)
         tags = (channels << 1 | sides) << 32 | tags.astype(np.uint32)
@@ -116,7 +115,7 @@ def are_unfinished(records: Records) -> np.ndarray:
 
 def note_last_calls(places: Places, last_calls: dict[int, tuple[int, int]]) -> None:
     """Updates the key and the owner of each channel's last call."""
-    is_last = np.isin(places.keys, places.key_ranges[1])
+    is_last = are_among(places.keys, places.key_ranges[1])
     for call in zip(places.keys[is_last].tolist(), places.owners[is_last].tolist(), strict=True):
         channel = call[0] >> POSITION_BITS
         last_calls[channel] = max(call, last_calls.get(channel, call))
@@ -125,9 +124,9 @@ def note_last_calls(places: Places, last_calls: dict[int, tuple[int, int]]) -> N
 def counted_on(tags: np.ndarray, counts: dict[int, int]) -> np.ndarray:
     """How many with the same tag came before each. `counts` has the earlier ones, and gains these."""
     order = np.argsort(tags, kind="stable")
-    distinct, starts, sizes = np.unique(tags[order], return_index=True, return_counts=True)
-    before = np.array([counts.get(tag, 0) for tag in distinct.tolist()], np.int64)
-    counts.update(zip(distinct.tolist(), (before + sizes).tolist(), strict=True))
+    known, starts, sizes = np.unique(tags[order], return_index=True, return_counts=True)
+    before = np.array([counts.get(tag, 0) for tag in known.tolist()], np.int64)
+    counts.update(zip(known.tolist(), (before + sizes).tolist(), strict=True))
     numbers = np.empty(len(tags), np.int64)
     numbers[order] = np.arange(len(tags)) + np.repeat(before - starts, sizes)
     return numbers

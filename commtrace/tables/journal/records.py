@@ -39,6 +39,8 @@ class _Replayable(Table):
 
     def _add_attached_lists(self, source: RankJournal, new: Appended) -> None:
         attachments = source.contents.attachments
+        if not len(attachments.keys):
+            return
         plain = ((kind, *lists) for kind in self._lists for lists in attachments.numbers(kind))
         for kind, keys, matrix in chain(plain, unpack_splits(attachments, self._lists)):
             rows, found = new.find(self._table_ids(source, keys))
@@ -166,6 +168,8 @@ class Redistributions(_Replayable):
     def add(self, source: RankJournal) -> Records:
         """Appends the journal's redistributions, and returns its sound records."""
         records = source.contents.records[self.stream]
+        if not (len(records.ids) or len(source.replays.kept)):
+            return records
         has_layout = source.ids.layouts(records.rows["layout"]) != 0
         records = records.where(are_sound(records.rows, self.times) & has_layout)
         kept, blocks = self._kept(source, records), list(replayed_redistributions(source.replays))

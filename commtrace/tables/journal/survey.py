@@ -19,6 +19,7 @@ from commtrace.tables.journal.places import (
     counted_on,
     note_last_calls,
 )
+from commtrace.tables.journal.sets import are_among
 
 
 class _Block(NamedTuple):
@@ -63,7 +64,7 @@ class Survey:
         for block in self._blocks:
             if (keys.searchsorted(block.highest_keys, "right") > keys.searchsorted(block.lowest_keys)).any():
                 places = self._channels.places(self._copy(file, block.stream, block.chunks))
-                found.append(places.owners[np.isin(places.keys, keys)])
+                found.append(places.owners[are_among(places.keys, keys)])
         return np.concatenate(found)
 
     def messages(self, file: JournalFile, ids: np.ndarray) -> np.ndarray:

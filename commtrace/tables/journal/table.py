@@ -15,6 +15,7 @@ from commtrace.tables.journal.contents import Contents
 from commtrace.tables.journal.definitions import Definitions, Ids
 from commtrace.tables.journal.expansion import Block
 from commtrace.tables.journal.replays import Replays
+from commtrace.tables.journal.sets import are_among
 from commtrace.tables.journal.steps import Steps
 
 NO_TIME = np.iinfo(np.int64).min
@@ -52,7 +53,7 @@ class Appended(NamedTuple):
 
     def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The table's rows for the `keys` that are among the ids, and which keys those are."""
-        found = np.isin(keys, self.fields["id"])
+        found = are_among(keys, self.fields["id"])
         return self.rows(keys[found]), found
 
 

@@ -1,7 +1,7 @@
 """Follows one live journal: copies its new records, and again those that could still change."""
 
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from commtrace.tables.journal.definitions import Definitions
 from commtrace.tables.journal.fragments import Values
 from commtrace.tables.journal.graphs import Graph, read_graphs
 from commtrace.tables.journal.header import Header
-from commtrace.tables.journal.held import CALLS, LAST_CALLS, Chosen, Held, positions_of
+from commtrace.tables.journal.held import CALLS, LAST_CALLS, Chosen, Held
 from commtrace.tables.journal.index import ORDER, Journal
 from commtrace.tables.journal.layout import Attachment, Stream
 from commtrace.tables.journal.places import NO_KEY, Channels, counted_on, note_last_calls
 from commtrace.tables.journal.ring import NewValues, Ring, still_there
+from commtrace.tables.journal.sets import are_among, distinct, positions_of
 from commtrace.tables.part import LAST_NUMBER, Ranges, merged
 
 # How many of the latest stay, however old they are.
@@ -25,6 +26,7 @@ _KEPT_BY_TIME = {Attachment.STACKS: 8, Attachment.EVENT: 4096}
 # A job with more tags than this uses each once, and its messages are then aligned as if records were missing.
 _MOST_TAGS = 10_000
 _NONE = np.empty(0, np.int64)
+_NO_RECORDS = {stream: Records.none(stream) for stream in DTYPES}
 
 
 def identity(header: Header) -> tuple[object, ...]:
@@ -49,7 +51,7 @@ class Tail:
         )
         self._next = dict.fromkeys(DTYPES, 0)
         self._unsettled = dict.fromkeys(DTYPES, _NONE)
-        self._fresh = {stream: Records.none(stream) for stream in DTYPES}  # what the last poll found
+        self._fresh = dict(_NO_RECORDS)  # what the last poll found
         # Records that it never saw, because the writer was quicker or the file is damaged.
         self._dropped, self._lost = dict.fromkeys(layout.RECORDS, 0), dict.fromkeys(layout.RECORDS, 0)
         self._truncated = self._damaged = self._has_ended = False
@@ -58,21 +60,21 @@ class Tail:
         self._tag_counts: dict[int, int] = {}
         self._messages = np.empty((2, 0), np.int64)
 
-    def poll(self, path: Path, calls: int, window_ns: int) -> None:
-        """Copies about `calls` at most, and lets go of what lies before as many or before the window."""
+    def poll(self, header: Header | None, calls: int, window_ns: int) -> None:
+        """Copies about `calls` at most, and lets go of what lies before as many or before the window.
+
+        `header` has just been read, or is None if that failed.
+        """
         if self._fresh_count():
-            self._fresh = {stream: Records.none(stream) for stream in DTYPES}
+            self._fresh = dict(_NO_RECORDS)
             self._tidy(calls, window_ns)
         self.behind = False
         if self._has_ended:
             return
-        try:
-            with opened(path) as file:
-                if identity(file.header) != identity(self.header):
-                    raise CommtraceError(f"{path} has been replaced")
+        self._truncated = True  # unless the copy comes to its end
+        if header is not None:
+            with suppress(CommtraceError), opened(header.path, header) as file:
                 self._copy(file, calls)
-        except CommtraceError:
-            self._truncated = True
 
     def window(self, start_ns: int) -> Contents:
         chosen = self.held.since(start_ns)
@@ -112,7 +114,7 @@ class Tail:
         return sum(len(records.ids) for records in self._fresh.values())
 
     def _copy(self, file: JournalFile, calls: int) -> None:
-        header = file.header
+        header = self.header = file.header
         if self._ring is None:
             self._begin(header)
             self._ring = Ring(file)
@@ -132,9 +134,9 @@ class Tail:
             self._ring.update(file)
         self._add_values(file, self._ring, cut_serial)
 
-        self.header, self.behind = file.read_header() if file.live else header, limit is not None
+        self.behind = limit is not None
         for stream in DTYPES:
-            self._add_records(stream, changed[stream], new[stream])
+            self._add_records(file, stream, changed[stream], new[stream])
         if len(self._fresh[Stream.COLLECTIVES].ids) or len(self._fresh[Stream.REPLAYS].ids):
             self._place_fresh_calls()
         self._truncated = file.size() < layout.HEADER_SIZE + header.chunks * header.chunk_size
@@ -153,6 +155,8 @@ class Tail:
         """The stream, if any, with too much for one poll, and the serial of the last chunk to read."""
         limits: list[tuple[int, Stream]] = []
         for stream in ORDER:
+            if len(ring.chunks[stream]) <= 2:
+                continue
             rows = (self.header.chunk_size - layout.CHUNK_HEADER.size) // DTYPES[stream].itemsize
             rows *= max([1, *self.held.graph_sizes.values()]) if stream == Stream.REPLAYS else 1
             first_unread = ring.from_id(stream, self._next[stream])[calls // rows + 2 :][:1]
@@ -160,9 +164,9 @@ class Tail:
         return (min(limits)[1], min(limits)[0]) if limits else (None, layout.MAX_COUNT)
 
     def _copy_new(self, file: JournalFile, ring: Ring, stream: Stream, last_serial: int) -> Records:
+        if not len(ring.chunks[stream]):
+            return _NO_RECORDS[stream]
         chunks, first = ring.from_id(stream, self._next[stream]), self._next[stream]
-        if not len(chunks):
-            return self._fresh[stream]
         unread, size = list[Chunk](), DTYPES[stream].itemsize
         for chunk in still_there(file, chunks[chunks["serial"] <= last_serial]):
             end = chunk.first_id + chunk.used // size
@@ -173,7 +177,7 @@ class Tail:
             ):
                 unread.append(chunk)
                 first = end
-        return file.records(stream, unread, self._next[stream])
+        return file.records(stream, unread, self._next[stream]) if unread else _NO_RECORDS[stream]
 
     def _is_plausible(self, stream: Stream, first_id: int) -> bool:
         """One damaged id must not put all later records in the past."""
@@ -184,11 +188,11 @@ class Tail:
         held = self.held.records[stream]
         ids = self._unsettled[stream]
         if not len(ids):
-            return self._fresh[stream]
+            return _NO_RECORDS[stream]
         ids = held.ids[positions_of(ids, held.ids)]
         size, first = DTYPES[stream].itemsize, int(ids.min(initial=layout.MAX_COUNT))
         chunks = ring.from_id(stream, first)
-        holding = np.unique(chunks["first_id"].astype(np.int64).searchsorted(ids, "right") - 1)
+        holding = distinct(chunks["first_id"].astype(np.int64).searchsorted(ids, "right") - 1)
         pieces = (
             chunk._replace(used=min(chunk.used, max(self._next[stream] - chunk.first_id, 0) * size))
             for chunk in still_there(file, chunks[holding[holding >= 0]])
@@ -213,16 +217,12 @@ class Tail:
     def _can_change(self, stream: Stream, records: Records) -> np.ndarray:
         rows = records.rows
         if stream == Stream.COLLECTIVES:
-            is_async = self.ids.is_async(rows["site"]) != 0
-            is_unawaited = is_async & (rows["wait_ns"] == 0) & (rows["flags"] & layout.ABANDONED == 0)
-            # A blocking call's wait may follow its end by a moment.
-            is_recent = records.ids >= self._next[stream] - LAST_CALLS
-            return (
-                (rows["status"] != layout.DONE)
-                | (rows["flags"] & layout.WAITING != 0)
-                | is_unawaited
-                | is_recent
-            )
+            flags = rows["flags"]
+            # A blocking call on a device needs no wait. Elsewhere its wait follows in a moment.
+            may_wait = (rows["wait_ns"] == 0) & (flags & layout.ABANDONED == 0)
+            old = np.flatnonzero(may_wait & (records.ids < self._next[stream] - LAST_CALLS))
+            may_wait[old] = self.ids.is_async(rows["site"][old])
+            return np.asarray((rows["status"] != layout.DONE) | (flags & layout.WAITING != 0) | may_wait)
         if stream == Stream.STREAM_WAITS:
             return np.asarray(rows["reached_ns"] == 0)
         if stream in attachments.OWNERS:
@@ -243,18 +243,19 @@ class Tail:
         values = self._new_definitions.read(file, ring)
         if len(values.keys):
             self._defined = attachments.joined([self._defined, values])
-            self.ids = self._definitions.add(max(file.read_header().rank, 0), self._defined)
+            self.header = file.read_header()  # it may have got its rank with its first group
+            self.ids = self._definitions.add(max(self.header.rank, 0), self._defined)
             self._graphs = read_graphs(self._defined, self.ids)
             self.held.graph_sizes = {key: graph.calls for key, graph in self._graphs.items()}
 
-    def _add_records(self, stream: Stream, changed: Records, new: Records) -> None:
+    def _add_records(self, file: JournalFile, stream: Stream, changed: Records, new: Records) -> None:
         self._fresh[stream] = changed
         if not len(new.ids):
             return
         skipped = int(new.ids[-1]) + 1 - self._next[stream] - len(new.ids)
         if skipped and stream in self._dropped:
             after = int(np.flatnonzero(np.diff(new.ids, prepend=self._next[stream] - 1) > 1)[-1])
-            was_dropped = new.ids[after] <= self.header.dropped[stream]
+            was_dropped = new.ids[after] <= file.read_header().dropped[stream]
             (self._dropped if was_dropped else self._lost)[stream] += skipped
             if was_dropped and stream in CALLS:
                 self.held.complete_from_ns = max(self.held.complete_from_ns, int(new.rows["issue_ns"][after]))
@@ -272,7 +273,7 @@ class Tail:
         if len(self._tag_counts) > _MOST_TAGS:
             self._messages = self._messages[:, :0]
         elif is_message.any():
-            is_message &= ~np.isin(places.owners, self._messages[0])
+            is_message &= ~are_among(places.owners, np.sort(self._messages[0]))
             numbers = counted_on(places.tags[is_message], self._tag_counts)
             self._messages = np.hstack([self._messages, [places.owners[is_message], numbers]])
 
@@ -289,8 +290,8 @@ class Tail:
                 self._lost[stream] += count
 
     def _tidy(self, calls: int, window_ns: int) -> None:
-        """Only when it has grown by a quarter, since it copies all that stays."""
-        if len(self.held) <= self._tidy_size + self._tidy_size // 4:
+        """Only when it has grown by half, since it copies all that stays."""
+        if len(self.held) <= self._tidy_size + self._tidy_size // 2:
             return
         self.held.let_go_before(max(self.held.start_of_last(calls), self.held.last_activity_ns - window_ns))
         self._tidy_size = len(self.held)
@@ -300,7 +301,7 @@ class Tail:
         for stream in ids:
             keep |= (owners == stream) & (values.keys >= self._next[stream])
         self._attachments = attachments.only(values, keep)
-        self._messages = self._messages[:, np.isin(self._messages[0], ids[Stream.COLLECTIVES])]
+        self._messages = self._messages[:, are_among(self._messages[0], ids[Stream.COLLECTIVES])]
 
 
 def _bytes(rows: np.ndarray) -> np.ndarray:
