@@ -72,6 +72,7 @@ bench: $(VENV)/has-commtrace
 	$(RUN) benchmarks/export.py
 	$(RUN) -m benchmarks.scale
 	$(RUN) -m benchmarks.scale --ranks 1024 --calls 10000
+	$(RUN) -m benchmarks.reading
 	$(RUN) -m benchmarks.slowdowns
 	$(RUN) -m benchmarks.hangs
 	$(RUN) -m benchmarks.watch_faults

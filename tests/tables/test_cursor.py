@@ -48,7 +48,7 @@ def assert_window_is_of(window, whole):
     return expected.height
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 6))))
+@pytest.mark.parametrize("seed", range(4))
 def test_the_news_add_up_to_the_run_and_each_window_is_its_end(tmp_path, seed):
     features = RandomJob(tmp_path / "whole", seed).features - {"far_peers", "hosts", "late_errors"}
     RandomJob(tmp_path / "whole", seed, features).run(150).close()

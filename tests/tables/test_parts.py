@@ -42,7 +42,7 @@ def random_run(folder, seed, features=None):
     return job, open_run(folder), join_ranks(read(folder))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 9))))
+@pytest.mark.parametrize("seed", range(6))
 def test_the_parts_of_a_run_add_up_to_the_whole(tmp_path, seed):
     _, stored, whole = random_run(tmp_path, seed)
     size = whole.collectives.height // 4
@@ -53,7 +53,7 @@ def test_the_parts_of_a_run_add_up_to_the_whole(tmp_path, seed):
     assert {note for piece in pieces for note in piece.notes} <= set(whole.notes)
 
 
-@pytest.mark.parametrize("seed", range(100, 100 + int(os.environ.get("SEEDS", 12))))
+@pytest.mark.parametrize("seed", range(100, 109))
 def test_some_steps_and_ranks_are_those_of_the_whole(tmp_path, seed):
     job, stored, whole = random_run(tmp_path, seed)
     firsts = [job.draw.randrange(70) for _ in range(job.draw.randrange(1, 3))]

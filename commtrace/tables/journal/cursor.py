@@ -76,7 +76,10 @@ class Cursor:
         return self._followed.window(most, self.seconds) if self._followed else None
 
     def news(self) -> schema.Tables | None:
-        """The rows that the last poll found new or changed, and the `dropped_totals` of ranks that it met."""
+        """The rows that the last poll found new or changed, and the `dropped_totals` of ranks that it met.
+
+        Ranks without news may be left out of its `ranks` and notes.
+        """
         return self._followed.news() if self._followed else None
 
     def _list(self) -> None:
@@ -192,7 +195,8 @@ class _Run:
         if any(tail.began_with for tail in self._met):
             with suppress(CommtraceError):
                 outline = replace(outline, dropped_totals=self._small_tables(oldest()).dropped_totals)
-        contents = [tail.news() for tail in self.tails.values()]
+        tails = [tail for tail in self.tails.values() if tail.has_news or tail in self._met]
+        contents = [tail.news() for tail in tails or list(self.tails.values())[:1]]
         return self._decoded(contents, Part(steps=((0, LAST_NUMBER),)), outline)
 
     def _decoded(self, contents: list[Contents], part: Part, outline: schema.Tables) -> schema.Tables:

@@ -98,13 +98,16 @@ class Decoder:
 
     def tables(self, world_size: int) -> schema.Tables:
         definitions, steps = self._definitions, np.concatenate(self._steps)
+        empty = self._outline or self._small.tables(definitions, max(world_size, 1))
         tables = replace(
-            self._outline or self._small.tables(definitions, max(world_size, 1)),
+            empty,
             collectives=self._collectives.table(definitions),
-            redistributions=self._redistributions.table(definitions),
-            replays=self._launches.table(definitions),
-            stream_waits=self._stream_waits.table(),
-            spans=self._spans.table(),
+            redistributions=self._redistributions.table(definitions)
+            if self._redistributions
+            else empty.redistributions,
+            replays=self._launches.table(definitions) if self._launches else empty.replays,
+            stream_waits=self._stream_waits.table() if self._stream_waits else empty.stream_waits,
+            spans=self._spans.table() if self._spans else empty.spans,
             steps=pl.DataFrame(steps, schema.STEPS.names(), orient="row").cast(schema.STEPS),
             ranks=schema.from_rows(schema.RANKS, self._ranks),
             notes=tuple(describe(self._losses)),

@@ -20,7 +20,8 @@ def with_margins(tables: schema.Tables, part: Part, ends: Sequence[int]) -> sche
         if part.unfinished and name in ("collectives", "replays"):
             is_abandoned = pl.col("_abandoned") if name == "collectives" else False
             asked |= ((pl.col("status") != "done") | is_abandoned) & Part(ranks=part.ranks).asks_for(time)
-        marked[name] = getattr(tables, name).with_columns(_margin=~asked)
+        rows = getattr(tables, name)
+        marked[name] = rows.with_columns(_margin=~asked if rows.height else False)
     ranks = _with_unread_calls(tables.ranks, marked["collectives"], part, ends)
     return replace(tables, **marked, ranks=ranks, part=part)
 

@@ -63,6 +63,9 @@ class Table:
     def __init__(self, fields: dict[str, type], capacity: int) -> None:
         self._buffers = Buffers({**_SHARED_FIELDS, **dict.fromkeys(self.times, np.int64), **fields}, capacity)
 
+    def __len__(self) -> int:
+        return self._buffers.length
+
     def _append(self, source: RankJournal, records: Records, blocks: Sequence[Block] = ()) -> Appended:
         """Adds the records and the replayed rows, in order of their ids."""
         first, ids = self._buffers.length, records.ids

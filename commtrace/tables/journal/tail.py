@@ -65,7 +65,7 @@ class Tail:
 
         `header` has just been read, or is None if that failed.
         """
-        if self._fresh_count():
+        if self.has_news:
             self._fresh = dict(_NO_RECORDS)
             self._tidy(calls, window_ns)
         self.behind = False
@@ -75,6 +75,10 @@ class Tail:
         if header is not None:
             with suppress(CommtraceError), opened(header.path, header) as file:
                 self._copy(file, calls)
+
+    @property
+    def has_news(self) -> bool:
+        return any(len(records.ids) for records in self._fresh.values())
 
     def window(self, start_ns: int) -> Contents:
         chosen = self.held.since(start_ns)
@@ -110,9 +114,6 @@ class Tail:
             messages=self._messages,
         )
 
-    def _fresh_count(self) -> int:
-        return sum(len(records.ids) for records in self._fresh.values())
-
     def _copy(self, file: JournalFile, calls: int) -> None:
         header = self.header = file.header
         if self._ring is None:
@@ -130,7 +131,7 @@ class Tail:
                     np.logical_and.accumulate(new[stream].rows["issue_ns"] <= until_ns)
                 )
         # What a record points to is written before it, so it must be read after it.
-        if file.live:
+        if file.live and any(len(records.ids) for records in new.values()):
             self._ring.update(file)
         self._add_values(file, self._ring, cut_serial)
 
