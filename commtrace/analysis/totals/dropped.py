@@ -18,9 +18,12 @@ def dropped_calls(totals: pl.DataFrame) -> pl.DataFrame:
 
 
 def dropped_redistributions(totals: pl.DataFrame) -> pl.DataFrame:
-    """Its own span, less the time for which its calls held the thread, is outside them."""
+    """Its own span, less the time for which its calls held the thread, is outside them.
+
+    That is negative where calls were dropped before their redistribution, whose kept row then has too much.
+    """
     inside = pl.when(pl.col("calls") == 0).then(0).otherwise("time_ns")
-    outside = (pl.col("span_ns") - pl.col("blocked_ns").fill_null(0)).clip(lower_bound=0)
+    outside = pl.col("span_ns") - pl.col("blocked_ns").fill_null(0)
     return totals.filter("is_redistribution").select(
         *("rank", *REDISTRIBUTION_KEYS, "module", "calls", "bytes"),
         count="redistributions",

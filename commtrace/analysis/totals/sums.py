@@ -177,6 +177,8 @@ def redistribution_totals(subtotals: pl.DataFrame) -> pl.DataFrame:
     with_shape = pl.col("_row").filter(pl.col("_least_shape").is_not_null()).first()
     details = [pl.when(has_one_shape).then(with_shape).alias("_row"), _MODULES, _CRITICAL]
     totals = _for_one_rank(rows.with_row_index("_row"), (*REDISTRIBUTION_KEYS, "_layer"), details)
+    # The dropped calls may have been waited for after their redistribution's end.
+    totals = totals.with_columns(pl.col("outside_ns").clip(0), pl.col("time_ns").clip(pl.col("inside_ns")))
     return totals.with_columns(shape=rows["shape"].gather(totals["_row"])).drop("_row", "_layer")
 
 
