@@ -72,6 +72,21 @@ def test_one_pause_in_a_thinned_stretch_has_its_own_step(tmp_path):
     assert slowdown["lost_ns"] == pytest.approx(lost_ns(job, fault), rel=0.05)
 
 
+def test_two_ranks_delays_in_one_stretch_are_no_slowdown_of_all(tmp_path):
+    extras = Extra("work", 8, (0,), slice(20, None, 20)), Extra("work", 3, (1,), slice(1079, 1609))
+    report = reported(LongJob(ranks=2, extras=extras), tmp_path)
+    assert [row["rank"] for row in report["stragglers"]] == [1]
+    assert report["history"]["shared_slowdowns"] == []
+
+
+def test_collections_are_told_from_the_same_ranks_checkpoints(tmp_path):
+    fault = Extra("gc", 0.5, (0,), slice(500, 1500, 5))
+    job = LongJob(extras=(Extra("work", 15, (0,), slice(50, None, 50)), fault))
+    (slowdown,) = (row for row in reported(job, tmp_path)["slowdowns"] if row["kind"] != "one_rank_work")
+    assert (slowdown["kind"], slowdown["ranks"]) == ("garbage_collection", [0])
+    assert slowdown["lost_ns"] == pytest.approx(lost_ns(job, fault), rel=0.2)
+
+
 def test_a_selection_counts_only_what_was_lost_in_it(report, tmp_path):
     job = LongJob(extras=(Extra("work", 0.5, (1,), slice(500, None)),))
     (slowdown,) = report(job.write(tmp_path), "--steps", "1024-1535", "--ranks", "0")["slowdowns"]

@@ -105,6 +105,13 @@ def test_runs_without_steps_are_compared_with_their_dropped_calls(printed, tmp_p
     assert comparison["difference"] == {"calls": 5, "bytes": 20}
 
 
+def test_a_run_without_steps_does_not_pass_its_kept_calls_off_as_the_whole(printed, tmp_path):
+    screen = printed("report", without_steps(tmp_path / "a", 95, 10))
+    assert "105 calls" in screen
+    assert "the time whose calls were kept" in screen
+    assert "whole run" not in screen
+
+
 def test_a_journal_without_totals_says_that_they_are_short(report, tmp_path):
     with JournalWriter(tmp_path, 0, 1, chunk_size=4096) as journal:
         site = journal.site("all_reduce", group=journal.group("0", [0]))

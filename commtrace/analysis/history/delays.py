@@ -78,22 +78,23 @@ class Delays:
     def _at_the_ends(self, excess: Floats) -> Floats:
         """Where a delay began or ended within a stretch, its sum says in about which step."""
         run, amounts = self._run, np.zeros(excess.shape)
-        before, after = _neighbours(np.where(self.is_steady, excess, np.nan))
-        # What else sets the rank apart, such as a peer's checkpoints, shows in the stretch on the other side.
-        calm_before, calm_after = map(np.nan_to_num, _neighbours(np.where(self.is_steady, np.nan, excess)))
-        size_before, size_after = _neighbours(self.size)
+        before, after = _neighbours(np.where(self.is_steady, self.size, np.nan))
         for row, column in np.argwhere(~self.is_steady & (run.width > 1) & ~np.isnan(np.fmax(before, after))):
             cell, begins = (row, column), not np.isnan(after[row, column])
-            slow, calm = (after[cell], calm_before[cell]) if begins else (before[cell], calm_after[cell])
-            size = size_after[cell] if begins else size_before[cell]
-            share = np.clip(np.nan_to_num(excess[cell] - calm) / max(slow - calm, size), 0, 1)
+            size, towards = (after[cell], 1) if begins else (before[cell], -1)
+            # Its own work is the better measure, since peers have checkpoints, unless it pauses too.
+            near = slice(max(column - 1, 0), column + 2)
+            pause = np.nanmax(run.most_work[row, near] - run.least_work[row, near]) - size
+            values = excess[row] if pause > run.usual_length else run.work[row]
+            slow, other = values[column + towards], column - towards
+            is_known = 0 <= other < len(values) and not self.is_steady[row, other]
+            calm = np.fmin(values[other] if is_known else np.nan, slow - size)
+            share = np.clip(np.nan_to_num((values[column] - calm) / (slow - calm)), 0, 1)
             if not (steps := round(share * run.width[column])):
                 continue
-            if not np.isnan(before[cell] + after[cell]):
-                steps = run.width[column]
-            elif begins:
+            if np.isnan(before[cell]):
                 self.first[cell] = run.last[column] - steps + 1
-            else:
+            elif not begins:
                 self.last[cell] = run.first[column] + steps - 1
             amounts[cell], self.size[cell] = share * size, size
         return amounts
@@ -128,10 +129,15 @@ class Delays:
                 left = amounts[row].copy()
                 for (kind, time), (first, end) in product(causes.items(), runs(left > 0)):
                     own, width = left[first:end], run.width[first:end]
-                    if np.minimum(time[row, first:end], own) @ width >= own @ width / 2:
-                        found[kind][row, first:end] += own
-                        time[row, first:end] -= own
-                        own[:] = 0
+                    part = np.minimum(time[row, first:end], own)
+                    if part @ width >= own @ width / 2:
+                        part = own.copy()
+                    else:
+                        # It can share its stretches with something longer, such as checkpoints.
+                        part *= (part >= self._least) & (amounts is self.occasional)
+                    found[kind][row, first:end] += part
+                    time[row, first:end] -= part
+                    own -= part
                 is_planned = amounts is self.occasional and left.any() and self._is_planned(row, left, blamed)
                 found["one_rank_work" if is_planned else "slow_rank"][row] += left
         # Collections that strike one rank after another make none of them stand out.

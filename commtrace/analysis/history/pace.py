@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.calls import Floats
+from commtrace.analysis.calls import Flags, Floats
 from commtrace.analysis.history.delays import runs
 from commtrace.analysis.history.stretches import Stretches
 from commtrace.analysis.select import Numbers
@@ -70,11 +70,20 @@ def _rises(run: Stretches) -> Iterator[dict[str, Any]]:
         near = slice(low, parts[min(end, len(parts) - 1)].stop)
         gains = np.nan_to_num((least + held)[near].clip(best, level) - (best + level) / 2) * run.width[near]
         start, stop, _ = best_stretch(gains)
-        if start < stop:
-            yield _rise(run, slice(low + start, low + stop), is_quick, least, held)
+        part = slice(low + start, low + stop)
+        if start < stop and not _is_waiting(run, part, held, is_quick, level - best):
+            yield _rise(run, part, is_quick, least, held)
 
 
-def _rise(run: Stretches, part: slice, is_quick: np.ndarray, work: Floats, held: Floats) -> dict[str, Any]:
+def _is_waiting(run: Stretches, part: slice, held: Floats, is_quick: Flags, rise: float) -> bool:
+    """Even the latest rank waits, if another has a pause in the same stretch."""
+    occasional = np.nan_to_num(run.work - run.least_work)
+    occasional[np.nan_to_num(run.work).argmax(0), np.arange(len(held))] = 0
+    growth = _median(run, held, part) - run.quantile(held, 0.5, is_quick)
+    return min(growth, _median(run, occasional.max(0), part)) > rise / 2
+
+
+def _rise(run: Stretches, part: slice, is_quick: Flags, work: Floats, held: Floats) -> dict[str, Any]:
     def growth(values: Floats) -> float:
         return _median(run, values, part) - run.quantile(values, 0.5, is_quick)
 

@@ -19,6 +19,7 @@ from commtrace.tables.schema import Tables
 _MOST_SLOWDOWNS = 20  # that only summaries show
 _MOST_LISTED = 10_000  # steps; of more, only the ends of their ranges are listed
 _NAMED_RANGES = 3
+_UNBROKEN = 0.9  # of the steps from its first to its last: the gaps are then not worth naming
 _FEWEST_STEPS = 10  # to compare a delay with
 _PLACE = ("op", "group", "module", "phase", "source", "previous_source")
 
@@ -152,8 +153,11 @@ def _description(run: Stretches, delays: Delays, delay: Delay, ranks: list[int],
     # Within a thinned stretch, only its longest step is known by number.
     is_rough = (cells & ~is_pause & (run.width > 1)).any()
     step = "about step" if is_rough else "step"
+    begin, end = steps.ranges[0][0], steps.ranges[-1][1]
+    if steps.count >= _UNBROKEN * (end - begin + 1):
+        steps = Numbers(((begin, end),))
     if len(steps.ranges) > _NAMED_RANGES:
-        return f"{text}, first in {step} {steps.ranges[0][0]:,} and last in {steps.ranges[-1][1]:,}"
+        return f"{text}, first in {step} {begin:,} and last in {end:,}"
     named = (
         f"in step {first:,}" if first == last else f"from {step} {first:,} to {last:,}"
         for first, last in steps.ranges

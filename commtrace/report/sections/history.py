@@ -19,10 +19,10 @@ _WIDEST_CHART = 60
 
 def summarise(reported: ReportedRun) -> Report:
     history = reported.history
-    if not history.early.ranges:
+    if not history.early.ranges and not reported.ledger.total("_dropped"):
         return {"history": None}
     periods, rises = [], []
-    if len(history.shown.ranks):
+    if history.early.ranges and len(history.shown.ranks):
         origin = reported.whole.step_summaries["start_ns"].min()
         periods = step_times(history.shown, history.border, int(origin))  # type: ignore[arg-type]
         rises = shared_rises(history.run, history.chosen) if reported.timed else []

@@ -34,14 +34,12 @@ def _about_dropped(reported: ReportedRun) -> Iterator[str]:
         untotalled := ranks.filter(pl.col("dropped_collectives") > 0, ~pl.col("rank").is_in(totalled))
     ).height:
         yield f"The totals leave out the calls that {name_ranks(untotalled['rank'])} dropped."
-    if not reported.ledger.total("_dropped"):
-        return
-    steps = history.early
-    subject = f"Steps {steps.abridged()} have" if steps.count > 1 else f"Step {steps} has"
-    yield (
-        f"{subject if steps.ranges else 'The oldest calls have'} summaries only. Those count in the "
-        "totals, the mean step and the slow ranks. Every other figure is of the calls that were kept."
-    )
+    rest = "Every other figure is of the calls that were kept."
+    if (steps := history.early).ranges:
+        subject = f"Steps {steps.abridged()} have" if steps.count > 1 else f"Step {steps} has"
+        yield f"{subject} summaries only, which count in the totals, the mean step and the slow ranks. {rest}"
+    elif reported.ledger.total("_dropped"):
+        yield f"The totals count the dropped calls. {rest}"
 
 
 def render(report: Report) -> Iterator[RenderableType]:

@@ -61,7 +61,8 @@ def _totals(report: Report, step: Row) -> Iterator[RenderableType]:
     scope = f"a mean over the ranks and {counted(step['steps'], 'typical step')}"
     if report["history"]:
         scope += " that have calls" if step["steps"] > 1 else " that has calls"
-    remark = scope if report["steps"] else "no step was counted, so this is the whole run"
+    whole = "the time whose calls were kept" if report["history"] else "the whole run"
+    remark = scope if report["steps"] else f"no step was counted, so this is {whole}"
     yield terminal.heading(f"Step time: {terminal.duration(step['total_ns'])}", remark)
     meanings = "computation", "exposed transfer", "waiting for others"
     yield terminal.plain(

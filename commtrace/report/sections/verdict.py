@@ -19,7 +19,7 @@ def verdict(report: Report) -> str:
     if not report["all_ranks"]["calls"]:
         return "No collective was recorded."
     if (report["step_time"] or {}).get("total_ns"):
-        sentence = _step(report["step_time"], report["steps"]) + _slowdown(report["slowdowns"])
+        sentence = _step(report["step_time"], _period(report)) + _slowdown(report["slowdowns"])
     else:
         sentence = _volume(report)
     if report["suspicions"]:
@@ -39,9 +39,13 @@ def _problem(problems: Sequence[Row]) -> str:
     return f"The job has {how_many} ({named})" + (f", with {name_ranks(ranks)} at fault." if ranks else ".")
 
 
-def _step(step: Row, finished_steps: int) -> str:
+def _period(report: Report) -> str:
+    return "step" if report["steps"] else "whose calls were kept" if report["history"] else "run"
+
+
+def _step(step: Row, period: str) -> str:
     total = step["total_ns"]
-    whole = f"the {terminal.duration(total)} {'step' if finished_steps else 'run'}"
+    whole = f"the {terminal.duration(total)} {period}"
     larger, smaller = sorted(_HELD, key=lambda part: -step[part])
     where = _mostly(step["by_mesh_dim"], larger, "mesh_dim", "on")
     sentence = f"{terminal.percent(step[larger] / total)} of {whole} is {_HELD[larger]}{where}"
