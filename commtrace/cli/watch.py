@@ -87,6 +87,6 @@ class _Faults:
     def tell(self, error: BaseException) -> None:
         if (cause := describe(error)) not in self._told and len(self._told) < _MOST_FAULTS_TOLD:
             self._told.add(cause)
-            self._tell(f"commtrace: a round failed, and the watch goes on: {cause}")
+            self._tell(f"commtrace: part of the analysis failed, and the watch goes on: {cause}")
             if wants_traceback():
                 traceback.print_exception(error)

@@ -13,6 +13,7 @@ from commtrace.analysis.network.shortfall import slower_than
 from commtrace.analysis.slowdowns import Slowdown
 from commtrace.analysis.slowdowns.ongoing import Ongoing, ongoing_slowdowns
 from commtrace.analysis.slowdowns.spells import SHORTEST_SPELL_NS
+from commtrace.errors import CommtraceError
 from commtrace.tables.schema import Tables
 from commtrace.watch.events import Sighting
 from commtrace.watch.snapshot import StepTime, Trouble
@@ -37,8 +38,8 @@ class Pace:
 class SlowdownFinder:
     """For one run. It remembers how quick the steps once were, which a moving window forgets."""
 
-    def __init__(self, network: Network | None) -> None:
-        self._network = network
+    def __init__(self, network: Network | None, on_fault: Callable[[BaseException], None]) -> None:
+        self._network, self._on_fault = network, on_fault
         self._quickest_ns = math.inf
         # A link or a pipeline's stage may be slow only beside its own past, which leaves the window. So a
         # steady slowdown goes on until its gauge falls to this level, where half of the loss is made good.
@@ -93,7 +94,12 @@ class SlowdownFinder:
 
     def _shortfalls(self, graph: Graph, recent: list[int]) -> Iterator[Sighting]:
         steps = set(recent).intersection(graph.steady_steps) or None
-        for slowdown in slower_than(graph, self._network, steps) if self._network else ():
+        try:
+            found = slower_than(graph, self._network, steps) if self._network else []
+        except CommtraceError as error:  # a network that does not cover this job must not hide slow ranks
+            self._on_fault(error)
+            return
+        for slowdown in found:
             place = slowdown.source and f"at {slowdown.source}"
             yield Sighting(_trouble(slowdown, place), SHORTEST_SPELL_NS / 1e9)
 

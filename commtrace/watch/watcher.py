@@ -80,7 +80,8 @@ class Watcher:
             self._on_fault(error)
 
     def _change_run(self, now: float) -> list[Event]:
-        old, self._run = self._run, _Run(self.cursor.run, self._network, is_inherited=not self._has_looked)
+        finder = SlowdownFinder(self._network, self._on_fault)
+        old, self._run = self._run, _Run(self.cursor.run, finder, is_inherited=not self._has_looked)
         self.cursor.seconds = _WINDOW_SECONDS
         self.snapshot = Snapshot("running", self._run.number)
         if old is None or old.is_stale:
@@ -161,7 +162,7 @@ class _Turn:
 class _Run:
     """What is known of one attempt. `is_inherited`: it was in the folder when the watch began."""
 
-    def __init__(self, number: int, network: Network | None, *, is_inherited: bool) -> None:
+    def __init__(self, number: int, finder: SlowdownFinder, *, is_inherited: bool) -> None:
         self.number, self.is_inherited, self.attempt = number, is_inherited, 0
         self.pulses, self.launchers = Pulses(), Launchers()
         self.over_since: float | None = None
@@ -171,7 +172,7 @@ class _Run:
         self.progress = self.judged_progress = 0  # records in the journals, now and when `pace` was judged
         self._progress_time = 0.0
         self._lacks_a_rank = False
-        self.finder = SlowdownFinder(network)
+        self.finder = finder
         self._world_size: int | None = None
 
     @property

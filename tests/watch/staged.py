@@ -47,7 +47,7 @@ class Job:
     """Each step is a fetch, a forward pass and an all-reduce. `delays` lengthen ranks' fetches."""
 
     def __init__(self, stage, size, step_ns=200 * MS, seen=None, small_calls=0, **process):
-        self.small_calls = small_calls  # more of them in each step, which take no time
+        self.small_calls = small_calls  # more in each step, which take no time. Such a job has summaries
         self.clock, self.step, self.step_ns = T0 + stage.now * SECOND, 0, step_ns
         self.size, self.delays, self.pause, self._random = size, {}, {}, random.Random(0)
         self.alive, self.is_moving, self.journals, self._calls = set(seen or range(size)), True, {}, {}
@@ -89,12 +89,12 @@ class Job:
             if self.small_calls:
                 times = self.clock + np.arange(self.small_calls)
                 journal.collectives(**self._calls[rank], issue_ns=times, step=self.step)
+                journal.summaries(length_ns=[done + MS - self.clock], held_ns=done - ready[rank])
             journal.span("forward", fetched[rank], ready[rank], step=self.step, source=FORWARD)
             times = {"issue_ns": ready[rank], "wait_ns": ready[rank], "blocked_ns": done - ready[rank]}
             journal.collective(**self._calls[rank], **times, done_ns=done, step=self.step)
             journal.span("optimizer", done, done + MS, step=self.step, source=UPDATE)
             journal.step(self.step, self.clock, done + MS)
-            journal.summaries(length_ns=[done + MS - self.clock], held_ns=done - ready[rank])
         self.clock, self.step, self.pause = done + MS, self.step + 1, {}
         return True
 

@@ -6,18 +6,21 @@ import polars as pl
 import pytest
 
 from commtrace.analysis.join.ranks import join_ranks
+from commtrace.analysis.network.model import Network
 from commtrace.watch.events import Alerts
 from commtrace.watch.slowdowns import SlowdownFinder
+from tests.network.support import ring
+from tests.network.test_runs import network_of
 from tests.support.simulated_jobs import LOADER, Fault, Job
 
-STEPS, WINDOW, STRIDE = 100, 30, 5
-MIDDLE, EVERYONE = range(20, 70), range(4)
+STEPS, WINDOW, STRIDE = 70, 20, 5
+MIDDLE, EVERYONE = range(15, 45), range(4)
 
 
-def events_of(job):
+def events_of(job, network=None, on_fault=pytest.fail):
     """Each with the step at which the window ended."""
-    tables, finder, alerts, events = job.tables(), SlowdownFinder(None), Alerts(), []
-    for last in range(2 * STRIDE, STEPS + 1, STRIDE):
+    tables, finder, alerts, events = job.tables(), SlowdownFinder(network, on_fault), Alerts(), []
+    for last in range(2 * STRIDE, job.steps + 1, STRIDE):
         kept = pl.col("step").is_between(last - WINDOW, last - 1)
         window = replace(
             tables,
@@ -51,7 +54,7 @@ def test_one_that_outlasts_the_window_begins_once_and_ends_when_it_does(fault, s
     (began_at, began), (ended_at, ended) = events_of(job_with(fault, **shape))
     assert (began.state, ended.state) == ("began", "ended")
     assert (began.trouble.kind, began.trouble.ranks) == (fault.kind, ranks)
-    assert 20 < began_at <= 35 and 70 < ended_at <= 90
+    assert 15 < began_at <= 30 and 45 < ended_at <= 65
     assert (LOADER in began.message) == (fault.kind == "data_loading")
 
 
@@ -68,3 +71,17 @@ def test_one_that_outlasts_the_window_begins_once_and_ends_when_it_does(fault, s
 )
 def test_what_is_planned_slight_brief_or_the_jobs_nature_is_no_event(fault):
     assert events_of(job_with(fault)) == []
+
+
+def test_only_a_network_shows_a_link_that_was_never_well():
+    well = Job(replicas=2, stages=2, style="plain", steps=20, layers=1, work_ns=500 * 10**6)
+    slow, network = replace(well, faults=(Fault.on("slow_link", 2, [3], range(20)),)), network_of(well)
+    assert events_of(replace(well, seed=1), network) == []
+    (_, event), *repeats = events_of(slow, network)
+    assert (event.trouble.kind, event.trouble.ranks, repeats) == ("slow_link", (3,), [])
+
+
+def test_a_network_that_does_not_cover_the_job_hides_no_slow_rank():
+    job, faults = replace(job_with(Fault.on("slow_rank", 1, [2], range(10))), steps=10), []
+    ((_, event),) = events_of(job, Network("one host", ring(["all_reduce"], [(8, 1)])), faults.append)
+    assert event.trouble.ranks == (2,) and "--link" in str(faults[0])
