@@ -16,7 +16,6 @@ from commtrace.watch.hook import Hook
 from commtrace.watch.outputs import output_for
 from commtrace.watch.watcher import Watcher
 
-_ROUND_SECONDS = 1.0
 _MOST_FAULTS_TOLD = 20
 
 
@@ -61,7 +60,7 @@ def execute(arguments: argparse.Namespace) -> int:
             if hook:
                 hook.collect()
             is_resting = watcher.snapshot.state != "ended" and not watcher.cursor.behind
-            output.pause((began + _ROUND_SECONDS - time.monotonic()) * is_resting)
+            output.pause((began + watcher.budget.round_seconds - time.monotonic()) * is_resting)
         if hook:
             hook.finish()
     return 0

@@ -1,7 +1,6 @@
 """Follows a folder from before its job starts until after it ends, one short round at a time."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +17,7 @@ from commtrace.tables.journal.cursor import Cursor
 from commtrace.tables.journal.header import Header, NewerFormatError
 from commtrace.tables.journal.layout import Stream
 from commtrace.tables.schema import Tables
+from commtrace.watch.budget import Budget, Turn
 from commtrace.watch.events import Alerts, Event
 from commtrace.watch.launcher import Launchers
 from commtrace.watch.problems import Standing
@@ -34,8 +34,8 @@ _SUMMARISED_STEPS = 64
 # Each analysis runs at most this often, and less where it would take more than its share of a core.
 _TURN_SECONDS = 1.9
 _CALM_TURN_SECONDS = 4.9  # of the diagnosis, while the job moves and every rank lives
-_PROBLEMS_SHARE = 0.08
-_SLOWDOWNS_SHARE = 0.2
+_KEEN_TURN_SECONDS = 0.9  # of the slowdowns, while one is about to be serious
+_PROBLEMS_PART = 0.25  # of the analyses' share, while the job moves
 _NEW_JOB_SECONDS = 20.0
 _PROGRESS = (Stream.COLLECTIVES, Stream.REPLAYS, Stream.STEPS)
 
@@ -51,7 +51,7 @@ class Watcher:
         network: Network | None = None,
     ) -> None:
         self.cursor = Cursor(path, seconds=_WINDOW_SECONDS, calls=_WINDOW_CALLS)
-        self.snapshot = Snapshot()
+        self.snapshot, self.budget = Snapshot(), Budget()
         self._path, self._tell, self._on_fault, self._network = path, tell, on_fault, network
         self._run: _Run | None = None
         self._has_looked = False
@@ -59,6 +59,7 @@ class Watcher:
     def advance(self, now: float) -> list[Event]:
         """One round. `now` is in seconds, on any steady clock."""
         events: list[Event] = []
+        self.budget.begin_round(now)
         with self.surviving():
             self.cursor.poll()
             if self.cursor.run != (self._run.number if self._run else 0):
@@ -101,10 +102,10 @@ class Watcher:
         analyses = [(run.problems_turn, self._find_problems), (run.slowdowns_turn, self._find_slowdowns)]
         if not is_final:
             # One a round, so that each sees fresh calls, and its events go out at once.
-            due = run.due_times(now)
+            due = run.due_times(now, self.budget.share_for_analyses)
             analyses = [analyses[due.index(min(due))]] if min(due) <= now and not run.is_stale else []
         for turn, analyse in analyses:
-            with self.surviving(), turn.taken(now):
+            with self.surviving(), self.budget.taking(turn, now):
                 events += analyse(run, now, is_final)
         self.snapshot = run.snapshot(state)
         return events + (run.end("The job has ended.") if is_final else [])
@@ -141,24 +142,6 @@ class Watcher:
         return "restarting" if now - run.over_since < patience else "ended"
 
 
-class _Turn:
-    """Says when an analysis may run again, from the CPU time that it last took."""
-
-    def __init__(self) -> None:
-        self._last, self._cost = -math.inf, 0.0
-
-    def next_time(self, share: float, least_seconds: float) -> float:
-        return self._last + max(self._cost / share, least_seconds)
-
-    @contextmanager
-    def taken(self, now: float) -> Iterator[None]:
-        before = time.process_time()
-        try:
-            yield
-        finally:
-            self._last, self._cost = now, time.process_time() - before
-
-
 class _Run:
     """What is known of one attempt. `is_inherited`: it was in the folder when the watch began."""
 
@@ -167,7 +150,7 @@ class _Run:
         self.pulses, self.launchers = Pulses(), Launchers()
         self.over_since: float | None = None
         self.problems, self.slowdowns = Alerts(), Alerts()
-        self.problems_turn, self.slowdowns_turn = _Turn(), _Turn()
+        self.problems_turn, self.slowdowns_turn = Turn(), Turn()
         self.standing, self.pace = Standing(), Pace()
         self.progress = self.judged_progress = 0  # records in the journals, now and when `pace` was judged
         self._progress_time = 0.0
@@ -187,15 +170,19 @@ class _Run:
         if progress != self.progress:
             self.progress, self._progress_time = progress, now
 
-    def due_times(self, now: float) -> list[float]:
+    def due_times(self, now: float, share: float) -> list[float]:
         """Of the problems' turn, and of the slowdowns'."""
         is_still = now - self._progress_time >= _TURN_SECONDS
         is_calm = not (is_still or self._lacks_a_rank or self.standing.sightings or self.problems.troubles)
-        # A job that stands still has no new steps to judge, so its diagnosis gets both shares.
-        share = _PROBLEMS_SHARE + _SLOWDOWNS_SHARE * is_still
+        is_keen = not all(self.slowdowns.covers(each.trouble) for each in self.pace.sightings)
+        # A job that stands still has no new steps to judge, so its diagnosis gets the whole share.
+        part = 1 if is_still else _PROBLEMS_PART
         return [
-            self.problems_turn.next_time(share, _CALM_TURN_SECONDS if is_calm else _TURN_SECONDS),
-            self.slowdowns_turn.next_time(_SLOWDOWNS_SHARE, _TURN_SECONDS),
+            self.problems_turn.next_time(part * share, _CALM_TURN_SECONDS if is_calm else _TURN_SECONDS),
+            self.slowdowns_turn.next_time(
+                (1 - _PROBLEMS_PART) * share,
+                _KEEN_TURN_SECONDS if is_keen and not is_still else _TURN_SECONDS,
+            ),
         ]
 
     def find_problems(self, tables: Tables, now: float, *, is_final: bool) -> list[Event]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from commtrace.watch import problems, watcher
+from commtrace.watch import budget, problems, watcher
 from commtrace.watch.view import draw
 from tests.support.manual import blocks
 from tests.watch.staged import FETCH, FORWARD, MS, SECOND, UPDATE, Stage
@@ -17,8 +17,7 @@ SLOW, STUCK = ("slow_rank", [1]), ("never_arrived", [1])
 @pytest.fixture
 def stage(tmp_path, monkeypatch):
     # How often an analysis runs must not depend on this machine's speed.
-    monkeypatch.setattr(watcher, "_PROBLEMS_SHARE", 1e9)
-    monkeypatch.setattr(watcher, "_SLOWDOWNS_SHARE", 1e9)
+    monkeypatch.setattr(budget.Budget, "share_for_analyses", 1e9)
     stage = Stage(tmp_path / "not yet")
     yield stage
     assert stage.faults == []
