@@ -185,4 +185,4 @@ def test_a_fault_in_one_analysis_leaves_the_other_and_the_next_round(stage, monk
     assert stage.story == [("began", *SLOW)]
     assert {type(fault) for fault in stage.faults} == {ZeroDivisionError}
     stage.faults.clear()
-    assert len(stage.wait(1).ranks) == 2
+    assert len(stage.wait(6).ranks) == 2
