@@ -71,10 +71,10 @@ void bindSession(py::module_& module) {
              session.part<CauseTables>().nodeOrigins.stepEnded(lock);
            })
       .def("event",
-           [](Session& session, const std::string& fields) {
+           [](Session& session, const std::string& subject, const std::string& fields) {
              const Lock lock;
              for (const auto& recording : session.recordings) {
-               recording->addEvent(lock, nativeThreadId(), fields);
+               recording->addEvent(lock, nativeThreadId(), subject, fields);
              }
            })
       .def("string",

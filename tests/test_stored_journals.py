@@ -6,16 +6,19 @@ from pathlib import Path
 import pytest
 
 import commtrace
+from tests.support.history_oracle import call_totals, redistribution_totals
 from tests.support.ranks import ROOT
 
 VERSIONS = sorted((Path(__file__).parent / "journals").glob("v*"))
 CUDA_VERSIONS = sorted((Path(__file__).parent / "journals").glob("cuda-v*"))
+FULL_VERSIONS = sorted((Path(__file__).parent / "journals").glob("full-v*"))
 
 
 def test_the_current_version_has_a_fixture():
     (current,) = re.findall(r"kVersion = (\d+)", (ROOT / "csrc/journal/format.h").read_text())
     assert {folder.name for folder in VERSIONS} == {f"v{version + 1}" for version in range(int(current))}
     assert f"cuda-v{current}" in {folder.name for folder in CUDA_VERSIONS}
+    assert f"full-v{current}" in {folder.name for folder in FULL_VERSIONS}
 
 
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
@@ -87,3 +90,16 @@ def test_replays_stream_waits_and_notes_read_back(folder):
     (wait,) = run._tables.stream_waits.filter(rank=1).to_dicts()
     assert wait["collective_id"] == 0
     assert calls["issue_ns"][0] < wait["issue_ns"] < calls["issue_ns"][1]
+
+
+@pytest.mark.parametrize("folder", FULL_VERSIONS, ids=lambda folder: folder.name)
+def test_totals_and_summaries_of_dropped_calls_read_back(folder):
+    tables = commtrace.load(folder)._tables
+    assert tables.ranks["dropped_collectives"].min() > 500
+    assert call_totals(tables, ["op", "source"]).filter(rank="1").drop("rank").rows() == [
+        ("all_gather", "train.py:10", 500, 500 * 48, 500 * 24),
+        ("all_reduce", "train.py:11", 500, 500 * 20, 500 * 20),
+    ]
+    assert redistribution_totals(tables).row(1) == ("1", "[S(0)]", "[R]", "explicit", 500, 500, 500 * 48)
+    summaries = tables.step_summaries.filter(rank=1)
+    assert summaries["steps"].sum() == 500 and (summaries["bytes"] == 68 * summaries["steps"]).all()

@@ -21,6 +21,8 @@ from commtrace.capture.weak import WeakIdMap
 
 _MOST_FRAMES = 8
 _LONGEST_ERROR = 500
+# These first ones and the latest outlast the size limit. They stay in memory, so not all can.
+_LASTING_CREATIONS = 256
 
 
 def follow_events(features: Features) -> None:
@@ -57,7 +59,7 @@ class Events:
         else:
             fields["members_only"] = given.get("use_local_synchronization") is True
             fields["ranks"] = _asked_ranks(given)
-        self._write("group_creation", fields)
+        self._write("group_creation", min(number, _LASTING_CREATIONS), fields)
         return number
 
     def group_creation_ended(
@@ -68,7 +70,9 @@ class Events:
         name = group.group_name if isinstance(group, dist.ProcessGroup) else None
         message = None if error is None else traceback.format_exception_only(error)[0].partition("\n")[0]
         self._write(
-            "group_created", {"id": number, "name": name, "error": message and message[:_LONGEST_ERROR]}
+            "group_created",
+            min(number, _LASTING_CREATIONS),
+            {"id": number, "name": name, "error": message and message[:_LONGEST_ERROR]},
         )
 
     def reduced_parameters_changed(self, unit: Any, reduced: Sequence[Any]) -> None:
@@ -81,15 +85,19 @@ class Events:
         ]
         if missing != (self._missing.get(unit) or []):
             self._missing.set(unit, missing)
-            self._write("missing_gradients", {"module": self._path_of(unit), "parameters": missing})
+            module = self._path_of(unit)
+            self._write("missing_gradients", module, {"module": module, "parameters": missing})
 
     def _path_of(self, unit: Any) -> str | None:
         """As the unit's own calls have it."""
         path = self._modules.path_of(next(iter(getattr(unit, Fsdp2.modules.name, ())), None))
         return join_path(getattr(unit, Fsdp2.path.name, None) or "") if path is None else path
 
-    def _write(self, kind: str, fields: dict[str, Any]) -> None:
-        self._session.event(json.dumps({"kind": kind, **fields}, separators=(",", ":")))
+    def _write(self, kind: str, subject: object, fields: dict[str, Any]) -> None:
+        """The latest event of each kind on each `subject` outlasts the size limit."""
+        self._session.event(
+            f"{kind} {subject!a}", json.dumps({"kind": kind, **fields}, separators=(",", ":"))
+        )
 
 
 def _user_lines() -> list[str]:

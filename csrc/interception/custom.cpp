@@ -27,7 +27,7 @@ void* beginCustom(const detail::Tag* tag) {
   session->guard([&] {
     Message message;
     message.isCustom = true;
-    message.operatorName = tag->name;
+    message.operatorName = session->admitName(tag->name);
     if (tag->dtype >= 0 && tag->dtype < static_cast<int64_t>(c10::ScalarType::Undefined)) {
       message.dtype = static_cast<c10::ScalarType>(tag->dtype);
     }
@@ -37,7 +37,8 @@ void* beginCustom(const detail::Tag* tag) {
     const auto processGroup = resolveGroup(tag->groupName);
     auto group = processGroup
                      ? session->part<Groups>().find(*session, *processGroup, stack.runsPython())
-                     : session->part<Groups>().foreign(*session, tag->groupName, tag->groupDescription);
+                     : session->part<Groups>().foreign(
+                           *session, std::string(session->admitName(tag->groupName)), tag->groupDescription);
     call = new Call(*session, stack, message, std::move(group), processGroup.get(), tag->seq);
   });
   return call;

@@ -41,6 +41,9 @@ class Definitions {
   // The same, for things that are distinct even when they read the same.
   COMMTRACE_RARE Lease add(const Lock&, format::Definition kind, std::string_view value,
                            std::vector<Lease> parts);
+  bool knows(const Lock&, format::Definition kind, std::string_view value) const {
+    return known_[static_cast<size_t>(kind)].contains(value);
+  }
   COMMTRACE_RARE void makePermanent(const Lock&, format::Definition kind, Id id);
 
   // A trace that begins inside another shares its ids, so it first gets all that are in use.

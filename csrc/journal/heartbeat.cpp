@@ -59,7 +59,7 @@ void Heartbeat::beat() {
       return;
     }
     journal_.updateHeader([&](format::Header& header) { header.heartbeat = time; });
-    journal_.saveHistory();
+    journal_.preserve();
     if (journal_.file()->progress != progress_) {
       progress_ = journal_.file()->progress;
       progressTime_ = time;
@@ -79,13 +79,15 @@ void Heartbeat::beat() {
 }
 
 void Heartbeat::saveStacks(int64_t time) {
-  // A job whose every step has a long quiet stretch must not fill its journal with stacks.
+  // A job whose every step has a long quiet stretch must not fill its journal with stacks. Each length of
+  // stretch has its own share, so that the usual ones leave some for a hang.
   const bool isEarly = patience_ < journal_.options().stallAfter;
-  if (isEarly && earlyStackBytes_ > journal_.options().maxSize / 64) {
+  auto& spent = earlyStackBytes_[isEarly ? patience_ : 0];
+  if (isEarly && spent > journal_.options().maxSize / 64) {
     return;
   }
   const std::string stacks = readThreadStacks();
-  earlyStackBytes_ += isEarly ? stacks.size() : 0;
+  spent += stacks.size();
   const Lock lock;
   journal_.attach(format::Attachment::Stacks, time, stacks);
 }

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <thread>
 
@@ -26,7 +27,7 @@ class Heartbeat {
   uint64_t progress_ = 0;
   int64_t progressTime_;
   int64_t patience_;
-  uint64_t earlyStackBytes_ = 0;
+  std::map<int64_t, uint64_t> earlyStackBytes_;
   int64_t sampleTime_ = 0;
   // The latest few, oldest first. They are written over, so that a long hang pushes nothing out.
   std::deque<Slot<format::Sample>> samples_;

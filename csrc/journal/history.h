@@ -33,7 +33,7 @@ class History {
   // Stores totals that include all records before that moment, which can then be dropped.
   [[nodiscard]] bool cover(const Counts& moment);
   // Stores the summaries as they are now.
-  [[nodiscard]] bool save(const Counts& forced = {});
+  [[nodiscard]] bool save(const Counts& forced);
 
   // Wipes its chunks, and gives their offsets.
   std::vector<uint64_t> erase();

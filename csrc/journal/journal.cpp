@@ -91,19 +91,19 @@ void Journal::attempt(Work&& work) {
       // A write that ran out of space may have left part of a chunk behind.
       std::ignore = ftruncate(file_->descriptor, sizeof(format::Header) + chunks_ * chunkSize_);
     }
-    // It may be half changed. What it has stored stays true, since nothing more is dropped.
-    history_.reset();
-    stop(error.what());
+    // The history may be half changed, so it is not saved. What it has stored stays true.
+    file_->warn(error.what());
+    close(format::State::Stopped, error.what());
   }
 }
 
 void Journal::end(format::State state, std::string_view message) {
   checkMapping();
-  attempt([&] {
-    if (history_ && !history_->save(counts())) {
-      giveUpHistory();
-    }
-  });
+  preserve(counts());
+  close(state, message);
+}
+
+void Journal::close(format::State state, std::string_view message) {
   updateHeader([&](format::Header& fields) {
     fields.heartbeat = now();
     copyText(fields.message, message);
@@ -140,6 +140,11 @@ void Journal::attach(format::Attachment kind, int64_t key, std::string_view valu
   }
 }
 
+void Journal::attachEvent(const std::string& subject, int64_t time, const std::string& value) {
+  attempt([&] { events_.keep(subject, time, value); });
+  attach(format::Attachment::Event, time, value);
+}
+
 void Journal::define(format::Definition kind, int64_t key, std::string_view value) {
   writeFragments(Stream::Definitions, static_cast<uint16_t>(kind), key, value);
   if (history_) {
@@ -159,9 +164,11 @@ void Journal::summarise(const format::Span& span) {
   }
 }
 
-void Journal::saveHistory() {
+void Journal::preserve(const Counts& forced) {
+  events_.rewriteDropped(
+      [&](int64_t time, std::string_view value) { attach(format::Attachment::Event, time, value); });
   attempt([&] {
-    if (history_ && !history_->save()) {
+    if (history_ && !history_->save(forced)) {
       giveUpHistory();
     }
   });
@@ -209,6 +216,9 @@ void Journal::beginChunk(Stream stream) {
   }
   chunk.begin(makeChunk(placeForChunk()), chunkSize_, stream, ++serial_,
               size ? header().written[index - 1] : 0);
+  if (stream == Stream::Attachments) {
+    events_.chunkBegun();
+  }
   if (history_) {
     history_->ledger.chunkBegun(stream, chunk.region);
   }
@@ -240,6 +250,9 @@ std::optional<uint64_t> Journal::placeForChunk() {
   reusable_.pop_front();
   if (const auto region = oldest.region.lock()) {
     region->retire();
+  }
+  if (oldest.stream == Stream::Attachments) {
+    events_.chunkDropped();
   }
   if (oldest.records > 0) {
     const size_t index = static_cast<size_t>(oldest.stream) - 1;

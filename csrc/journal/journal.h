@@ -11,6 +11,7 @@
 #include "journal/chunk.h"
 #include "journal/format.h"
 #include "journal/history.h"
+#include "journal/lasting_events.h"
 #include "journal/region.h"
 #include "journal/write_behind.h"
 
@@ -81,12 +82,15 @@ class Journal {
 
   COMMTRACE_APART void attach(format::Attachment kind, int64_t key, std::string_view value);
   COMMTRACE_APART void define(format::Definition kind, int64_t key, std::string_view value);
+  // A later event on the same `subject` takes this one's place among those that outlast the size limit.
+  void attachEvent(const std::string& subject, int64_t time, const std::string& value);
 
   // The history counts other records by itself. It is told of these, since not all of them are appended.
   COMMTRACE_APART void summarise(const format::Step& step);
   COMMTRACE_APART void summarise(const format::Span& span);
-  // To be called now and then.
-  void saveHistory();
+  // Stores what must outlive the records. To be called now and then. Records before `forced` are counted
+  // even if they have not ended.
+  void preserve(const Counts& forced = {});
 
   template <class Change>
   void updateHeader(Change&& change) {
@@ -129,6 +133,7 @@ class Journal {
   // Stops the journal if `work` throws.
   template <class Work>
   void attempt(Work&& work);
+  void close(format::State state, std::string_view message);
   // False if the journal had to stop.
   COMMTRACE_RARE bool makeRoom(format::Stream stream);
   void beginChunk(format::Stream stream);
@@ -150,6 +155,7 @@ class Journal {
   std::array<OpenChunk, format::kStreams + 1> current_;
   std::deque<FullChunk> reusable_;
   std::unique_ptr<History> history_;
+  LastingEvents events_{options_.maxSize / 64};
 };
 
 // The bytes of a row of numbers, as the value of an attachment or a definition.

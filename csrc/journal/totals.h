@@ -1,6 +1,7 @@
 // Sums by call site, in a table that never outgrows its capacity by more than a row for each operation.
 #pragma once
 
+#include <deque>
 #include <string>
 
 #include "base/hot_path.h"
@@ -25,19 +26,21 @@ class Totals {
   // Those of the finest key that has a row or room for one. Rows are never removed, so a reader can tell
   // which key that was.
   Sums& at(const Key& key) {
-    Sums* sums = valueOf(sums_, wordsOf(key));
-    return sums ? *sums : add(key);
+    Sums** place = valueOf(places_, wordsOf(key));
+    return place ? **place : add(key);
   }
   void appendTo(std::string& bytes) const;
 
  private:
-  static std::array<uint64_t, 3> wordsOf(const Key& key) {
-    return {wordOf(key.op, key.site), wordOf(key.context, key.layout), key.peer < 0 ? 0 : key.peer + 1u};
+  // A site implies its op, and a key without one has no peer.
+  static std::array<uint64_t, 2> wordsOf(const Key& key) {
+    return {wordOf(key.site, key.site != 0 ? key.peer : key.op), wordOf(key.context, key.layout)};
   }
   COMMTRACE_APART Sums& add(const Key& key);
 
   const size_t capacity_;
-  WordsMap<3, Sums> sums_;
+  std::deque<std::pair<Key, Sums>> rows_;
+  WordsMap<2, Sums*> places_;
 };
 
 }  // namespace commtrace

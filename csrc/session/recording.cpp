@@ -66,11 +66,12 @@ void Recording::addSpan(const Lock& lock, format::Span span) {
   }
 }
 
-void Recording::addEvent(const Lock& lock, uint32_t thread, std::string_view fields) {
+void Recording::addEvent(const Lock& lock, uint32_t thread, const std::string& subject,
+                         std::string_view fields) {
   format::EventHead head{0, thread, 0};
   stamp(lock, head, false);
-  journal.attach(format::Attachment::Event, now(),
-                 std::string(reinterpret_cast<const char*>(&head), sizeof(head)).append(fields));
+  journal.attachEvent(subject, now(),
+                      std::string(reinterpret_cast<const char*>(&head), sizeof(head)).append(fields));
 }
 
 SeqCounters& Recording::startGroup(Id group, int64_t backendSequence) {

@@ -45,7 +45,7 @@ class Recording {
 
   void addSpan(const Lock& lock, format::Span span);
   // `fields` is a JSON object.
-  void addEvent(const Lock& lock, uint32_t thread, std::string_view fields);
+  void addEvent(const Lock& lock, uint32_t thread, const std::string& subject, std::string_view fields);
 
   // Notes the backend's own count, unless this trace has met the group before.
   SeqCounters& startGroup(Id group, int64_t backendSequence);
@@ -56,6 +56,8 @@ class Recording {
   const bool observed;
   std::optional<Heartbeat> heartbeat;
   FlatMap<Id, SeqCounters> counters;
+  // What the names of custom collectives and their groups have taken of the journal.
+  uint64_t sizeOfNames = 0;
   // Rows that replays stand for. A record's id in the tables is raised by those before it.
   std::atomic<int64_t> replayedCollectives{0}, replayedRedistributions{0};
 

@@ -71,6 +71,29 @@ void Session::note(std::string_view text) {
   }
 }
 
+std::string_view Session::admitName(std::string_view name) {
+  // With the site or the group that it is for.
+  constexpr size_t kSizeOfName = 128;
+  const Lock lock;
+  if (definitions.knows(lock, format::Definition::String, name)) {
+    return name;
+  }
+  bool fits = true;
+  for (const auto& recording : recordings) {
+    recording->sizeOfNames += kSizeOfName + name.size();
+    fits = fits && recording->sizeOfNames <= recording->journal.options().maxSize / 4;
+  }
+  if (fits) {
+    return name;
+  }
+  for (const auto& recording : recordings) {
+    recording->note(lock,
+                    "Custom collectives used more names than the size limit has room for, so later new names "
+                    "read 'other'.");
+  }
+  return "other";
+}
+
 void Session::stop(std::string_view reason) {
   const Lock lock;
   for (const auto& recording : recordings) {

@@ -55,6 +55,10 @@ class Session : public std::enable_shared_from_this<Session> {
   // Tells the reader of each open trace what is missing from it. Takes the tracer's lock itself.
   COMMTRACE_RARE void note(std::string_view text);
 
+  // The name of a custom collective or its group, or a stand-in once new names would crowd out a journal's
+  // records. Takes the tracer's lock itself.
+  std::string_view admitName(std::string_view name);
+
   // Whether a call on meta or fake tensors counts just now, as it does in a fake world outside the compiler.
   COMMTRACE_RARE bool recordsMetaTensors();
 

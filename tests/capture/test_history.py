@@ -294,3 +294,39 @@ def test_splits_of_a_thousand_ranks_are_small(tmp_path, uneven, most_bytes):
     assert next(tmp_path.iterdir()).stat().st_size < calls * most_bytes + (128 << 10)
     splits = tracer.run.collectives.select("in_splits", "out_splits").unique().rows()
     assert splits == [([3 * count for count in given], [3 * count for count in taken])]
+
+
+def test_the_creation_of_a_group_outlasts_the_size_limit(fake_world, tmp_path, mapped):
+    with commtrace.trace(tmp_path, max_size="128KiB") as tracer:
+        names = [dist.new_group(ranks).group_name for ranks in ([0, 1], [0, 2])]
+        for _ in range(4000):
+            dist.all_to_all_single(torch.ones(8), torch.ones(8))
+    tables = tracer.run._tables
+    assert tables.ranks["dropped_collectives"][0] > 2000
+    assert tables.group_creations.select("ranks", "name").rows() == [([0, 1], names[0]), ([0, 2], names[1])]
+
+
+@pytest.mark.parametrize("column", ["operator", "group"])
+def test_ever_new_names_do_not_fill_the_journal(fake_world, tmp_path, column):
+    with commtrace.trace(tmp_path, max_size="128KiB") as tracer:
+        for number in range(5000):
+            name, group = (f"name {number}", "own")[:: 1 if column == "operator" else -1]
+            with commtrace.record_param_comms(name=name, group=group, in_numel=1, dtype=torch.int8):
+                pass
+    tables = tracer.run._tables
+    assert call_totals(tables, [], ("calls", "bytes")).rows() == [("0", 5000, 5000)]
+    assert tables.ranks["state"][0] == "closed" and tables.collectives[column][-1] == "other"
+    assert any("more names" in note for note in tables.notes)
+
+
+def test_a_journal_that_needs_every_chunk_gives_up_its_history(fake_world, tmp_path, mapped):
+    with commtrace.trace(tmp_path, max_size="64KiB") as tracer:
+        communicate(2000)
+        for number in range(60):
+            exec(compile("dist.barrier()", f"{number:01000}.py", "exec"))
+            if number > 30 and tracer.run._tables.dropped_totals.is_empty():
+                break
+        communicate(100)
+    tables = tracer.run._tables
+    assert tables.ranks["state"][0] == "closed" and tables.collectives["id"][-1] == 2100 + number
+    assert tables.dropped_totals.is_empty() and tables.step_summaries.is_empty()

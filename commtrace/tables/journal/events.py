@@ -45,7 +45,9 @@ class Events:
 
 def _events(source: RankJournal) -> Iterator[tuple[int, dict[str, int], dict[str, Any]]]:
     """Each one's time; its rank, step and thread; and its own fields."""
-    for time, value in source.contents.attachments.items(Attachment.EVENT):
+    # One that outlasts the size limit is written again, under its first time.
+    events = dict.fromkeys(source.contents.attachments.items(Attachment.EVENT))
+    for time, value in sorted(events, key=lambda event: event[0]):
         try:
             fields = json.loads(value[layout.EVENT_HEAD.size :])
         except (ValueError, RecursionError):
