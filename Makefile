@@ -47,7 +47,7 @@ test-matrix:
 	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
 # The tests in which threads meet in the C++ part, and those that reach the rest of it.
-THREADED = $(patsubst %,tests/capture/test_%.py,completion device events future_waits journal_writer modules_and_steps spans) \
+THREADED = $(patsubst %,tests/capture/test_%.py,completion device events future_waits history journal_writer modules_and_steps spans) \
   $(patsubst %,tests/gpu/test_%.py,aborts graphs stream_waits)
 UNTHREADED = $(patsubst %,tests/capture/test_%.py,custom operators profiler redistributions symmetric_memory)
 
@@ -62,7 +62,7 @@ lint: $(VENV)/has-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
-	find csrc tests -name '*.h' -o -name '*.c' -o -name '*.cpp' | xargs $(VENV)/bin/clang-format --dry-run -Werror
+	find benchmarks csrc tests -name '*.h' -o -name '*.c' -o -name '*.cpp' | xargs $(VENV)/bin/clang-format --dry-run -Werror
 
 # TRACES is a folder of torch.profiler traces with NCCL kernels; see benchmarks/kineto.py.
 bench: $(VENV)/has-commtrace
@@ -78,6 +78,7 @@ bench: $(VENV)/has-commtrace
 	$(RUN) -m benchmarks.watch_faults
 	$(RUN) -m benchmarks.watch_soak
 	$(RUN) -m benchmarks.watch_cost
+	$(RUN) -m benchmarks.week
 ifdef TRACES
 	$(PYTHON) -m venv .venv-hta
 	.venv-hta/bin/pip install --quiet HolisticTraceAnalysis==0.5.0 --editable .
