@@ -6,7 +6,7 @@ The file is read, not mapped: a mapping of a file that shrinks would kill the re
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -119,6 +119,10 @@ class JournalFile:
         """Those in use, oldest first, and for each a row with the first bytes of its body."""
         size, width = self.header.chunk_size, layout.CHUNK_HEADER.size + _HEAD_SIZE
         offsets = range(layout.HEADER_SIZE, self.size() - layout.CHUNK_HEADER.size + 1, size)
+        # Where the file is not in memory, this lets the disk fetch many at once.
+        for offset in offsets if hasattr(os, "posix_fadvise") else ():
+            with suppress(OSError):
+                os.posix_fadvise(self._descriptor, offset, width, os.POSIX_FADV_WILLNEED)
         data = b"".join(os.pread(self._descriptor, width, offset).ljust(width, b"\0") for offset in offsets)
         table = np.frombuffer(data, np.uint8).reshape(-1, width)
         chunks = table[:, : layout.CHUNK_HEADER.size].copy().view(CHUNK).ravel()
