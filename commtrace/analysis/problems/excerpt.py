@@ -85,8 +85,8 @@ class Excerpt:
         )
         calls = _once(calls).with_columns(_match=_match_numbers()).drop("_name")
         if self._handles:
-            counts = pl.concat(self._handles).group_by("rank", "source", "op")
-            counts = counts.agg(pl.min("id"), pl.sum("_handles")).select("rank", "id", "_handles")
+            lines = pl.concat(self._handles).group_by("rank", "source", "op")
+            counts = lines.agg(pl.min("id"), pl.sum("_handles")).select("rank", "id", "_handles")
             calls = calls.join(counts, ["rank", "id"], "left", maintain_order="left")
         return replace(
             ending,
