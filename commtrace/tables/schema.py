@@ -301,22 +301,22 @@ LAYOUT_COLUMNS = ("src", "dst", "kind", "aten_op", "arg_index", "dtype", "mesh",
 # no context, and then nothing but their `op`.
 DROPPED_TOTALS = pl.Schema(
     {
-        "rank": pl.Int32,
+        "rank": pl.Int32(),
         # False for what `collectives` lacks, with a site, a peer and a context. True for what
         # `redistributions` lacks, with a layout and a context. The calls of such a row are those that the two
         # tables can no longer join to their redistribution, so never add up the two sorts of row.
-        "is_redistribution": pl.Boolean,
+        "is_redistribution": pl.Boolean(),
         **{name: COLLECTIVES[name] for name in (*SITE_COLUMNS, "peer", *CONTEXT_COLUMNS)},
         **{name: REDISTRIBUTIONS[name] for name in LAYOUT_COLUMNS},
-        "redistributions": pl.Int64,
-        "span_ns": pl.Int64,  # from each redistribution's start to its end
-        "calls": pl.Int64,
-        "bytes": pl.Int64,  # of each call, the larger of in and out
-        "in_bytes": pl.Int64,
+        "redistributions": pl.Int64(),
+        "span_ns": pl.Int64(),  # from each redistribution's start to its end
+        "calls": pl.Int64(),
+        "bytes": pl.Int64(),  # of each call, the larger of in and out
+        "in_bytes": pl.Int64(),
         # Null if no call has one. A replayed call with no times of its own has an equal share of its replay.
-        "time_ns": pl.Int64,
-        "time_exact": pl.Boolean,
-        "blocked_ns": pl.Int64,
+        "time_ns": pl.Int64(),
+        "time_exact": pl.Boolean(),
+        "blocked_ns": pl.Int64(),
     }
 )
 
