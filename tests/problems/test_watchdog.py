@@ -44,6 +44,9 @@ def stacks(*functions, ranks=(2,)):
         (70, {"cpu": 1}, ["spin", "spin"], ABSENT),
         (30, {}, ["save_checkpoint"], []),
         (70, {}, ["save_checkpoint"], ABSENT),
+        *((30, {}, [name], []) for name in ("evaluate", "run_eval", "validate", "validation_loop")),
+        *((30, {}, [name], ABSENT) for name in ("retrieval", "validate_batch")),
+        (70, {}, ["evaluate"], ABSENT),
     ],
 )
 def test_awaited_rank_gets_the_time_that_its_work_earns(seconds, used, functions, expected):

@@ -15,7 +15,9 @@ _LEAST_BYTES_A_SECOND = 10_000
 _LEAST_PROCESS_SHARE = 0.25
 _LONGEST_IO_NS = 600 * SECOND  # NCCL's default timeout
 _MOVING_FACTOR = 10
-_SLOW_FUNCTION = re.compile(r"checkpoint|ckpt|(^|_)(save|compile)($|_)", re.IGNORECASE)
+_SLOW_FUNCTION = re.compile(
+    r"checkpoint|ckpt|evaluat|validation|(^|_)(save|compile|eval)($|_)|^_?validate$", re.IGNORECASE
+)
 _SLOW_LIBRARY = re.compile(r"torch/(serialization|distributed/checkpoint/|_inductor/.*(compile|codecache))")
 # Whom a thread waits for inside these. Their work does not show in the rank's own CPU time or I/O.
 _HELPERS = {
