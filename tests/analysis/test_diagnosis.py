@@ -220,6 +220,19 @@ def test_splits_that_do_not_pair_up_name_the_pair(entered):
     assert "rank 3 sends 31 elements to rank 1, which expects 32" in problem.message
 
 
+@pytest.mark.parametrize("lost", [(0,), (0, 1)])
+def test_splits_that_were_dropped_before_their_call_are_no_mismatch(lost):
+    job = warm(2)
+    job.collective("all_to_all")
+    for rank, (sent, expected) in enumerate([([2, 200], [2, 4]), ([4, 300], [200, 300])]):
+        job.rows[rank][-1].update(
+            in_numel=sum(sent), out_numel=sum(expected), in_splits=None, out_splits=None
+        )
+        if rank not in lost:
+            job.rows[rank][-1].update(in_splits=sent, out_splits=expected)
+    assert found(job) == []
+
+
 def test_wait_cycle_leaves_out_those_who_only_wait_for_it():
     job = warm(4)
     for rank in range(3):

@@ -37,7 +37,7 @@ _TERMS = {
     "reduce_op_mismatch": ("the reduce op", pl.col("reduce_op")),
 }
 _VALUES = {kind: value.to_physical().cast(pl.Int64) for kind, (_, value) in _TERMS.items()}
-_SPLIT_COLUMNS = {"numel": pl.Int64(), "splits": pl.List(pl.Int64)}
+_SPLITS = ("in_splits", "out_splits")
 _MOST_PROBLEMS = 32
 _NEARBY_CALLS = 8
 
@@ -128,7 +128,7 @@ def _unpaired_splits(tables: Tables, describer: CallDescriber) -> Ints:
     for place, size, calls in _all_to_alls(tables, describer):
         sending, receiving = np.random.default_rng(0).integers(1, NEVER, (2, size))
         ids = calls["_match"].to_numpy()
-        sent, expected = (_splits(calls, side, size) for side in ("in", "out"))
+        sent, expected = (calls[name].list.to_array(size).to_numpy() for name in _SPLITS)
         balance[ids] += sent @ receiving * sending[place] - expected @ sending * receiving[place]
         absent[ids] = np.where(absent[ids] == 0, size + 1, absent[ids]) - 1
         unfinished[ids] |= ~calls["done"].to_numpy()
@@ -141,34 +141,27 @@ def _unpaired_splits(tables: Tables, describer: CallDescriber) -> Ints:
 
 
 def _all_to_alls(tables: Tables, describer: CallDescriber) -> Iterator[tuple[int, int, pl.DataFrame]]:
-    """Each member's place in its group, the group's size, and its all-to-alls there."""
-    if (tables.ranks["state"] == "dumped").any():
-        return  # a dump gives no splits, even where they are uneven
-    sizes = "in_numel", "out_numel"
+    """Each member's place in its group, the group's size, and its all-to-alls there.
+
+    Missing splits are unknown, not even: a dump has none, and a journal can drop them before their call.
+    """
     for batch in batches(tables.collectives):
-        calls = batch.lazy().filter(_COMPARED, is_op("all_to_all")).drop_nulls(sizes)
-        calls = calls.select("rank", "group", "_match", "in_splits", "out_splits", *sizes, done=IS_DONE)
+        calls = batch.lazy().filter(_COMPARED, is_op("all_to_all")).drop_nulls(_SPLITS)
+        calls = calls.select("rank", "group", "_match", *_SPLITS, done=IS_DONE)
         for (rank, group), rows in calls.collect().group_by("rank", "group"):
             if rank in (members := describer.members({"group": group})):
-                yield members.index(rank), len(members), rows
-
-
-def _splits(calls: pl.DataFrame, side: str, size: int) -> Ints:
-    """A row of `size` element counts for each call. Where none are given, they are even."""
-    splits = np.repeat(calls[f"{side}_numel"].to_numpy()[:, None] // size, size, axis=1)
-    given = (calls[f"{side}_splits"].list.len() == size).fill_null(False)
-    if given.any():
-        splits[given.to_numpy()] = calls[f"{side}_splits"].filter(given).list.to_array(size).to_numpy()
-    return splits
+                are_whole = (pl.col(name).list.len() == len(members) for name in _SPLITS)
+                yield members.index(rank), len(members), rows.filter(*are_whole)
 
 
 def _split_problem(members: list[Call], describer: CallDescriber) -> Problem | None:
     ranks = describer.members(members[0])
     members = [call for call in members if call["op"] == "all_to_all" and call["rank"] in ranks]
-    schema = {f"{side}_{name}": kind for side in ("in", "out") for name, kind in _SPLIT_COLUMNS.items()}
-    calls = pl.DataFrame([{name: call[name] for name in schema} for call in members], schema).fill_null(0)
+    members = [call for call in members if all(len(call[name] or ()) == len(ranks) for name in _SPLITS)]
+    if not members:
+        return None
     places = [ranks.index(call["rank"]) for call in members]
-    sent, expected = (_splits(calls, side, len(ranks))[:, places] for side in ("in", "out"))
+    sent, expected = (np.array([call[name] for call in members])[:, places] for name in _SPLITS)
     pairs = np.argwhere(sent != expected.T).tolist()
     if not pairs:
         return None
