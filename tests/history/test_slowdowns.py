@@ -117,6 +117,12 @@ def test_ranks_that_slow_down_together_are_said_to(tmp_path, place, words):
     assert report["stragglers"] == []
 
 
+def test_two_slowdowns_of_all_ranks_share_no_step(tmp_path):
+    extras = Extra("transfer", 0.4, ALL, slice(1000, 2000)), Extra("transfer", -0.13, ALL, slice(1490, 1540))
+    rises = reported(LongJob(extras=extras, rows_per_width=3000), tmp_path)["history"]["shared_slowdowns"]
+    assert sum(rise["last_step"] - rise["first_step"] + 1 for rise in rises) == pytest.approx(1000, abs=2)
+
+
 @pytest.mark.parametrize(
     ("replicas", "fault"),
     [

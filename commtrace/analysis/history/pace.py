@@ -62,16 +62,18 @@ def _rises(run: Stretches) -> Iterator[dict[str, Any]]:
     stretches = np.diff(periods, append=len(work))
     best_mean, best = (run.quantile(np.repeat(each, stretches), _AT_ITS_BEST) for each in (mean, floor))
     is_quick = np.repeat(floor <= best * np.sqrt(_LEAST_RISE), stretches)
+    reached = 0  # a period between two rises can suit both
     for first, end in runs(floor > _LEAST_RISE * best):
         if end - first < 2 or np.mean(mean[first:end]) <= _LEAST_RISE * best_mean:
             continue
         # It begins and ends where a step's time crosses the middle of the two levels.
-        level, low = np.median(floor[first:end]), parts[max(first - 1, 0)].start
+        level, low = np.median(floor[first:end]), max(parts[max(first - 1, 0)].start, reached)
         near = slice(low, parts[min(end, len(parts) - 1)].stop)
         gains = np.nan_to_num((least + held)[near].clip(best, level) - (best + level) / 2) * run.width[near]
         start, stop, _ = best_stretch(gains)
         part = slice(low + start, low + stop)
         if start < stop and not _is_waiting(run, part, held, is_quick, level - best):
+            reached = part.stop
             yield _rise(run, part, is_quick, least, held)
 
 
