@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from commtrace.analysis.calls import CALL_START
-from commtrace.analysis.history.dropped import LAST_STEP, with_summaries
+from commtrace.analysis.history.dropped import LAST_STEP, before_kept_calls, with_summaries
 from commtrace.errors import CommtraceError
 from commtrace.tables.part import LAST_NUMBER, merged
 from commtrace.tables.schema import LONG, Tables
@@ -116,10 +116,25 @@ def select(
     tables: Tables, ranks: Numbers | None = None, steps: Numbers | None = None, period: Period | None = None
 ) -> Tables:
     """The rows of those ranks in those steps and that period, with a note that says so."""
+    blocks = whole_blocks(tables, steps, period)
     for column, wanted in (("rank", ranks), ("step", steps)):
         if wanted is not None:
-            tables = rows_with(_noting(tables, column, wanted), column, wanted)
+            tables = rows_with(_noting(tables, column, wanted, wanted | blocks), column, wanted)
     return tables if period is None else rows_during(_noting_period(tables, period), period)
+
+
+def whole_blocks(tables: Tables, steps: Numbers | None, period: Period | None) -> Numbers:
+    """The steps of the summaries whose dropped calls are selected, on any rank."""
+    lost = before_kept_calls(tables).filter("is_reached")
+    if period is not None:
+        lost = lost.filter(period.overlaps())
+    if steps is None:
+        return summarised_steps(lost)
+    blocks = Numbers(())
+    # One rank's block can hold several of another's.
+    while (wider := summarised_steps(lost.filter(_summarises(steps | blocks)))) != blocks:
+        blocks = wider
+    return blocks
 
 
 def without_margin(tables: Tables) -> Tables:
@@ -219,7 +234,7 @@ def _summarises(steps: Numbers) -> pl.Expr:
     )
 
 
-def _noting(tables: Tables, column: str, wanted: Numbers) -> Tables:
+def _noting(tables: Tables, column: str, wanted: Numbers, summarised: Numbers) -> Tables:
     frames = _having(tables, column)
     # The stretch after a job's last step is a step only if something happened in it.
     evidence = {**frames, "steps": tables.steps.filter("complete"), "spans": tables.spans.clear()}
@@ -228,7 +243,7 @@ def _noting(tables: Tables, column: str, wanted: Numbers) -> Tables:
     if column == "step":
         there |= summarised_steps(tables.step_summaries.filter((pl.col("steps") > 0) | (pl.col("calls") > 0)))
         has_summaries = tables.step_summaries.height > 0
-        tables, about_dropped = _summarised(tables, _summarises(wanted))
+        tables, about_dropped = _summarised(tables, _summarises(summarised))
     shown = there & wanted
     if not shown.ranges:
         choice = f"choose among {there.abridged()}" if there.ranges else f"the run has no {column}s"

@@ -6,7 +6,7 @@ import polars as pl
 
 from commtrace.analysis.calls import CALL_START
 from commtrace.analysis.join.ranks import join_ranks
-from commtrace.analysis.select import Numbers, Period, rows_during, rows_with, select
+from commtrace.analysis.select import Numbers, Period, rows_during, rows_with, select, whole_blocks
 from commtrace.tables import schema
 from commtrace.tables.part import ALL_TIME, LAST_NUMBER, Part
 from commtrace.tables.stored import WHOLE, StoredRun
@@ -24,6 +24,7 @@ class Selection:
     steps: Numbers | None = None
     period: Period | None = None
     part: Part = WHOLE  # holds all that is selected, and a little more at the ends of a period
+    blocks: Numbers | None = None  # the steps of the summaries whose dropped calls are selected
     # What `select` says of the whole run, and leaves of its dropped calls.
     _notes: tuple[str, ...] = ()
     _dropped_totals: pl.DataFrame | None = None
@@ -53,7 +54,22 @@ class Selection:
                 part = replace(part, times=_own_times(stored, beginning, period))
             sample = _sketch(stored, beginning, part, period)
         selected = select(sample, ranks, steps, period)
-        return cls(ranks, steps, period, part, selected.notes[len(sample.notes) :], selected.dropped_totals)
+        blocks, notes = whole_blocks(sample, steps, period), selected.notes[len(sample.notes) :]
+        return cls(ranks, steps, period, part, blocks, notes, selected.dropped_totals)
+
+    def with_whole_blocks(self) -> "Selection":
+        """For totals. Where one rank's summary counts whole, so must the calls that another has kept."""
+        if self.steps is None or self.blocks is None or not self.blocks.ranges:
+            return self
+        steps = self.steps | self.blocks
+        return replace(self, steps=steps, part=replace(self.part, steps=_ranges(steps)))
+
+    @property
+    def summarised(self) -> Numbers | None:
+        """The steps for which the selected summaries may speak, or None for all of theirs."""
+        if self.period is not None and self.blocks is not None and not self.blocks.ranges:
+            return self.blocks
+        return self.steps
 
     @property
     def is_everything(self) -> bool:
@@ -124,7 +140,6 @@ def _lag_ns(tables: schema.Tables) -> int:
 def _sketch(stored: StoredRun, beginning: schema.Tables, part: Part, period: Period | None) -> schema.Tables:
     """Stands for the whole run before `select`, which looks only at its ends and for one selected call."""
     extents = stored.extents.join(beginning.ranks.select("rank", "_last_step"), "rank")
-    extents = extents.filter(Part(ranks=part.ranks).asks_for("first_ns"))
     offsets = {} if period is None else _offsets(beginning)
     ends = [
         {"rank": rank, "step": step, "issue_ns": time - offsets.get(rank, 0)}
@@ -132,6 +147,8 @@ def _sketch(stored: StoredRun, beginning: schema.Tables, part: Part, period: Per
         for rank, step, time in extents.select("rank", f"{end}_step", f"{end}_ns").drop_nulls().iter_rows()
     ]
     calls = schema.from_rows(schema.COLLECTIVES, ends)
+    ends = [end for end in ends if part.has_rank(end["rank"])]
+    extents = extents.filter(Part(ranks=part.ranks).asks_for("first_ns"))
     if period is not None and stored.calls_in(part) > _FEW_CALLS * extents.height:
         step = max(part.step_ranges()[0][0], ends[0]["step"])
         time = min(max(period.start_ns, ends[0]["issue_ns"]), period.end_ns - 1)

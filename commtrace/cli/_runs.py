@@ -103,7 +103,14 @@ def read_selected(arguments: argparse.Namespace) -> ReportedRun:
     """All that the options select, in one piece, and the calls around it."""
     stored, selection = open_selected(arguments)
     around = read_joined(stored, in_one_piece(stored, selection.part))
-    return ReportedRun(selection.narrow(around), around, selection.period)
+    tables = selection.narrow(around)
+    if tables.dropped_totals.height and tables.collectives.is_empty() and not selection.is_everything:
+        first = stored.extents["first_step"].max()
+        kept = f"; every rank has its calls after step {first!s}" if first else ""
+        raise CommtraceError(
+            f"{arguments.path}: the selected calls were dropped, so only `report` covers them{kept}"
+        )
+    return ReportedRun(tables, around, selection.period)
 
 
 def _numbers(option: str, text: str | None) -> Numbers | None:

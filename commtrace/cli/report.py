@@ -63,6 +63,6 @@ def _next_command(report: Report, arguments: argparse.Namespace) -> tuple[str, l
         return "Next, see the problems in full:", _runs.same_run("diagnose", arguments, ["run"])
     if report["all_ranks"]["pending"] or report["all_ranks"]["failed"]:
         return "Next, find out why calls did not finish:", _runs.same_run("diagnose", arguments, ["run"])
-    return "Next, see the timeline in Perfetto:", _runs.same_run(
-        "view", arguments, ["run", *_runs.SELECTION_OPTIONS]
-    )
+    has_no_timeline = report["history"] and not report["by_step"]
+    options = () if has_no_timeline else _runs.SELECTION_OPTIONS
+    return "Next, see the timeline in Perfetto:", _runs.same_run("view", arguments, ["run", *options])

@@ -32,12 +32,14 @@ def read_run(
     stored: StoredRun, selection: Selection, progress: Progress, charts: bool = False
 ) -> ReportedRun:
     """Only with `charts` is each rank's split of each step kept."""
+    selection = selection.with_whole_blocks()
+    period, summarised = selection.period, selection.summarised
     # A rank's waits are explained by the others, and theirs by yet others, so every rank is read.
     within = replace(selection.part, ranks=None)
     pieces = parts.parts_of(stored, within)
     if parts.is_small(stored) or (within.is_whole and len(pieces) == 1):
         whole = join_ranks(stored.read(progress=progress))
-        return ReportedRun(selection.narrow(whole), whole, selection.period)
+        return ReportedRun(selection.narrow(whole), whole, period, summarised=summarised)
 
     # A running job is judged as it is now, and not as it will be once all has been read.
     ending = join_ranks(stored.read(parts.ending_of(stored)))
@@ -60,7 +62,14 @@ def read_run(
     tables = replace(typical.tables, steps=pl.concat(sums.steps), notes=tuple(notes))
     whole = replace(typical.whole, ranks=typical.whole.ranks.update(sums.clocks(), on="rank"))
     return LongRun(
-        tables, whole, selection.period, typical=typical, sums=sums, reader=reader, found=diagnosis
+        tables,
+        whole,
+        period,
+        summarised=summarised,
+        typical=typical,
+        sums=sums,
+        reader=reader,
+        found=diagnosis,
     )
 
 
@@ -108,7 +117,7 @@ class _PartReader:
     """Reads parts by their number, and holds one at a time."""
 
     def __init__(self, stored: StoredRun, selection: Selection, pieces: list[Part]) -> None:
-        self._stored, self._selection, self._pieces = stored, selection, pieces
+        self.stored, self._selection, self._pieces = stored, selection, pieces
         self._held: dict[int, _Piece] = {}
         self._transfers = UsualTransfers()
 
@@ -123,8 +132,8 @@ class _PartReader:
 
     def _read(self, number: int) -> _Piece:
         part = self._pieces[number]
-        wider = parts.with_context(self._stored, part) if len(self._pieces) == 1 else part
-        whole = join_ranks(self._stored.read(wider))
+        wider = parts.with_context(self.stored, part) if len(self._pieces) == 1 else part
+        whole = join_ranks(self.stored.read(wider))
         tables = without_margin(self._selection.narrow(whole))
         if number:
             tables = replace(tables, dropped_totals=tables.dropped_totals.clear())
@@ -151,7 +160,6 @@ class _Sums:
         self.splits: list[pl.DataFrame] = []
         self.exposure: list[pl.DataFrame] = []
         self.slices: list[Row] = []  # the `step_time` of each
-        self.first_steps: list[int | None] = []
         self._clocks: list[pl.DataFrame] = []
         self._paces: list[Row] = []
 
@@ -163,7 +171,6 @@ class _Sums:
         self.slowdowns.append(part.slowdowns)
         self.steps.append(part.tables.steps)
         self.exposure.append(part.exposure)
-        self.first_steps.append(part.first_step_with_calls)
         if self._charts:
             self.splits.append(part.own_split)
         if isinstance(part, _Slice) and part.step_time:
@@ -241,7 +248,9 @@ class LongRun(ReportedRun):
 
     @cached_property
     def first_step_with_calls(self) -> int | None:
-        return next((step for step in self.sums.first_steps if step is not None), None)
+        """The first parts may lack the ranks that dropped the most, and a selection may lack them all."""
+        first = pl.max_horizontal("first_step", "first_recorded_step").max() + 1
+        return self.reader.stored.extents.select(first).item()
 
     @cached_property
     def step_split(self) -> pl.DataFrame:

@@ -30,6 +30,8 @@ class LongJob:
     ranks: int = 4
     steps: int = 3000
     kept_steps: int = 40  # the calls of the step before them are half gone
+    kept_by_rank_0: int = 0  # so many steps more
+    older_records: int = 5  # of steps, whose calls are gone
     rows_per_width: int = 64
     work_ns: int = 100 * MS
     calls: int = 4  # in a step
@@ -78,7 +80,8 @@ class LongJob:
         folder.mkdir(exist_ok=True)
         for rank in range(self.ranks):
             with JournalWriter(folder, rank, self.ranks) as journal:
-                dropped = (self.steps - self.kept_steps) * self.calls - self.calls // 2
+                kept = self.kept_steps + self.kept_by_rank_0 * (rank == 0)
+                dropped = (self.steps - kept) * self.calls - self.calls // 2
                 self._write(journal, rank, dropped * limited)
         return folder
 
@@ -100,8 +103,7 @@ class LongJob:
         steps = np.repeat(kept, self.calls)[within:]
         fields = {"site": site, "context": context, "in_numel": CALL_BYTES // 4, "step": steps}
         journal.collectives(issue_ns=issue, done_ns=done, blocked_ns=done - issue, **fields)
-        # The records of steps are small, and outlive the calls.
-        for step in range(max(cut - 5, 0), self.steps):
+        for step in range(max(cut - self.older_records, 0) if dropped else 0, self.steps):
             journal.step(step, starts[step], starts[step] + self.lengths[step])
             fetched = starts[step] + self.parts["data"][rank, step]
             journal.span("data", starts[step], fetched, step=step, source=LOADER)

@@ -1,5 +1,7 @@
 """The history is the same when the calls that were kept are read in parts."""
 
+from dataclasses import replace
+
 import pytest
 
 from commtrace.analysis import parts
@@ -10,9 +12,10 @@ JOB = LongJob(
 )
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return JOB.write(tmp_path_factory.mktemp("parts"))
+# The first parts of the second have the calls of only one rank.
+@pytest.fixture(scope="module", params=[0, 150])
+def folder(tmp_path_factory, request):
+    return replace(JOB, kept_by_rank_0=request.param).write(tmp_path_factory.mktemp("parts"))
 
 
 @pytest.mark.parametrize(

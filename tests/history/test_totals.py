@@ -1,6 +1,7 @@
 """A limited journal gives the totals that an unlimited one of the same job does."""
 
 import json
+from dataclasses import replace
 
 import polars as pl
 import pytest
@@ -59,6 +60,46 @@ def test_a_selection_within_a_thinned_summary_says_how_far_it_reaches(report, li
     assert [row["op"] for row in got["by_op"]] == [None]
     assert got["step_time"] is None
     assert got["history"]["mean_step_ns"] == pytest.approx(JOB.lengths[64:80].mean(), abs=1)
+
+
+# Steps 512-527 are one block, in which rank 0's calls begin with step 514 and rank 1's with step 519.
+UNEVEN = LongJob(ranks=2, steps=600, kept_steps=80, kept_by_rank_0=5, rows_per_width=4)
+
+
+@pytest.mark.parametrize(
+    ("selection", "steps", "ranks"),
+    [
+        (["--steps", "523"], 1, 2),
+        (["--steps", "0,521-540"], 21, 2),
+        (["--steps", "517"], 8, 2),
+        (["--steps", "0-513"], 520, 2),
+        (["--steps", "517", "--ranks", "0"], 8, 1),
+    ],
+)
+def test_steps_and_calls_agree_in_the_block_where_the_calls_begin(report, tmp_path, selection, steps, ranks):
+    got = report(UNEVEN.write(tmp_path), *selection)
+    assert (got["steps"], got["all_ranks"]["calls"]) == (steps, steps * ranks * UNEVEN.calls)
+
+
+def test_a_period_after_the_dropped_calls_has_no_history(report, tmp_path):
+    begin, end = (UNEVEN.lengths[:step].sum() / SECOND for step in (522, 525))
+    got = report(UNEVEN.write(tmp_path), "--from", begin - 0.001, "--to", end + 0.001)
+    assert (got["steps"], got["history"]) == (3, None)
+
+
+@pytest.mark.parametrize(("selection", "steps"), [([], 600), (["--steps", "582-595"], 14)])
+def test_steps_count_when_their_records_went_before_their_calls(report, tmp_path, selection, steps):
+    assert report(replace(JOB, older_records=-8).write(tmp_path), *selection)["steps"] == steps
+
+
+@pytest.mark.parametrize("selection", [["--steps", "64-127"], ["--from", "10", "--to", "12"]])
+def test_only_the_report_takes_a_selection_without_calls(printed, limited, tmp_path, selection):
+    for command in (["predict"], ["export", "-o", tmp_path / "empty.json"]):
+        refusal = " ".join(printed(*command, limited, *selection, status=2).split())
+        assert "the selected calls were dropped" in refusal
+        assert "after step 579" in refusal
+    assert not list(tmp_path.iterdir())
+    assert selection[0] not in printed("report", limited, *selection).partition("Next")[2]
 
 
 def test_seconds_count_from_the_true_start(report, limited):

@@ -32,14 +32,10 @@ def dropped_by_summary(tables: Tables) -> pl.DataFrame:
     return rows.filter(pl.col("is_reached") | (pl.col("redistributions") > 0))
 
 
-def with_summaries(tables: Tables, is_chosen: pl.Expr) -> tuple[Tables, pl.DataFrame]:
-    """The summaries of which `is_chosen` holds, and their dropped calls. Also gives those that lost calls.
-
-    The totals by call site cannot be divided, so a part of them is one row a rank, of no known site.
-    """
+def before_kept_calls(tables: Tables) -> pl.DataFrame:
+    """`dropped_by_summary`, where a block that goes on among the kept calls ends at the first of them."""
     lost = dropped_by_summary(tables)
     if tables.collectives.height:
-        # The last of them may be a block that goes on among the calls that were kept.
         kept = tables.collectives.group_by("rank").agg(step=pl.min("step"), issue_ns=pl.min("issue_ns"))
         lost = lost.join(kept, "rank", "left", maintain_order="left").with_columns(
             steps=pl.min_horizontal("steps", (pl.col("step") - pl.col("first_step") + 1).clip(lower_bound=1)),
@@ -47,6 +43,15 @@ def with_summaries(tables: Tables, is_chosen: pl.Expr) -> tuple[Tables, pl.DataF
                 "end_ns", pl.max_horizontal("issue_ns", "start_ns").fill_null(pl.col("end_ns"))
             ),
         )
+    return lost
+
+
+def with_summaries(tables: Tables, is_chosen: pl.Expr) -> tuple[Tables, pl.DataFrame]:
+    """The summaries of which `is_chosen` holds, and their dropped calls. Also gives those that lost calls.
+
+    The totals by call site cannot be divided, so a part of them is one row a rank, of no known site.
+    """
+    lost = before_kept_calls(tables)
     chosen = lost.filter(is_chosen)
     totals = tables.dropped_totals
     if chosen.height < lost.height or tables.step_summaries.is_empty():

@@ -20,6 +20,7 @@ class History:
     whole: Tables
     graph: Graph  # of some or all of the calls that were kept
     first_step_with_calls: int | None
+    steps: Numbers | None = None  # a selected summary can reach beyond them
 
     @cached_property
     def border(self) -> int:
@@ -36,7 +37,8 @@ class History:
     @cached_property
     def chosen(self) -> Numbers:
         """The selected steps that are finished and have summaries."""
-        return summarised_steps(self.selected.step_summaries.filter(pl.col("steps") > 0))
+        finished = summarised_steps(self.selected.step_summaries.filter(pl.col("steps") > 0))
+        return finished if self.steps is None else finished & self.steps
 
     @cached_property
     def early(self) -> Numbers:

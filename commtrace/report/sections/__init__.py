@@ -20,7 +20,7 @@ from commtrace.analysis.graph.step_time import typical_steps
 from commtrace.analysis.history.history import History
 from commtrace.analysis.problems.diagnosis import Diagnosis
 from commtrace.analysis.problems.liveness import glance
-from commtrace.analysis.select import Period
+from commtrace.analysis.select import Numbers, Period
 from commtrace.analysis.slowdowns import Slowdown, find_slowdowns
 from commtrace.analysis.slowdowns.links import UsualTransfers
 from commtrace.analysis.totals import sums
@@ -55,6 +55,7 @@ class ReportedRun:
     whole: Tables  # joined only, for answers that lie on the ranks left out
     period: Period | None = None
     usual_transfers: UsualTransfers | None = None  # in the parts before this one
+    summarised: Numbers | None = None  # the steps for which the summaries of `tables` speak; None for all
 
     def parts(self) -> Iterator["ReportedRun"]:
         """Each is read only when its turn comes. A short run is one part."""
@@ -93,7 +94,7 @@ class ReportedRun:
 
     @cached_property
     def history(self) -> History:
-        return History(self.tables, self.whole, self.graph, self.first_step_with_calls)
+        return History(self.tables, self.whole, self.graph, self.first_step_with_calls, self.summarised)
 
     @cached_property
     def step_split(self) -> pl.DataFrame:

@@ -12,11 +12,13 @@ from commtrace.tables.text import counted
 
 
 def summarise(reported: ReportedRun) -> Report:
-    tables, ledger = reported.tables, reported.ledger
+    tables, ledger, history = reported.tables, reported.ledger, reported.history
+    # A step's own record can be dropped before its calls. Only records show which steps a period cuts.
+    summarised = history.chosen if reported.period is None else history.early
     return {
         "world_size": tables.world_size,
         "ranks": len({*tables.ranks["rank"], *ledger.ranks}),
-        "steps": (Numbers.of(tables.steps.filter("complete")["step"]) | reported.history.early).count,
+        "steps": (Numbers.of(tables.steps.filter("complete")["step"]) | summarised).count,
         "backends": sorted(tables.groups["backend"].drop_nulls().unique()),
         "all_ranks": {
             **{name.lstrip("_"): ledger.total(name) for name in ("calls", "bytes", "_pending", "_failed")},
