@@ -20,6 +20,6 @@ def test_it_shows_a_slow_rank_and_not_a_checkpoint(host_lead, counts_steps):
         if counts_steps:
             job.step()
     for rank, truth in enumerate([0.3, 0.9]):
-        pace = SlowdownFinder(None).judge(join_ranks(job.tables(missing=[1 - rank])))
+        pace = SlowdownFinder(None, on_fault=pytest.fail).judge(join_ranks(job.tables(missing=[1 - rank])))
         snapshot = RankSnapshot(rank, None, "running", 0, False, step_time=pace.by_rank[rank])
         assert work_ratio(snapshot) == pytest.approx(truth, abs=0.02)
