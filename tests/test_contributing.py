@@ -9,6 +9,7 @@ import pytest
 
 from commtrace import CommtraceError, load
 from commtrace.analysis import findings
+from commtrace.tables.stored import StoredRun
 from tests.findings.support import as_json, cli
 from tests.support.journal_writer import T0, JournalWriter
 from tests.support.manual import blocks
@@ -80,7 +81,7 @@ def test_the_readers_tables_serve_every_command(tmp_path, monkeypatch, capsys):
     read_calls, path = example("read_calls").read_calls, tmp_path / "calls.jsonl"
     calls = [{"rank": rank, "op": "all_reduce", "start_ns": T0, "done_ns": T0 + 500} for rank in (1, 0)]
     path.write_text("\n".join(map(json.dumps, calls)))
-    monkeypatch.setattr("commtrace.cli._runs.read", lambda *_, **__: read_calls(path))
+    monkeypatch.setattr("commtrace.cli._runs.open_run", lambda *_, **__: StoredRun(read_calls(path)))
     (row,) = as_json(capsys, "report", path)["by_op"]
     assert (row["op"], row["ranks"], row["calls"], row["time_ns"]) == ("all_reduce", 2, 1, 500)
     assert cli(capsys, "diagnose", path)[0] == 0

@@ -60,7 +60,7 @@ def test_every_command_reports_a_fault(name, error, monkeypatch, capsys):
 
 
 def test_a_panic_is_caught_without_a_child_process(monkeypatch, capsys):
-    monkeypatch.setattr("commtrace.cli._runs.read", lambda *_, **__: pl.int_range(1 << 62, eager=True))
+    monkeypatch.setattr("commtrace.cli._runs.open_run", lambda *_, **__: pl.int_range(1 << 62, eager=True))
     assert cli.main(["diagnose", str(RUN)]) == 2
     assert "PanicException" in capsys.readouterr().err
 
