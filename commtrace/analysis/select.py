@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from commtrace.analysis.calls import CALL_START
-from commtrace.analysis.history.dropped import LAST_STEP, before_kept_calls, with_summaries
+from commtrace.analysis.dropped import LAST_STEP, before_kept_calls, with_summaries
 from commtrace.errors import CommtraceError
 from commtrace.tables.part import LAST_NUMBER, merged
 from commtrace.tables.schema import LONG, Tables

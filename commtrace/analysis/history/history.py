@@ -6,8 +6,8 @@ from functools import cached_property
 import polars as pl
 
 from commtrace.analysis.calls import IS_POINT_TO_POINT
+from commtrace.analysis.dropped import LAST_STEP, dropped_by_summary
 from commtrace.analysis.graph.model import Graph
-from commtrace.analysis.history.dropped import LAST_STEP, dropped_by_summary
 from commtrace.analysis.history.stretches import Stretches
 from commtrace.analysis.select import Numbers, summarised_steps
 from commtrace.analysis.slowdowns.stages import stages_of_ranks
