@@ -113,6 +113,7 @@ def test_problems_lead_and_users_text_stays_text(browser, tmp_path):
         "ranks": [3],
         "lost_ns": 300_000_000,
         "steps": [2, 3, 4],
+        "step_ranges": [[2, 4]],
         "message": MARKUP,
         "source": MARKUP,
     }
@@ -189,7 +190,7 @@ def charts_of(job, ranks=None, steps=None):
 
 
 def test_one_slow_rank_stands_out_among_many_and_warm_up_sets_no_scale(monkeypatch):
-    monkeypatch.setattr("commtrace.report.html.step_charts._MOST_ROWS", 4)
+    monkeypatch.setattr("commtrace.report.html.step_charts.MOST_ROWS", 4)
     monkeypatch.setattr("commtrace.report.html.step_charts._MOST_COLUMNS", 8)
     job = Job(replicas=16, steps=16, layers=1, faults=(Fault.on("slow_rank", 0.2, [9], range(10, 16)),))
     charts = charts_of(job)
