@@ -113,6 +113,27 @@ def test_peers_that_failed_or_were_ended_after_a_death_are_not_blamed():
     assert found(job, dead=job.world, ends=ends) == [("dead", [3])]
 
 
+@pytest.mark.parametrize("op", ["send", "recv"])
+def test_rank_whose_message_to_a_dead_peer_failed_at_once_is_not_blamed(op):
+    job = warm(3)
+    died, job.states[2] = job.now[2], "open"
+    job.compute(10 * MS, [0, 1])
+    fail(job, 1, CLOSED, op=op, peer=2, seq=None)
+    fail(job, 0, CLOSED, after=10 * MS, group=job.group([0, 1]))
+    assert found(job, dead=job.world, ends={2: died}) == [("dead", [2])]
+
+
+def test_rank_that_entered_a_call_just_after_it_broke_is_not_blamed():
+    job = warm(4)
+    job.states[2] = "raised"
+    job.compute(10 * MS, [0, 1, 3])
+    job.enter(0)
+    fail(job, 3, CLOSED)
+    job.compute(5 * MS, [1])
+    fail(job, 1, CLOSED)
+    assert found(job, after=50 * MS, dead=job.world) == [("raised", [2])]
+
+
 def test_ranks_that_the_launcher_ended_after_an_exception_are_not_blamed():
     job = warm(3)
     job.states[1:] = "open", "raised"

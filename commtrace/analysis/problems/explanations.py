@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from commtrace.analysis.problems.failures import is_refused
 from commtrace.analysis.problems.problem import Call, CallDescriber, Problem, abridged, one_line, seconds
-from commtrace.analysis.problems.waits import RankStatus, Wait, is_refused
+from commtrace.analysis.problems.waits import RankStatus, Wait
 from commtrace.tables.text import name_ranks
 
 _MOST_RANKS_DESCRIBED = 4

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from commtrace.analysis.problems.explanations import HangExplainer
-from commtrace.analysis.problems.problem import CallDescriber, Problem
-from commtrace.analysis.problems.waits import RankStatus, Wait, is_refused
+from commtrace.analysis.problems.failures import is_broken, is_refused
+from commtrace.analysis.problems.problem import Call, CallDescriber, Problem
+from commtrace.analysis.problems.waits import RankStatus, Wait
 
 _GONE = ("dead", "frozen", "raised")
 _SMALL_BYTES = 16 * 2**20  # no working network needs seconds for this
@@ -51,10 +52,12 @@ class Hangs:
         others = [self._ranks[rank] for rank in wait.absent]
         entered = {call["rank"] for call in wait.present} - {waiter.rank, *wait.absent}
         inside = [self._ranks[rank] for rank in entered if rank in self._ranks]
-        if wait.broken or (not others and waiter.state == "running"):
+        # A rank that is ended before its own part breaks has lost the same peer as the other members.
+        broken = next(filter(is_broken, [wait.call] if wait.failed else wait.present), None)
+        if broken or (not others and waiter.state == "running"):
             # A member can also die inside the call. A broken connection says that somebody is gone.
             died = [s for s in inside if s.state in _GONE and not (s.wait and s.wait.failed)]
-            if gone := _first_to_end([s for s in others if s.state != "running"] + died, wait):
+            if gone := _first_to_end([s for s in others if s.state != "running"] + died, broken):
                 return [status.rank for status in gone]
         if wait.call["device"] != "cpu":
             # A GPU runs its calls in order, so a member that has issued this one may be held in an earlier.
@@ -215,14 +218,14 @@ def _precedes(earlier: Wait, wait: Wait) -> bool:
     return bool(earlier.call["id"] < own["id"] and (earlier.left_behind or not in_turn))
 
 
-def _first_to_end(ranks: list[RankStatus], wait: Wait | None = None) -> list[RankStatus]:
-    """Those that may have been first, as far as heartbeats tell. The first was gone when `wait` broke."""
+def _first_to_end(ranks: list[RankStatus], broken: Call | None = None) -> list[RankStatus]:
+    """Those that may have been first, as far as heartbeats tell. The first was gone when that call broke."""
     if not ranks or not all(status.aligned for status in ranks):
         return ranks
     # A closed journal has its exact end. An open one lived up to a period beyond its last heartbeat.
     latest = min(s.end_ns + s.period_ns * (s.state in ("dead", "frozen")) for s in ranks)
-    if wait and wait.broken and wait.call["done_ns"]:
-        latest = min(latest, wait.call["done_ns"])
+    if broken and broken["done_ns"]:
+        latest = min(latest, broken["done_ns"])
     return [status for status in ranks if status.end_ns <= latest]
 
 

@@ -7,9 +7,10 @@ import polars as pl
 
 from commtrace.analysis.calls import NEVER
 from commtrace.analysis.problems.explanations import about_ranks
+from commtrace.analysis.problems.failures import is_timeout
 from commtrace.analysis.problems.groups import NEW_GROUP_RULE, Creation, at
 from commtrace.analysis.problems.problem import CallDescriber, Problem, abridged, one_line, seconds
-from commtrace.analysis.problems.waits import RankStatus, is_timeout
+from commtrace.analysis.problems.waits import RankStatus
 from commtrace.tables.schema import Tables
 from commtrace.tables.text import counted, name_absent_ranks, name_ranks
 

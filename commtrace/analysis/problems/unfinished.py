@@ -3,6 +3,7 @@
 import polars as pl
 
 from commtrace.analysis.calls import IS_DONE, IS_POINT_TO_POINT, batches, group_size, is_op, on_backend
+from commtrace.analysis.problems.failures import IS_NETWORK_ERROR
 from commtrace.tables.schema import Tables
 
 _MOST_CALLS_A_RANK = 16
@@ -16,8 +17,9 @@ def unfinished_calls(tables: Tables) -> pl.DataFrame:
     pending = status.eq_missing("pending") & (waiting | ~(silent | pl.col("_abandoned").fill_null(False)))
     recovered = pl.col("issue_ns").filter(IS_DONE).max().over("rank") > pl.col("done_ns")
     failed = status.eq_missing("failed") & ~recovered.fill_null(False)
-    # A call that was rejected at once has no number, and waited for nobody.
+    # A call that failed at once has no number. It waited for nobody, unless it is a message to a lost peer.
     counted = pl.col("seq").is_not_null() | (is_op("recv") & pl.col("peer").is_null())
+    counted |= IS_POINT_TO_POINT & IS_NETWORK_ERROR
     wanted = (pending | failed) & counted
     early = pl.int_range(pl.len()).over("rank") < _MOST_CALLS_A_RANK
     parts = [tables.collectives.clear()]

@@ -14,15 +14,13 @@ from commtrace.analysis.calls import (
     is_op,
 )
 from commtrace.analysis.problems.activity import SECOND, Activity
+from commtrace.analysis.problems.failures import is_broken, is_refused
 from commtrace.analysis.problems.problem import Call, CallDescriber
 from commtrace.analysis.problems.unfinished import unfinished_calls
 from commtrace.tables.schema import Tables
 
 _PATIENCE_NS = 5 * SECOND
 _DEFAULT_STALL_NS = 60 * SECOND
-# The last is the tracer's own, for a call that NCCL's watchdog ended.
-_GIVING_UP = ("timed out", "timeout", "failed to pass", "aborted before it had finished")
-_NETWORK = ("connect", "peer", "socket", "pipe", "remote", "network", "transport", "abort", "nccl error")
 
 
 @dataclass
@@ -46,18 +44,7 @@ class Wait:
 
     @property
     def broken(self) -> bool:
-        """It failed, and neither because its own rank gave up on it nor because the backend refused it."""
-        return self.failed and not is_timeout(self.call["error"]) and not is_refused(self.call)
-
-
-def is_timeout(error: str | None) -> bool:
-    return any(words in (error or "").lower() for words in _GIVING_UP)
-
-
-def is_refused(call: Call) -> bool:
-    """Whether it failed with an error that speaks of neither time nor the network, and so of no peer."""
-    error = (call["error"] or "").lower()
-    return call["status"] == "failed" and bool(error) and not any(w in error for w in _GIVING_UP + _NETWORK)
+        return is_broken(self.call)
 
 
 @dataclass
@@ -220,7 +207,7 @@ class _Arrivals:
         others = [rank for rank in self._describer.members(call) if rank != call["rank"]]
         if call["op"] == "recv" and peer is None:
             return Wait(call, *self._absent(call, others, present), present)
-        if match_id is None:
+        if match_id is None and call["seq"] is not None:
             return Wait(call, [], others if peer is None else [peer], present)
         if call["op"] in ("send", "recv"):
             return Wait(call, *self._absent(call, [peer], present), present)
