@@ -1,5 +1,6 @@
 """Which of the report's slowdowns become events, as a window moves over simulated jobs."""
 
+import re
 from dataclasses import replace
 
 import polars as pl
@@ -17,17 +18,17 @@ STEPS, WINDOW, STRIDE = 70, 20, 5
 MIDDLE, EVERYONE = range(15, 45), range(4)
 
 
-def events_of(job, network=None, on_fault=pytest.fail):
+def events_of(job, network=None, on_fault=pytest.fail, window=WINDOW):
     """Each with the step at which the window ended."""
     tables, finder, alerts, events = job.tables(), SlowdownFinder(network, on_fault), Alerts(), []
     for last in range(2 * STRIDE, job.steps + 1, STRIDE):
-        kept = pl.col("step").is_between(last - WINDOW, last - 1)
-        window = replace(
+        kept = pl.col("step").is_between(last - window, last - 1)
+        seen = replace(
             tables,
             **{name: getattr(tables, name).filter(kept) for name in ("collectives", "steps", "spans")},
-            ranks=tables.ranks.with_columns(dropped_collectives=pl.lit(int(last > WINDOW), pl.Int64)),
+            ranks=tables.ranks.with_columns(dropped_collectives=pl.lit(int(last > window), pl.Int64)),
         )
-        sightings = finder.judge(join_ranks(window)).sightings
+        sightings = finder.judge(join_ranks(seen)).sightings
         events += (
             (last, event) for event in alerts.update(list(sightings), sum(job.step_ns()[1:last]) / 1e9)
         )
@@ -56,6 +57,19 @@ def test_one_that_outlasts_the_window_begins_once_and_ends_when_it_does(fault, s
     assert (began.trouble.kind, began.trouble.ranks) == (fault.kind, ranks)
     assert 15 < began_at <= 30 and 45 < ended_at <= 65
     assert (LOADER in began.message) == (fault.kind == "data_loading")
+
+
+@pytest.mark.parametrize("first", ["slow_rank", "data_loading"])
+@pytest.mark.parametrize("second", ["slow_rank", "data_loading"])
+def test_a_ranks_second_slowdown_has_its_own_kind_and_size(first, second):
+    job = job_with(Fault.on(first, 2, [2], range(10, 25)), Fault.on(second, 0.5, [2], range(35, 55)))
+    alone = job_with(job.faults[1])
+    (*_, later), (expected,) = (
+        [event for _, event in events_of(each, window=40) if event.state == "began"] for each in (job, alone)
+    )
+    assert (later.trouble.kind, later.trouble.ranks) == (second, (2,))
+    lag, expected_lag = (float(re.search(r"([\d.]+) ms", each.message)[1]) for each in (later, expected))
+    assert lag == pytest.approx(expected_lag, rel=0.05)
 
 
 @pytest.mark.parametrize(

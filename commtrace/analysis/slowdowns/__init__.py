@@ -15,7 +15,7 @@ from commtrace.analysis.slowdowns.losses import Loss, Losses
 from commtrace.analysis.slowdowns.own_work import OwnWork
 from commtrace.analysis.slowdowns.places import costliest_places
 from commtrace.analysis.slowdowns.suspect import Suspect
-from commtrace.analysis.slowdowns.work import may_pause_in_warm_up, warm_up_suspects, work_suspects
+from commtrace.analysis.slowdowns.work import describe, may_pause_in_warm_up, warm_up_suspects, work_suspects
 
 _NOTABLE = 0.1  # of the longest pause: a step with only shorter ones is not listed
 _ROW = ("kind", "ranks", "steps", "source", "message", "lost_ns", "step_share")
@@ -133,7 +133,14 @@ def slowdown_of(
     if own.graph.tables.ranks["dropped_collectives"].sum() and where in ("the run", "every step"):
         where = f"the {'time' if own.steps is None else 'steps'} whose calls were kept"
     bound = "at least " if suspect.is_lower_bound else "" if loss.is_replayed else "at most "
-    message = f"{suspect.description}. That costs {bound}{loss.share:.0%} of {stretch or where}."
+    description = suspect.description or _lag(own, suspect)
+    message = f"{description}. That costs {bound}{loss.share:.0%} of {stretch or where}."
     stragglers = stragglers if suspect.at_fault else []
     figures = loss.lost_ns, loss.share, stragglers, suspect.is_diffuse
     return Slowdown(suspect.kind, suspect.ranks, steps, source, message, *figures)
+
+
+def _lag(own: OwnWork, suspect: Suspect) -> str:
+    named = suspect.excess[np.isin(own.ranks, suspect.ranks)]
+    amounts = named if (named > 0).any() else suspect.excess
+    return describe(suspect.kind, suspect.ranks, amounts[amounts > 0])

@@ -18,7 +18,7 @@ class Suspect:
     kind: str
     ranks: list[int]
     excess: Floats
-    description: str
+    description: str | None  # None: by how much its ranks are behind, in the steps that count
     at_fault: bool = False
     source: str | None = None  # None: the call to which its ranks were latest
     place: Place = "unusual"

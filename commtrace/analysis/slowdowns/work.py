@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from commtrace.analysis.calls import Flags, Floats
+from commtrace.analysis.calls import Flags, Floats, Ints
 from commtrace.analysis.graph.model import Graph, step_split
 from commtrace.analysis.slowdowns import outliers
 from commtrace.analysis.slowdowns.episodes import episodes
@@ -50,9 +50,7 @@ def warm_up_suspects(own: OwnWork) -> Iterator[Suspect]:
         # Before a call that the job does not go on making, it is set-up.
         if steps_that_make(own, row, longest_point(own, row, 0)[1]) > len(own.graph.steady_steps) / 2:
             ranks, amounts = [int(own.ranks[row])], np.where(excess > plenty, excess, 0)
-            yield Suspect(
-                "slow_rank", ranks, amounts, describe("slow_rank", ranks, excess[row]), at_fault=True
-            )
+            yield Suspect("slow_rank", ranks, amounts, None, at_fault=True)
 
 
 def _garbage_collection(own: OwnWork, work: Floats) -> Iterator[Suspect]:
@@ -94,20 +92,27 @@ def _slow_ranks(own: OwnWork, work: Floats) -> Iterator[Suspect]:
     excess = excess - found["one_rank_work"]
     for cells in (lasts, pauses):
         for row in np.flatnonzero(cells.any(1)).tolist():
-            columns = np.flatnonzero(cells[row])
-            if loading[row, columns].sum() >= excess[row, columns].sum() / 2:
-                kind = "data_loading"
-            else:
-                kind = "one_rank_work" if is_planned(own, row, columns, excess) else "slow_rank"
-            found.setdefault(kind, np.zeros_like(excess))[row, columns] += excess[row, columns]
+            for kind, columns in _by_kind(own, row, np.flatnonzero(cells[row]), excess, loading):
+                found.setdefault(kind, np.zeros_like(excess))[row, columns] += excess[row, columns]
     for kind, whole in found.items():
         for amounts in episodes(whole):
             # Beside a far slower rank, a slightly slow one costs nothing.
             named = amounts.sum(1) >= amounts.sum(1).max() / 4
             ranks = own.ranks[named].tolist()
             source = _main_source(spans, amounts) if kind == "data_loading" else None
-            text = describe(kind, ranks, amounts[named][amounts[named] > 0])
-            yield Suspect(kind, ranks, amounts, text, kind != "one_rank_work", source)
+            yield Suspect(kind, ranks, amounts, None, kind != "one_rank_work", source)
+
+
+def _by_kind(
+    own: OwnWork, row: int, columns: Ints, excess: Floats, loading: Floats
+) -> Iterator[tuple[str, Ints]]:
+    """A rank can be slow twice for different reasons, so each unbroken stretch is judged by itself."""
+    stretch = np.cumsum(np.diff(columns, prepend=columns[0]) > 1)
+    is_loading = (np.bincount(stretch, loading[row, columns] - excess[row, columns] / 2) >= 0)[stretch]
+    if is_loading.any():
+        yield "data_loading", columns[is_loading]
+    if len(rest := columns[~is_loading]):
+        yield "one_rank_work" if is_planned(own, row, rest, excess) else "slow_rank", rest
 
 
 def _planned_on_top(own: OwnWork, excess: Floats, lasts: Flags) -> Floats:
