@@ -8,7 +8,7 @@ from commtrace.analysis.problems.problem import Call
 _GIVING_UP = ("timed out", "timeout", "failed to pass", "aborted before it had finished")
 _NETWORK = ("connect", "peer", "socket", "pipe", "remote", "network", "transport", "abort", "nccl error")
 
-IS_NETWORK_ERROR = pl.col("error").cast(pl.String).str.contains_any(_NETWORK, ascii_case_insensitive=True)
+IS_NETWORK_ERROR = pl.col("error").cast(pl.String).str.to_lowercase().str.contains_any(list(_NETWORK))
 
 
 def is_timeout(error: str | None) -> bool:
