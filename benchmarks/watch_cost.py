@@ -90,6 +90,10 @@ class Job(threading.Thread):
                     journal.span("data", start, loaded[rank], step=step, source="train.py:28")
                     journal.span("forward", ends[0], ends[-1], step=step, source="train.py:31")
                     journal.step(step, start, ends[-1])
+                    spans = {"data_ns": loaded[rank] - start, "forward_ns": ends[-1] - ends[0]}
+                    held = (ends - issues[rank]).sum()
+                    journal.summaries(length_ns=[ends[-1] - start], calls=written, held_ns=held, **spans)
+                    journal.store_summaries(now)
                 journal.flush(now)
         self.calls += ranks * self._count
         return int(ends[-1])

@@ -63,6 +63,13 @@ class Alerts:
             [each for each in sightings if each.proof_seconds < float("inf")], now, is_final
         )
 
+    def add(self, troubles: list[Trouble], now: float) -> list[Event]:
+        """From a look at only some kinds of trouble, which says nothing of the rest."""
+        unproven = self._unproven
+        events = self._begin([Sighting(trouble) for trouble in troubles], now, is_final=True)
+        self._unproven = unproven
+        return events
+
     def end_all(self, reason: str) -> list[Event]:
         events = [Event("ended", alert.first, reason) for alert in self._open]
         self._open, self._unproven = [], []

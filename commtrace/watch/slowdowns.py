@@ -17,7 +17,7 @@ from commtrace.errors import CommtraceError
 from commtrace.tables.schema import Tables
 from commtrace.watch.events import Sighting
 from commtrace.watch.snapshot import StepTime, Trouble
-from commtrace.watch.summaries import ongoing_in, split_of
+from commtrace.watch.summaries import Layout, ongoing_in, split_of
 
 # The figures of "now" are from this much time, or this many steps.
 _RECENT_NS = 5e9
@@ -33,6 +33,7 @@ class Pace:
     step_time: StepTime | None = None
     by_rank: dict[int, StepTime] = field(default_factory=dict)
     steps_ns: tuple[int, ...] = ()
+    layout: Layout | None = None  # where the summaries had to stand in for the calls
 
 
 class SlowdownFinder:
@@ -51,10 +52,11 @@ class SlowdownFinder:
         if graph.points.is_empty() or set(tables.groups["backend"]) == {"fake"}:
             return Pace()
         split, has_steps = step_split(graph), tables.steps["complete"].any()
-        split, found = split.filter(pl.col("step").is_in(graph.steady_steps)), None
+        split, found, layout = split.filter(pl.col("step").is_in(graph.steady_steps)), None, None
         is_short = len(graph.steady_steps) < _FEWEST_STEPS
         if is_short and summaries and not (rows := summaries()).is_empty():
-            split, has_steps, found = split_of(rows, graph), True, list(ongoing_in(rows, graph))
+            layout = Layout.of(graph)
+            split, has_steps, found = split_of(rows, graph), True, list(ongoing_in(rows, layout))
         if found is None or len(graph.steady_steps) >= _LAST_STEPS:
             # Only the calls show a slow link. They also say more of a slow rank, and so come first.
             found = [*ongoing_slowdowns(graph), *(found or ())]
@@ -70,9 +72,8 @@ class SlowdownFinder:
         by_rank = typical.group_by("rank").agg(pl.mean(*PARTS)).rows()
         step = _step_time(*typical.select(pl.mean(*PARTS)).row(0))
         self._quickest_ns = min(self._quickest_ns, step.total_ns)
-        return Pace(
-            sightings, step, {rank: _step_time(*own) for rank, *own in by_rank}, tuple(lengths["total_ns"])
-        )
+        times = {rank: _step_time(*own) for rank, *own in by_rank}
+        return Pace(sightings, step, times, tuple(lengths["total_ns"]), layout)
 
     def _sightings(
         self, ongoing: list[Ongoing], split: pl.DataFrame, recent: list[int]
@@ -107,6 +108,12 @@ class SlowdownFinder:
         # What all ranks share, such as a slow loader, is how the job is, unless its steps were once quicker.
         has_grown = found.spell.lengths_ns.mean() - found.spell.lost_ns.mean() / 2 > self._quickest_ns
         return found.spell.is_serious and (has_grown or not found.slowdown.is_diffuse)
+
+
+def serious_in(summaries: pl.DataFrame, layout: Layout) -> list[Trouble]:
+    """The slow ranks that `judge` would find in the summaries, for a tenth of what it takes."""
+    found = () if summaries.is_empty() else ongoing_in(summaries, layout)
+    return [_trouble(each.slowdown, each.place) for each in found if each.spell.is_serious]
 
 
 def _gauge(split: pl.DataFrame, steps: list[int], trouble: Trouble) -> float:

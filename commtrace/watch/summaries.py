@@ -1,6 +1,7 @@
 """For a job so large that the window holds few of its steps, the step summaries stand in for the calls."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
@@ -14,16 +15,25 @@ from commtrace.analysis.slowdowns.phases import PASSES
 from commtrace.analysis.slowdowns.spells import Spell
 from commtrace.analysis.slowdowns.stages import stages_of_ranks
 from commtrace.analysis.slowdowns.work import describe, describe_collections
-from commtrace.tables.journal.header import Header
-from commtrace.tables.journal.history import read_history
-from commtrace.tables.journal.summaries import step_summaries
+from commtrace.tables.journal.cursor import Cursor
 
 
-def last_summaries(headers: Mapping[int, Header], count: int) -> pl.DataFrame:
+@dataclass(frozen=True)
+class Layout:
+    """What summaries do not say of a job, from its calls."""
+
+    stages: dict[int, int]
+    spans: pl.DataFrame  # each rank's kinds of span, and their lines
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Layout":
+        return cls(stages_of_ranks(graph), graph.tables.spans.select("rank", "kind", "source").unique())
+
+
+def last_summaries(cursor: Cursor, count: int) -> pl.DataFrame:
     """Of the last steps that every rank has finished, a row for each rank."""
     is_single = pl.col("complete") & (pl.col("steps") == 1) & (pl.col("first_step") > 0)
-    own = [step_summaries(rank, 0, read_history(header)).tail(2 * count) for rank, header in headers.items()]
-    rows = pl.concat(own).filter(is_single)
+    rows = cursor.summaries().filter(is_single)
     is_shared = pl.len().over("first_step") == pl.col("rank").n_unique()
     return rows.filter(is_shared).filter(pl.col("first_step") > pl.max("first_step") - count)
 
@@ -44,9 +54,9 @@ def split_of(summaries: pl.DataFrame, graph: Graph) -> pl.DataFrame:
     )
 
 
-def ongoing_in(summaries: pl.DataFrame, graph: Graph) -> Iterator[Ongoing]:
+def ongoing_in(summaries: pl.DataFrame, layout: Layout) -> Iterator[Ongoing]:
     """Nothing is replayed, so each cost is an upper bound."""
-    run = Stretches(summaries, stages_of_ranks(graph))
+    run = Stretches(summaries, layout.stages)
     if len(run.ranks) < 2:
         return
     lengths = np.nanmedian(run.length, 0)
@@ -63,11 +73,11 @@ def ongoing_in(summaries: pl.DataFrame, graph: Graph) -> Iterator[Ongoing]:
             text = describe(delay.kind, ranks, spell.lost_ns[spell.strikes])
         lost, share = spell.lost_ns.sum(), min(spell.lost_ns.sum() / spell.lengths_ns.sum(), 1)
         message = f"{text}. That costs at most {share:.0%} of the latest steps."
-        place = _place(summaries.filter(pl.col("first_step").is_in(steps)), graph, ranks, lost / len(steps))
+        place = _place(summaries.filter(pl.col("first_step").is_in(steps)), layout, ranks, lost / len(steps))
         yield Ongoing(Slowdown(delay.kind, ranks, steps, None, message, round(lost), share, []), spell, place)
 
 
-def _place(summaries: pl.DataFrame, graph: Graph, ranks: list[int], excess: float) -> str | None:
+def _place(summaries: pl.DataFrame, layout: Layout, ranks: list[int], excess: float) -> str | None:
     """The kind of span that holds half of the excess, with its line if the window has one."""
     is_own, times = pl.col("rank").is_in(ranks), pl.col(f"{kind}_ns" for kind in PASSES)
     own, others = (summaries.filter(who).select(times.median()).to_numpy()[0] for who in (is_own, ~is_own))
@@ -76,5 +86,5 @@ def _place(summaries: pl.DataFrame, graph: Graph, ranks: list[int], excess: floa
     if beyond.max() < excess / 2:
         return None
     kind = list(PASSES)[beyond.argmax()]
-    sources = graph.tables.spans.filter(is_own, kind=kind)["source"].drop_nulls().unique()
+    sources = layout.spans.filter(is_own, kind=kind)["source"].drop_nulls().unique()
     return f"in {PASSES[kind]}" + (f" at {sources[0]}" if len(sources) == 1 else "")

@@ -21,7 +21,7 @@ from commtrace.watch.budget import Budget, Turn
 from commtrace.watch.events import Alerts, Event
 from commtrace.watch.launcher import Launchers
 from commtrace.watch.problems import Standing
-from commtrace.watch.slowdowns import Pace, SlowdownFinder
+from commtrace.watch.slowdowns import Pace, SlowdownFinder, serious_in
 from commtrace.watch.snapshot import JobState, Snapshot
 from commtrace.watch.summaries import last_summaries
 
@@ -36,6 +36,7 @@ _TURN_SECONDS = 1.9
 _CALM_TURN_SECONDS = 4.9  # of the diagnosis, while the job moves and every rank lives
 _KEEN_TURN_SECONDS = 0.9  # of the slowdowns, while one is about to be serious
 _PROBLEMS_PART = 0.25  # of the analyses' share, while the job moves
+_SUMMARIES_PART = 0.25  # in a job so busy that its calls can be judged only now and then
 _NEW_JOB_SECONDS = 20.0
 _PROGRESS = (Stream.COLLECTIVES, Stream.REPLAYS, Stream.STEPS)
 
@@ -101,6 +102,7 @@ class Watcher:
         is_final, events = state == "ended", []
         analyses = [(run.problems_turn, self._find_problems), (run.slowdowns_turn, self._find_slowdowns)]
         if not is_final:
+            analyses.append((run.summaries_turn, self._skim_summaries))
             # One a round, so that each sees fresh calls, and its events go out at once.
             due = run.due_times(now, self.budget.share_for_analyses)
             analyses = [analyses[due.index(min(due))]] if min(due) <= now and not run.is_stale else []
@@ -118,10 +120,15 @@ class Watcher:
         if run.progress != run.judged_progress and (tables := self.cursor.window()):
             run.judged_progress = run.progress
             is_full = 2 * tables.collectives.height > self.cursor.calls
-            summaries = partial(last_summaries, self.cursor.headers, _SUMMARISED_STEPS)
+            summaries = partial(last_summaries, self.cursor, _SUMMARISED_STEPS)
             run.pace = run.finder.judge(join_ranks(tables), summaries if is_full else None)
             self.cursor.seconds = max(_WINDOW_SECONDS, _WINDOW_STEPS * median(run.pace.steps_ns or [0]) / 1e9)
         return run.slowdowns.update(list(run.pace.sightings), now)
+
+    def _skim_summaries(self, run: "_Run", now: float, is_final: bool) -> list[Event]:
+        assert run.pace.layout
+        summaries = last_summaries(self.cursor, _SUMMARISED_STEPS)
+        return run.slowdowns.add(serious_in(summaries, run.pace.layout), now)
 
     def _state(self, run: "_Run", now: float) -> JobState:
         patience = run.launchers.seconds_to_wait(self.cursor.headers.values())
@@ -150,7 +157,7 @@ class _Run:
         self.pulses, self.launchers = Pulses(), Launchers()
         self.over_since: float | None = None
         self.problems, self.slowdowns = Alerts(), Alerts()
-        self.problems_turn, self.slowdowns_turn = Turn(), Turn()
+        self.problems_turn, self.slowdowns_turn, self.summaries_turn = Turn(), Turn(), Turn()
         self.standing, self.pace = Standing(), Pace()
         self.progress = self.judged_progress = 0  # records in the journals, now and when `pace` was judged
         self._progress_time = 0.0
@@ -171,18 +178,20 @@ class _Run:
             self.progress, self._progress_time = progress, now
 
     def due_times(self, now: float, share: float) -> list[float]:
-        """Of the problems' turn, and of the slowdowns'."""
+        """Of the turns of the problems, the slowdowns and the summaries."""
         is_still = now - self._progress_time >= _TURN_SECONDS
         is_calm = not (is_still or self._lacks_a_rank or self.standing.sightings or self.problems.troubles)
         is_keen = not all(self.slowdowns.covers(each.trouble) for each in self.pace.sightings)
         # A job that stands still has no new steps to judge, so its diagnosis gets the whole share.
         part = 1 if is_still else _PROBLEMS_PART
+        skimming = _SUMMARIES_PART if self.pace.layout and not is_still else 0
         return [
             self.problems_turn.next_time(part * share, _CALM_TURN_SECONDS if is_calm else _TURN_SECONDS),
             self.slowdowns_turn.next_time(
-                (1 - _PROBLEMS_PART) * share,
+                (1 - _PROBLEMS_PART - skimming) * share,
                 _KEEN_TURN_SECONDS if is_keen and not is_still else _TURN_SECONDS,
             ),
+            self.summaries_turn.next_time(skimming * share, _TURN_SECONDS) if skimming else math.inf,
         ]
 
     def find_problems(self, tables: Tables, now: float, *, is_final: bool) -> list[Event]:

@@ -151,7 +151,7 @@ class JournalWriter:
         self._replayed = np.zeros(2, np.int64)
         self._last_ns = start_ns
         self._sites = {}  # the op and the element size of each
-        self._summaries, self._totals = [], {}
+        self._summaries, self._totals, self._generation = [], {}, 0
         self._complete_until_ns = 2**62
 
     def __enter__(self):
@@ -466,7 +466,8 @@ class JournalWriter:
         chunks = [
             (stream, serial, first, body) for serial, (stream, first, body) in enumerate(self._chunks, 1)
         ]
-        chunks += [(_HISTORY, 1, position, body) for position, body in enumerate(self._history_chunks())]
+        self._generation += bool(history := self._history_chunks())
+        chunks += [(_HISTORY, self._generation, position, body) for position, body in enumerate(history)]
         header = struct.pack(
             "<8sIIiiIIqqqqqQQ16Q16Q",
             b"COMMTRC\n",

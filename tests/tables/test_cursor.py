@@ -14,7 +14,7 @@ from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.select import without_margin
 from commtrace.tables.journal.cursor import Cursor
 from commtrace.tables.reader import read
-from tests.support.journal_writer import T0, UNIX_T0, JournalWriter
+from tests.support.journal_writer import _SUMMARY, T0, UNIX_T0, JournalWriter
 from tests.support.live_journal import LiveJournal
 from tests.support.random_journals import RandomJob, assert_same_rows, comparable
 from tests.support.ranks import ROOT
@@ -227,3 +227,31 @@ def test_neither_the_memory_nor_the_bytes_of_a_poll_grow_with_the_run(tmp_path, 
         tracemalloc.stop()
     assert late - early < 0.1 * 90 * 200 * 104
     assert max(sizes[5:]) < 5 * 200 * 104
+
+
+def test_the_last_summaries_are_those_of_a_whole_read_and_only_new_bytes_are_read(tmp_path, monkeypatch):
+    journal, cursor, chance = Live(tmp_path, 0, 1), Cursor(tmp_path), np.random.default_rng(0)
+    journal.collective(site=journal.site("all_reduce", group=journal.group("0", [0])), issue_ns=T0 + 1)
+    pread, sizes = os.pread, []
+    # Rows are added, some near the end and some old ones are stored again, and a generation begins.
+    for count, first_row in [
+        (900, None),
+        (3, None),
+        (0, None),
+        (400, 890),
+        (1, 7),
+        (2, None),
+        (5, 0),
+        (1, None),
+    ]:
+        journal.summaries(length_ns=chance.integers(MS, 9 * MS, count), steps=chance.integers(1, 4, count))
+        if first_row is not None:
+            journal._summaries[first_row * len(_SUMMARY) + 1] += MS
+        journal.store_summaries(T0 + 10**12, first_row)
+        cursor.poll()
+        with monkeypatch.context() as patch:
+            sizes.clear()
+            patch.setattr(os, "pread", lambda *words: sizes.append(words[1]) or pread(*words))
+            last = cursor.summaries().with_columns(pl.col("start_ns", "end_ns") + (UNIX_T0 - T0))
+        assert_frame_equal(last, read(tmp_path).step_summaries.tail(256))
+    assert sum(sizes) < 2 * journal.chunk_size

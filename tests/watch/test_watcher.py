@@ -81,6 +81,16 @@ def test_a_step_that_is_larger_than_the_window_is_judged_by_its_summaries(stage)
     assert stage.story[1:] == [("ended", *SLOW)]
 
 
+def test_a_slow_rank_is_named_while_the_calls_of_a_busy_job_await_their_turn(stage):
+    stage.watcher.cursor.calls = 600
+    job = stage.start(3, small_calls=300)
+    stage.wait(5)
+    stage.watcher._run.slowdowns_turn.cost = 60
+    job.delays[1] = 200 * MS
+    stage.wait(7)
+    assert stage.story == [("began", *SLOW)]
+
+
 def test_pauses_of_one_rank_raise_nothing_and_a_good_end_ends_the_watch_at_once(stage):
     stage.wait(1)
     job = stage.start()

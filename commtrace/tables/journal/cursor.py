@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 from commtrace.errors import CommtraceError
 from commtrace.tables import schema
@@ -21,6 +22,7 @@ from commtrace.tables.journal.layout import Stream
 from commtrace.tables.journal.pieces import outline_of
 from commtrace.tables.journal.places import Channels
 from commtrace.tables.journal.runs import is_idle, main_run, split_runs
+from commtrace.tables.journal.summaries import step_summaries
 from commtrace.tables.journal.table import RankJournal
 from commtrace.tables.journal.tail import Tail, identity
 from commtrace.tables.part import ALL_TIME, LAST_NUMBER, Part
@@ -81,6 +83,12 @@ class Cursor:
         Ranks without news may be left out of its `ranks` and notes.
         """
         return self._followed.news() if self._followed else None
+
+    def summaries(self) -> pl.DataFrame:
+        """Each rank's last few hundred rows of `step_summaries`, on its monotonic clock."""
+        tails = self._followed.tails if self._followed else {}
+        own = (step_summaries(rank, 0, tail.summaries()) for rank, tail in tails.items())
+        return pl.concat([schema.STEP_SUMMARIES.to_frame(), *own])
 
     def _list(self) -> None:
         try:

@@ -60,6 +60,23 @@ def is_inside_a_value(body: bytes) -> bool:
     )
 
 
+def unfinished_value(bodies: list[bytes]) -> list[bytes]:
+    """The fragments at the end that lack their value's last. Each of those reaches the end of its chunk."""
+    fragments: list[bytes] = []
+    for body in reversed(bodies):
+        start = end = 0
+        marks = layout.LAST_FRAGMENT
+        while end + layout.FRAGMENT_HEADER.size <= len(body):
+            length, _, marks, _ = layout.FRAGMENT_HEADER.unpack_from(body, end)
+            start, end = end, end + layout.FRAGMENT_HEADER.size + (length + 7) // 8 * 8
+        if marks & layout.LAST_FRAGMENT or len(fragments) * len(body) > layout.MAX_VALUE_SIZE:
+            break
+        fragments.append(body[start:])
+        if marks & layout.FIRST_FRAGMENT:
+            return fragments[::-1]
+    return []
+
+
 def join_fragments(bodies: list[bytes]) -> tuple[Values, bool]:
     """The complete values in the bodies of a stream's chunks, and whether every body could be read."""
     bodies = [body[: len(body) // 8 * 8] for body in bodies]

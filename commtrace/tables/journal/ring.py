@@ -8,7 +8,7 @@ import numpy as np
 from commtrace.tables.journal import layout
 from commtrace.tables.journal.attachments import NO_VALUES
 from commtrace.tables.journal.chunks import CHUNK, STREAMS, Chunk, JournalFile, each
-from commtrace.tables.journal.fragments import Values, join_fragments
+from commtrace.tables.journal.fragments import Values, join_fragments, unfinished_value
 from commtrace.tables.journal.layout import Stream
 
 
@@ -16,6 +16,7 @@ class Ring:
     """A new chunk lies at the end of the file, or takes the place of some stream's oldest."""
 
     def __init__(self, file: JournalFile) -> None:
+        self.history: set[int] = set()  # the offsets of the chunks that have held it
         self.list_all(file)
 
     def list_all(self, file: JournalFile) -> None:
@@ -44,6 +45,8 @@ class Ring:
                 self._unused.append(offset)
             elif chunk.stream in self.chunks:
                 found.append(chunk)
+            elif chunk.stream == Stream.HISTORY:
+                self.history.add(offset)
         for number in {chunk.stream for chunk in found}:
             stream, new = (
                 Stream(number),
@@ -102,24 +105,7 @@ class NewValues:
             return NO_VALUES
         bodies = [*self._begun, *bodies]
         is_full = self._used == file.header.chunk_size - layout.CHUNK_HEADER.size
-        self._begun = _unfinished(bodies) if is_full else []
+        self._begun = unfinished_value(bodies) if is_full else []
         values, is_whole = join_fragments(bodies)
         file.damaged |= not is_whole
         return values
-
-
-def _unfinished(bodies: list[bytes]) -> list[bytes]:
-    """The fragments at the end that lack their value's last. Each of those reaches the end of its chunk."""
-    fragments: list[bytes] = []
-    for body in reversed(bodies):
-        start = end = 0
-        marks = layout.LAST_FRAGMENT
-        while end + layout.FRAGMENT_HEADER.size <= len(body):
-            length, _, marks, _ = layout.FRAGMENT_HEADER.unpack_from(body, end)
-            start, end = end, end + layout.FRAGMENT_HEADER.size + (length + 7) // 8 * 8
-        if marks & layout.LAST_FRAGMENT or len(fragments) * len(body) > layout.MAX_VALUE_SIZE:
-            break
-        fragments.append(body[start:])
-        if marks & layout.FIRST_FRAGMENT:
-            return fragments[::-1]
-    return []

@@ -13,7 +13,8 @@ _OF_ONE_STEP = ("longest_step", "longest_step_ns", "least_work_ns", "most_work_n
 def step_summaries(rank: int, to_unix_ns: int, history: History) -> pl.DataFrame:
     columns = dict(zip(layout.SUMMARY, history.summaries.T, strict=True))
     steps, lengths = columns["steps"], columns.pop("length_ns")
-    after, end = np.cumsum(steps), history.start_ns + np.cumsum(lengths)
+    after = np.cumsum(steps) + np.int64(history.steps_before)
+    end = history.start_ns + np.cumsum(lengths) + np.int64(history.time_before_ns)
     is_sound = (history.summaries >= 0).all(axis=1) & (columns["longest_step"] <= steps)
     is_sound &= (after.view(np.uint64) < 1 << 31) & (end.view(np.uint64) < layout.MAX_MONOTONIC_NS)
     columns |= {

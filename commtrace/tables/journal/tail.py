@@ -14,6 +14,7 @@ from commtrace.tables.journal.fragments import Values
 from commtrace.tables.journal.graphs import Graph, read_graphs
 from commtrace.tables.journal.header import Header
 from commtrace.tables.journal.held import CALLS, LAST_CALLS, Chosen, Held
+from commtrace.tables.journal.history import History, LatestSummaries
 from commtrace.tables.journal.index import ORDER, Journal
 from commtrace.tables.journal.layout import Attachment, Stream
 from commtrace.tables.journal.places import NO_KEY, Channels, counted_on, note_last_calls
@@ -45,6 +46,7 @@ class Tail:
         self._defined = self._attachments = attachments.NO_VALUES
         self.ids, self._graphs = definitions.add(max(header.rank, 0), self._defined), dict[int, Graph]()
         self._ring: Ring | None = None
+        self._summaries = LatestSummaries()
         self._new_definitions, self._new_attachments = (
             NewValues(Stream.DEFINITIONS),
             NewValues(Stream.ATTACHMENTS),
@@ -91,6 +93,10 @@ class Tail:
         steps = self._fresh[Stream.STEPS].rows["step"].tolist()
         chosen = self.held.numbered(self._fresh | {Stream.STEPS: self.held.records[Stream.STEPS]})
         return self._contents(chosen, self._attachments, merged(tuple(zip(steps, steps, strict=True))))
+
+    def summaries(self) -> History:
+        """The last rows, as they are now."""
+        return self._summaries.read(self.header, self._ring.history if self._ring else ())
 
     def small(self, by_time: Values, *streams: Stream) -> Contents:
         """For the tables of stacks, events and samples."""
