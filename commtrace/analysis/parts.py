@@ -10,9 +10,9 @@ import polars as pl
 from commtrace.tables.part import LAST_NUMBER, Part
 from commtrace.tables.stored import WHOLE, StoredRun
 
-PART_CALLS = 1_000_000
+PART_CALLS = 700_000
 # Of journal. Redistributions, spans and splits take memory too, and a job can have many for each call.
-PART_BYTES = 150_000_000
+PART_BYTES = 100_000_000
 # Enough to judge a few steps by their neighbours, or a hang by the calls before it.
 CONTEXT_CALLS = 100_000
 

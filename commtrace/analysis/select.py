@@ -62,7 +62,8 @@ class Numbers:
         return [list(pair) for pair in self.ranges]
 
     def holds(self, column: str) -> pl.Expr:
-        return pl.any_horizontal(False, *(pl.col(column).is_between(*ends) for ends in self.ranges))
+        # An empty range stands for none: Polars cannot filter a large frame by what it makes of a constant.
+        return pl.any_horizontal(pl.col(column).is_between(*ends) for ends in self.ranges or [(1, 0)])
 
     def abridged(self) -> str:
         return str(Numbers(self.ranges[:12])) + (" and more" if len(self.ranges) > 12 else "")
