@@ -154,3 +154,8 @@ def test_progress_goes_to_a_terminals_stderr_and_leaves_json_alone(job):
         os.close(ours)
         assert json.load(child.stdout)["ranks"] == 1
     assert b"Reading" in shown
+
+
+def test_no_numbers_hold_none_of_a_frame_that_polars_splits_among_threads():
+    steps = pl.select(step=pl.int_range(800_000))
+    assert steps.filter(~Numbers(()).holds("step").fill_null(False)).height == steps.height
