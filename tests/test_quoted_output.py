@@ -97,7 +97,7 @@ def test_the_stragglers_page_quotes_its_example(tmp_path):
     def anywhere(text):
         """On a busy machine the rank can be late in other steps too."""
         text = re.sub(r"( on \S+)?, in steps? [\d,-]*\d", "", text)
-        return text.replace("those steps", "that step")
+        return re.sub("those steps|every step", "that step", text)
 
     shutil.copytree(ROOT / "examples/workloads", tmp_path / "examples/workloads")
     printed = follow(*blocks("stragglers", "sh"), tmp_path)
