@@ -152,3 +152,12 @@ def test_a_finding_gains_only_what_was_exposed(work, share):
     assert finding.calls_saved == 36
     assert finding.step_share == pytest.approx(share, abs=0.001)
     assert finding.time_saved_ns == pytest.approx(4 * 1100 * US * share, abs=US)
+
+
+def test_a_step_that_took_no_time_keeps_its_length():
+    graph = graph_of(JOBS["ddp"])
+    times = pl.col("work_ns", "held_ns", "waiting_ns")
+    graph = replace(graph, points=graph.points.with_columns(times * (pl.col("step") != 2)))
+    more_work = Change(less_work=np.full(graph.points.height, -float(MS)))
+    steps = Replayer(graph, graph.steady_steps).run(more_work)
+    assert steps.filter(step=2)["predicted_ns"].to_list() == [0]

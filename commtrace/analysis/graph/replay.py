@@ -73,7 +73,9 @@ class Replayer:
             "rank", "step", was=pl.col("work_ns") + pl.col("held_ns"), now=times[own] - times[before]
         )
         # The ratio carries over to the part of a very long step that was left out.
-        ratios = parts.group_by("rank", "step").agg(ratio=(pl.sum("now") / pl.sum("was")).fill_nan(1))
+        # A device can get through a step in no time, when its calls lie within those of the step before.
+        ratio = pl.when(pl.sum("was") > 0).then(pl.sum("now") / pl.sum("was")).otherwise(1)
+        ratios = parts.group_by("rank", "step").agg(ratio=ratio)
         return (
             self._recorded.join(ratios, ["rank", "step"])
             .group_by("step")
