@@ -19,6 +19,8 @@ CONTEXT_CALLS = 100_000
 # Ranks are compared step by step, so a wide job gets larger parts, up to a size that suits one rank.
 _FEWEST_STEPS = 12
 _MOST_SHARES_A_RANK = 1 / 50
+# Each part also costs time for each rank, however few calls that has in it.
+_RANKS_A_SHARE, _MOST_SHARES = 64, 16
 
 
 def parts_of(stored: StoredRun, within: Part = WHOLE) -> list[Part]:
@@ -26,7 +28,9 @@ def parts_of(stored: StoredRun, within: Part = WHOLE) -> list[Part]:
     if is_small(stored):
         return [within]
     affordable = stored.calls_in(WHOLE) * PART_BYTES // max(_bytes(stored), 1)
-    total, size = stored.calls_in(within), _size(stored, min(PART_CALLS, affordable + 1), _FEWEST_STEPS)
+    calls, total = min(PART_CALLS, affordable + 1), stored.calls_in(within)
+    shares = min(stored.extents.height / _RANKS_A_SHARE, _MOST_SHARES)
+    size = max(_size(stored, calls, _FEWEST_STEPS), int(calls * shares))
     # Parts end with steps. Without some slack, what each leaves over would make a last one that is tiny.
     return stored.parts(math.ceil(1.05 * total / math.ceil(total / size)) if total > size else size, within)
 
