@@ -59,16 +59,15 @@ class Alerts:
 
     def update(self, sightings: list[Sighting], now: float, *, is_final: bool = False) -> list[Event]:
         """After the final round nothing can be seen again, so what it finds needs no more proof."""
-        return self._end_missing([each.trouble for each in sightings], now) + self._begin(
-            [each for each in sightings if each.proof_seconds < float("inf")], now, is_final
-        )
+        ended = self._end_missing([each.trouble for each in sightings], now)
+        may_begin = [each for each in sightings if each.proof_seconds < float("inf")]
+        began, self._unproven = self._begin(may_begin, now, is_final)
+        return ended + began
 
     def add(self, troubles: list[Trouble], now: float) -> list[Event]:
         """From a look at only some kinds of trouble, which says nothing of the rest."""
-        unproven = self._unproven
-        events = self._begin([Sighting(trouble) for trouble in troubles], now, is_final=True)
-        self._unproven = unproven
-        return events
+        began, _ = self._begin([Sighting(trouble) for trouble in troubles], now)
+        return began
 
     def end_all(self, reason: str) -> list[Event]:
         events = [Event("ended", alert.first, reason) for alert in self._open]
@@ -89,19 +88,24 @@ class Alerts:
                 )
         return events
 
-    def _begin(self, sightings: list[Sighting], now: float, is_final: bool) -> list[Event]:
-        events, earlier, self._unproven = [], self._unproven, []
+    def _begin(
+        self, sightings: list[Sighting], now: float, is_final: bool = False
+    ) -> tuple[list[Event], list[_Alert]]:
+        """Also gives those that need more proof."""
+        events: list[Event] = []
+        unproven: list[_Alert] = []
         for sighting in sightings:
             trouble = sighting.trouble
             told = [alert.first for alert in self._open if _is_same(alert.first, trouble)]
             # One that spreads to more ranks is told again, since each rank at fault must be named.
             if told and {rank for other in told for rank in other.ranks}.issuperset(trouble.ranks):
                 continue
-            began = min((alert.began for alert in earlier if _is_same(alert.first, trouble)), default=now)
+            earlier = (alert.began for alert in self._unproven if _is_same(alert.first, trouble))
+            began = min(earlier, default=now)
             is_proven = is_final or now - began >= sighting.proof_seconds
-            (self._open if is_proven else self._unproven).append(_Alert(trouble, trouble, began))
+            (self._open if is_proven else unproven).append(_Alert(trouble, trouble, began))
             events += [Event("began", trouble, trouble.message)] * is_proven
-        return events
+        return events, unproven
 
 
 def _is_same(one: Trouble, other: Trouble) -> bool:
