@@ -117,7 +117,7 @@ def select(
     tables: Tables, ranks: Numbers | None = None, steps: Numbers | None = None, period: Period | None = None
 ) -> Tables:
     """The rows of those ranks in those steps and that period, with a note that says so."""
-    blocks = whole_blocks(tables, steps, period)
+    blocks = Numbers(()) if steps is None else whole_blocks(tables, steps, period)
     for column, wanted in (("rank", ranks), ("step", steps)):
         if wanted is not None:
             tables = rows_with(_noting(tables, column, wanted, wanted | blocks), column, wanted)
