@@ -20,7 +20,7 @@ COUNTED_STREAMS = (Stream.COLLECTIVES, Stream.REDISTRIBUTIONS, Stream.REPLAYS)
 # A live writer can replace the generation that is being read.
 _ATTEMPTS = 20
 _FOLLOWED_ROWS = 256
-_STEPS, _LENGTH = (list(layout.SUMMARY).index(name) for name in ("steps", "length_ns"))
+_STEPS, _LENGTH = layout.SUMMARY.index("steps"), layout.SUMMARY.index("length_ns")
 
 
 @dataclass(frozen=True)
