@@ -164,7 +164,7 @@ class _Sums:
         self._paces: list[Row] = []
 
     def add(self, part: _Piece) -> None:
-        ledger, length = Ledger.of(part.tables), float(part.step_lengths.sum())
+        ledger, length = Ledger.of(part.tables, part.whole), float(part.step_lengths.sum())
         self.ledger = ledger if self.ledger is None else self.ledger + ledger
         self.excerpt.add(part.whole)
         self.findings.add(part.findings, length)

@@ -163,8 +163,8 @@ def test_a_journal_without_totals_says_that_they_are_short(report, tmp_path):
 
 def test_the_ledgers_of_parts_add_up_to_that_of_the_whole():
     tables = join_ranks(Job(replicas=2, tensor=2, style="fsdp", steps=6).tables())
-    first, second = (Ledger.of(select(tables, steps=Numbers.parse(steps))) for steps in ("0-2", "3-"))
-    folded, whole = first + second, Ledger.of(tables)
+    first, second = (Ledger.of(select(tables, steps=Numbers.parse(steps)), tables) for steps in ("0-2", "3-"))
+    folded, whole = first + second, Ledger.of(tables, tables)
     sites = [sorted(map(str, sums.totals_by(each.calls, "op", "source").rows())) for each in (folded, whole)]
     assert sites[0] == sites[1]
     assert (folded.traffic.bytes == whole.traffic.bytes).all()

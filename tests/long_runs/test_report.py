@@ -14,6 +14,7 @@ from commtrace.tables.reader import open_run
 from tests.long_runs.support import as_journals, both, parts_of, printed
 from tests.support import generated_runs
 from tests.support.generated_runs import MS
+from tests.support.journal_writer import T0, JournalWriter
 from tests.support.random_journals import RandomJob
 from tests.support.simulated_jobs import Fault, Job
 
@@ -127,6 +128,31 @@ def test_a_job_without_steps_adds_up_to_the_whole_run(tmp_path):
     assert folded["step_time"] == whole["step_time"] | {"by_phase": ANY}
     assert slowdowns(folded) == slowdowns(whole) == [("slow_rank", [1], [0])]
     assert folded["slowdowns"][0]["lost_ns"] == pytest.approx(500 * MS, rel=0.05)
+
+
+def test_a_redistribution_that_a_cut_divides_keeps_its_calls(tmp_path):
+    for rank in range(2):
+        with JournalWriter(tmp_path, rank, 2, chunk_size=4096) as journal:
+            site = journal.site("all_gather", group=journal.group("0", [0, 1], backend_seq=0))
+            for number in range(600):
+                # One follows the other without a gap, so every cut divides one.
+                start = T0 + (number + 1) * MS
+                cause = journal.redistribution(
+                    layout=journal.layout("[S(0)]", "[R]"), start_ns=start, end_ns=start + MS
+                )
+                for seq, issue in enumerate((start + MS // 2, start + MS - 1), 2 * number):
+                    journal.collective(
+                        site=site,
+                        seq=seq,
+                        in_numel=8,
+                        issue_ns=issue,
+                        done_ns=issue + 1,
+                        redistribution_id=cause,
+                    )
+    whole, folded = both(500, "report", tmp_path)
+    assert any(" parts. " in note for note in folded["notes"])
+    assert [(row["count"], row["calls"]) for row in folded["redistributions"]] == [(600, 1200)]
+    assert totals(folded)["redistributions"] == totals(whole)["redistributions"]
 
 
 def test_a_pause_at_the_very_end_of_a_part_is_found(tmp_path):

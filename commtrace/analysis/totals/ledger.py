@@ -1,6 +1,6 @@
 """The sums behind every total. They are small, and those of a run's parts add up to the run's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -17,19 +17,22 @@ class Ledger:
     traffic: Traffic
 
     @classmethod
-    def of(cls, tables: Tables, critical: pl.DataFrame | None = None) -> "Ledger":
-        """With what was dropped. `critical` gives some calls, by `rank` and `id`, their `_critical` time."""
-        calls, redistributions = (
-            sums.subtotals(tables, critical),
-            sums.redistribution_subtotals(tables, critical),
-        )
+    def of(cls, tables: Tables, around: Tables, critical: pl.DataFrame | None = None) -> "Ledger":
+        """Of `tables`, which were cut out of `around`, with what was dropped.
+
+        `critical` gives some calls, by `rank` and `id`, their `_critical` time.
+        """
+        calls = sums.subtotals(tables, critical)
+        # A redistribution counts where it starts, with the calls that it makes beyond a cut.
+        uncut = replace(tables, collectives=around.collectives)
+        redistributions = sums.redistribution_subtotals(uncut, critical)
         if tables.dropped_totals.height:
             calls = sums.merged(calls, dropped_calls(tables.dropped_totals))
             redistributions = sums.merged(redistributions, dropped_redistributions(tables.dropped_totals))
         return cls(calls, redistributions, traffic_matrix(tables))
 
     def __add__(self, other: "Ledger") -> "Ledger":
-        """Neither part may hold a redistribution or a replay whose calls are in the other."""
+        """Neither part may hold a replay whose calls are in the other."""
         return Ledger(
             sums.merged(self.calls, other.calls),
             sums.merged(self.redistributions, other.redistributions),

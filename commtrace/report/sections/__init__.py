@@ -136,7 +136,7 @@ class ReportedRun:
 
     @cached_property
     def ledger(self) -> Ledger:
-        return Ledger.of(self.tables, self._critical_calls)
+        return Ledger.of(self.tables, self.whole, self._critical_calls)
 
     @cached_property
     def call_sites(self) -> list[Row]:
