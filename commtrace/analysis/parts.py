@@ -16,11 +16,10 @@ PART_BYTES = 100_000_000
 # Enough to judge a few steps by their neighbours, or a hang by the calls before it.
 CONTEXT_CALLS = 100_000
 
-# Ranks are compared step by step, so a wide job gets larger parts, up to a size that suits one rank.
-_FEWEST_STEPS = 12
-_MOST_SHARES_A_RANK = 1 / 50
-# Each part also costs time for each rank, however few calls that has in it.
+# Each part also costs time for each rank, however few calls that has in it, so a wide job gets larger ones.
 _RANKS_A_SHARE, _MOST_SHARES = 64, 16
+# A hang is traced back through the last steps, unless those have very many calls on each rank.
+_ENDING_STEPS, _MOST_ENDING_SHARE_A_RANK = 3, 1 / 50
 
 
 def parts_of(stored: StoredRun, within: Part = WHOLE) -> list[Part]:
@@ -28,16 +27,17 @@ def parts_of(stored: StoredRun, within: Part = WHOLE) -> list[Part]:
     if is_small(stored):
         return [within]
     affordable = stored.calls_in(WHOLE) * PART_BYTES // max(_bytes(stored), 1)
-    calls, total = min(PART_CALLS, affordable + 1), stored.calls_in(within)
-    shares = min(stored.extents.height / _RANKS_A_SHARE, _MOST_SHARES)
-    size = max(_size(stored, calls, _FEWEST_STEPS), int(calls * shares))
+    shares = min(max(stored.extents.height / _RANKS_A_SHARE, 1), _MOST_SHARES)
+    size, total = int(min(PART_CALLS, affordable + 1) * shares), stored.calls_in(within)
     # Parts end with steps. Without some slack, what each leaves over would make a last one that is tiny.
     return stored.parts(math.ceil(1.05 * total / math.ceil(total / size)) if total > size else size, within)
 
 
-def ending_of(stored: StoredRun) -> Part:
-    """Each rank's last calls, and its unfinished ones."""
-    return stored.ending(_size(stored, CONTEXT_CALLS, 3))
+def ending_of(stored: StoredRun, within: Part = WHOLE) -> Part:
+    """Each rank's last calls, and its unfinished ones. A selection only needs to see how the run ended."""
+    most = stored.extents.height * CONTEXT_CALLS * _MOST_ENDING_SHARE_A_RANK
+    in_steps = min(_ENDING_STEPS * _calls_a_step(stored), most) if within.is_whole else 0
+    return stored.ending(int(max(CONTEXT_CALLS, in_steps)))
 
 
 def is_small(stored: StoredRun) -> bool:
@@ -61,11 +61,6 @@ def in_one_piece(stored: StoredRun, part: Part) -> Part:
         return WHOLE
     on_all_ranks = replace(part, ranks=None)
     return with_context(stored, on_all_ranks) if stored.calls_in(on_all_ranks) <= PART_CALLS else part
-
-
-def _size(stored: StoredRun, calls: int, steps: int) -> int:
-    most = stored.extents.height * calls * _MOST_SHARES_A_RANK
-    return int(max(calls, min(steps * _calls_a_step(stored), most)))
 
 
 def _bytes(stored: StoredRun) -> int:

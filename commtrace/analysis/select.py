@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import polars as pl
 
 from commtrace.analysis.calls import CALL_START
@@ -142,7 +143,16 @@ def without_margin(tables: Tables) -> Tables:
     """Of a part, only the rows that it asked for."""
     if tables.part is None:
         return tables
-    return replace(tables, **{name: getattr(tables, name).filter(~pl.col("_margin")) for name in LONG})
+    own = {name: _own_rows(getattr(tables, name)) for name in LONG}
+    return replace(tables, **own)  # type: ignore[arg-type]
+
+
+def _own_rows(table: pl.DataFrame) -> pl.DataFrame:
+    """They lie in about one stretch for each rank, so slices save a copy of the table."""
+    edges = np.flatnonzero(np.diff(~table["_margin"].to_numpy(), prepend=False, append=False))
+    return pl.concat(
+        [table.clear(), *(table[first:end] for first, end in edges.reshape(-1, 2))], rechunk=False
+    )
 
 
 def rows_with(tables: Tables, column: str, wanted: Numbers) -> Tables:

@@ -42,7 +42,7 @@ def read_run(
         return ReportedRun(selection.narrow(whole), whole, period, summarised=summarised)
 
     # A running job is judged as it is now, and not as it will be once all has been read.
-    ending = join_ranks(stored.read(parts.ending_of(stored)))
+    ending = join_ranks(stored.read(parts.ending_of(stored, within)))
     liveness, reader, sums = glance(ending), _PartReader(stored, selection, pieces), _Sums(charts)
     for number in range(len(pieces)):
         progress(number, len(pieces) + 1)
@@ -134,7 +134,7 @@ class _PartReader:
         part = self._pieces[number]
         wider = parts.with_context(self.stored, part) if len(self._pieces) == 1 else part
         whole = join_ranks(self.stored.read(wider))
-        tables = without_margin(self._selection.narrow(whole))
+        tables = self._selection.narrow(without_margin(whole))
         if number:
             tables = replace(tables, dropped_totals=tables.dropped_totals.clear())
         finished = set(tables.steps.filter("complete")["step"])
@@ -245,6 +245,10 @@ class LongRun(ReportedRun):
     @cached_property
     def steady_steps(self) -> list[int]:
         return self.typical.steady_steps
+
+    @cached_property
+    def critical_path(self) -> pl.DataFrame:
+        return self.typical.critical_path
 
     @cached_property
     def first_step_with_calls(self) -> int | None:

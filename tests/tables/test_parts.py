@@ -129,7 +129,7 @@ def test_the_bytes_read_for_some_steps_do_not_grow_with_the_run(tmp_path, monkey
         assert unread == (4990, 10 * steps - 5110, steps - 1)
         assert stored.extents.row(0)[1:4] == (10 * steps, 0, steps - 1)
         assert stored.calls_in(Part(steps=((500, 599),), ranks=((1, 1),))) == pytest.approx(1000, abs=20)
-    assert sizes[1] < 1.2 * sizes[0] < 200_000
+    assert sizes[1] < 1.2 * sizes[0] < 400_000  # each record is copied twice
 
 
 def test_a_whole_read_is_not_marked_as_a_part(tmp_path):

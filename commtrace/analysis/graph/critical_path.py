@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 import polars as pl
 
+from commtrace.analysis.calls import Ints
 from commtrace.analysis.graph.edges import Edges, edges_among
 from commtrace.analysis.graph.model import Graph
 from commtrace.analysis.graph.sample import MOST_POINTS, sample
@@ -59,34 +60,42 @@ def typical_path(graph: Graph, steps: Collection[int], ranks: Collection[int]) -
 
 def _path_through(graph: Graph, edges: Edges, steps: Collection[int]) -> pl.DataFrame:
     """Walks back from the end of each run of consecutive `steps`, always along the edge that came last."""
-    table = edges.table.with_columns(left=edges.recorded[edges.table["source"].to_numpy()])
-    # Of edges that came together, a rank's own work is the simplest explanation.
-    came = (pl.col("left") + pl.col("work") + pl.col("fixed") + pl.col("moving")).round()
-    binding = table.sort("target", came, pl.col("point") >= 0).unique("target", keep="last")
-    into = np.full(len(edges.recorded), -1)
-    into[binding["target"].to_numpy()] = np.arange(binding.height)
-
+    table, into = edges.table, _last_edges(edges)
     points = edges.points.with_row_index("node").with_columns(left=edges.recorded[: edges.points.height])
     last = points.sort("left").unique("step", keep="last").sort("step")
     finish = {step: (node, time) for step, node, time in last.select("step", "node", "left").iter_rows()}
     opening = points.unique(["rank", "step"], keep="first")
     begins = dict(opening.group_by("step").agg((pl.col("at_ns") - pl.col("work_ns")).max()).iter_rows())
-    sources, lefts, into_list = binding["source"].to_list(), binding["left"].to_list(), into.tolist()
 
     def walk(first: int, final: int) -> Iterator[tuple[int, float, float]]:
         node, time = finish[final]
         limit, seen = begins[first] - edges.origin, set()
-        while time > limit and node not in seen and (edge := into_list[node]) >= 0:
+        while time > limit and node not in seen and (edge := into.item(node)) >= 0:
             seen.add(node)
-            start = max(min(lefts[edge], time), limit)
+            node = table["source"].item(edge)
+            start = max(min(edges.recorded.item(node), time), limit)
             yield edge, start, time
-            node, time = sources[edge], start
+            time = start
 
     wanted = sorted(finish.keys() & set(steps))
     runs = np.split(np.array(wanted, int), np.flatnonzero(np.diff(wanted) > 1) + 1)
     walked = [each for run in runs if len(run) for each in walk(int(run[0]), int(run[-1]))]
     pieces = pl.DataFrame(walked, {"edge": pl.Int64, "start": pl.Float64, "end": pl.Float64}, orient="row")
-    return _stretches(graph, pieces.hstack(binding[pieces["edge"]]), edges.origin)
+    taken = {name: column[pieces["edge"].to_numpy()] for name, column in table.items()}
+    return _stretches(graph, pieces.with_columns(**taken, left=edges.recorded[taken["source"]]), edges.origin)
+
+
+def _last_edges(edges: Edges) -> Ints:
+    """For each node, the edge into it that came last, or -1."""
+    table, target = edges.table, edges.table["target"]
+    came = (edges.recorded[table["source"]] + table["work"] + table["fixed"] + table["moving"]).round()
+    # Of edges that came together, a rank's own work is the simplest explanation.
+    came += 0.5 * (table["point"] >= 0)
+    latest, into = np.full(len(edges.recorded), -np.inf), np.full(len(edges.recorded), -1)
+    np.fmax.at(latest, target, came)
+    last = np.flatnonzero(came == latest[target])
+    np.maximum.at(into, target[last], last)
+    return into
 
 
 def _stretches(graph: Graph, pieces: pl.DataFrame, origin: int) -> pl.DataFrame:

@@ -20,19 +20,17 @@ from commtrace.analysis.graph import streams
 from commtrace.analysis.graph.model import Graph
 from commtrace.analysis.graph.transfers import transfers
 
-_EDGES = pl.Schema(
-    {
-        "source": pl.Int32(),
-        "target": pl.Int32(),
-        "point": pl.Int32(),  # the row of the point whose work it holds, or -1
-        "work": pl.Float64(),
-        "call": pl.Int32(),  # the row of the call that the rest of its time belongs to, or -1
-        "fixed": pl.Float64(),
-        "moving": pl.Float64(),  # the time that falls as bandwidth rises
-        "service": pl.Float64(),  # what grows if the call's transfer is made longer
-        "needs_call": pl.Boolean(),  # without the call, it would not be there at all
-    }
-)
+_COLUMNS = {
+    "source": np.int32,
+    "target": np.int32,
+    "point": np.int32,  # the row of the point whose work it holds, or -1
+    "work": np.float64,
+    "call": np.int32,  # the row of the call that the rest of its time belongs to, or -1
+    "fixed": np.float64,
+    "moving": np.float64,  # the time that falls as bandwidth rises
+    "service": np.float64,  # what grows if the call's transfer is made longer
+    "needs_call": np.bool_,  # without the call, it would not be there at all
+}
 _NOTHING = {
     "point": -1,
     "work": 0.0,
@@ -48,7 +46,7 @@ _NOTHING = {
 class Edges:
     """The first nodes are the chosen points, as the rank leaves them. Times count from `origin`."""
 
-    table: pl.DataFrame
+    table: dict[str, np.ndarray]  # by column
     recorded: Floats  # by node
     origin: int
     points: pl.DataFrame  # with the node `before` each on its rank, which is a start where there is none
@@ -58,7 +56,7 @@ class Edges:
 class _Builder:
     def __init__(self) -> None:
         self.times: list[Floats] = []
-        self.parts: list[pl.DataFrame] = []
+        self._pieces: dict[str, list[np.ndarray]] = {name: [] for name in _COLUMNS}
 
     def nodes(self, times: Floats) -> Ints:
         first = sum(map(len, self.times))
@@ -67,9 +65,14 @@ class _Builder:
 
     def edges(self, source: Ints, target: Ints, where: np.ndarray | None = None, **values: object) -> None:
         given = _NOTHING | values | {"source": source, "target": target}
-        columns = {name: np.broadcast_to(np.asarray(given[name]), len(source)) for name in _EDGES}
-        kept = slice(None) if where is None else where
-        self.parts.append(pl.DataFrame({name: each[kept] for name, each in columns.items()}).cast(_EDGES))
+        kept, count = (slice(None), len(source)) if where is None else (where, int(where.sum()))
+        for name, kind in _COLUMNS.items():
+            value: np.ndarray = np.asarray(given[name], kind)
+            self._pieces[name].append(value[kept] if value.ndim else np.broadcast_to(value, count))
+
+    def table(self) -> dict[str, np.ndarray]:
+        """Hands the edges over a column at a time, so that they are never in memory twice."""
+        return {name: np.concatenate(self._pieces.pop(name)) for name in _COLUMNS}
 
 
 def edges_among(graph: Graph, rows: Ints) -> Edges:
@@ -102,8 +105,9 @@ def edges_among(graph: Graph, rows: Ints) -> Edges:
     rest = np.where(linked, np.minimum(at + held - end, held).clip(0), held)
     build.edges(before, own, point=rows, work=work, call=row, fixed=rest)
     build.edges(np.append(ends, 0)[position], own, linked, call=row, fixed=rest, needs_call=True)
-    table, recorded = pl.concat(build.parts, rechunk=True), np.concatenate(build.times)
-    return Edges(table, recorded, origin, points.with_columns(before=before), calls)
+    return Edges(
+        build.table(), np.concatenate(build.times), origin, points.with_columns(before=before), calls
+    )
 
 
 def _add_calls(

@@ -47,12 +47,13 @@ class Replayer:
 
     def _schedule(self, edges: Edges) -> None:
         """Sorts the edges into waves, each of which needs only nodes that earlier waves have settled."""
-        source, target = (edges.table[name].to_numpy() for name in ("source", "target"))
-        waves = _waves(source, target, edges.recorded)
-        order = np.lexsort((target, waves[target]))
-        order = order[(waves[source] < waves[target])[order]]
-        self._table = {name: edges.table[name].to_numpy()[order] for name in edges.table.columns}
-        source, target = self._table["source"], self._table["target"]
+        table = self._table = edges.table
+        waves = _waves(table["source"], table["target"], edges.recorded)
+        order = np.lexsort((table["target"], waves[table["target"]]))
+        order = order[(waves[table["source"]] < waves[table["target"]])[order]]
+        for name in table:
+            table[name] = table[name][order]
+        target = table["target"]
         firsts = np.flatnonzero(np.diff(target, prepend=-1))
         borders = np.append(np.flatnonzero(np.diff(waves[target[firsts]], prepend=-1)), len(firsts))
         starts = np.append(firsts, len(target))
@@ -111,7 +112,7 @@ def _waves(source: Ints, target: Ints, recorded: Floats) -> Ints:
     order = np.argsort(source, kind="stable")
     successors, starts = target[order], np.searchsorted(source[order], np.arange(count + 1))
     unmet, waves = np.bincount(target, minlength=count), np.full(count, -1)
-    by_time = iter(np.argsort(recorded, kind="stable").tolist())
+    by_time = iter(np.argsort(recorded, kind="stable"))
     ready, wave, settled = np.flatnonzero(unmet == 0), 0, 0
     while settled < count:
         if not ready.size:

@@ -45,23 +45,23 @@ class Excerpt:
 
     def add(self, part: Tables) -> None:
         calls = part.collectives.with_row_index("row")
-        own = calls.filter(_IS_OWN)
-        self.calls += own.height
+        own, count = calls.lazy().filter(_IS_OWN), int((~calls["_margin"]).sum())
+        self.calls += count
         # A part in which some rank shares no call has a note on its clock that the run does not deserve.
         if not part.ranks["clock_uncertainty_ns"].has_nulls():
             self._notes |= dict.fromkeys(part.notes)
-        if own.is_empty():
+        if not count:
             return
         handles = own.filter(is_dropped(part)).group_by("rank", "source", "op")
-        self._handles.append(handles.agg(pl.min("id", "row"), _handles=pl.len()))
+        self._handles.append(handles.agg(pl.min("id", "row"), _handles=pl.len()).collect())
         lone_sends = _lone_sends(part, calls).head(_MOST_LONE_SENDS - self._lone_sends)
         self._lone_sends += len(lone_sends)
         wanted = self._around_oddities(part, calls)
         for rows in (
             self._handles[-1]["row"],
             lone_sends,
-            own.filter(IS_COLLECTIVE).group_by("rank", "group").agg(pl.max("row"))["row"],
-            *(own.filter(is_there)["row"] for is_there in changed_reductions(part)),
+            own.filter(IS_COLLECTIVE).group_by("rank", "group").agg(pl.max("row")).collect()["row"],
+            *(own.filter(is_there).select("row").collect()["row"] for is_there in changed_reductions(part)),
         ):
             wanted[rows.to_numpy()] = True
         wanted |= _longest_waits(part, calls)

@@ -26,6 +26,7 @@ class Loss:
 class Losses:
     def __init__(self, own: OwnWork, windows: Flags) -> None:
         self._own, self._windows, self._extra_points = own, windows, 0
+        self._held: dict[tuple[int, ...] | None, Replayer] = {}
 
     def of(self, suspect: Suspect, change: Change) -> Loss | None:
         """None if it is too little to report."""
@@ -51,26 +52,32 @@ class Losses:
 
     def _gain(self, change: Change, affected: Flags) -> tuple[float, Flags]:
         """The gain, and the windows that it is from."""
-        own, replayer = self._own, self._whole_run
+        own = self._own
         if own.steps is None:
             # Of a very long run without steps, the beginning is replayed and stands for the whole.
             covered = np.isin((own.first + own.counts - 1)[0], sample(own.graph).points)
-            return _sum_of_gains(replayer, change) * own.lengths[covered].sum() / own.lengths.sum(), covered
+            return self._replayed(None, change)[0] * own.lengths[covered].sum() / own.lengths.sum(), covered
         # A delay after a step's last call holds the others up in the next.
         wanted = np.union1d(own.steps[affected], own.steps[affected] + 1)
         wanted = wanted[np.isin(wanted, own.steps[self._windows])]
-        is_missed = 2 * affected.sum() < len(affected) and not np.isin(wanted, replayer.steps).all()
-        if is_missed and self._extra_points < _MOST_EXTRA_POINTS:
-            replayer = Replayer(own.graph, wanted.tolist())
-            self._extra_points += own.counts[:, np.isin(own.steps, replayer.steps)].sum()
-        return _sum_of_gains(replayer, change), np.isin(own.steps, replayer.steps)
+        steps = own.steps[self._windows].tolist()
+        is_missed = 2 * affected.sum() < len(affected) and not np.isin(wanted, self._sampled_steps).all()
+        is_extra = is_missed and self._extra_points < _MOST_EXTRA_POINTS
+        gain, replayed = self._replayed(wanted.tolist() if is_extra else steps, change)
+        covered = np.isin(own.steps, replayed)
+        self._extra_points += own.counts[:, covered].sum() * is_extra
+        return gain, covered
 
     @cached_property
-    def _whole_run(self) -> Replayer:
-        steps = self._own.steps
-        return Replayer(self._own.graph, None if steps is None else steps[self._windows].tolist())
+    def _sampled_steps(self) -> list[int]:
+        assert self._own.steps is not None
+        return sample(self._own.graph, self._own.steps[self._windows].tolist()).steps
 
-
-def _sum_of_gains(replayer: Replayer, change: Change) -> float:
-    steps = replayer.run(change)
-    return float((steps["recorded_ns"] - steps["predicted_ns"]).sum())
+    def _replayed(self, steps: list[int] | None, change: Change) -> tuple[float, list[int]]:
+        """The gain in a sample of those steps, and the sample's steps. Only one sample is held at a time."""
+        key = None if steps is None else tuple(steps)
+        if key not in self._held:
+            self._held.clear()
+            self._held[key] = Replayer(self._own.graph, steps)
+        replayed = self._held[key].run(change)
+        return float((replayed["recorded_ns"] - replayed["predicted_ns"]).sum()), self._held[key].steps

@@ -35,16 +35,17 @@ class PartCopier:
 
     def copies(self, part: Part) -> Iterator[Callable[[], Contents]]:
         """For each journal in turn, a function that copies its share or raises CommtraceError."""
-        shares = {
-            journal: _Share(journal, part, to_unix, self._channels, partial(self._survey, journal))
-            for journal, to_unix in self._to_unix_ns.items()
-        }
-        keys = [share.wanted_keys() for journal, share in shares.items() if part.has_rank(journal.rank)]
+
+        def share(journal: Journal) -> _Share:
+            survey = partial(self._survey, journal)
+            return _Share(journal, part, self._to_unix_ns[journal], self._channels, survey)
+
+        # Each share is copied twice, since all of them together would take as much memory as the tables.
+        keys = (share(journal).wanted_keys() for journal in self._to_unix_ns if part.has_rank(journal.rank))
         wanted = distinct(np.concatenate([_NONE, *keys]))
         wanted = wanted[wanted != NO_KEY]
-        del keys
         for journal in self._to_unix_ns:
-            yield partial(shares.pop(journal).contents, wanted)
+            yield partial(share(journal).contents, wanted)
 
     def _survey(self, journal: Journal) -> Survey:
         if journal not in self._surveys:
@@ -61,7 +62,6 @@ class _Share:
         self._journal, self._part, self._channels, self._survey = journal, part, channels, survey
         self._start_ns, self._end_ns = (time - to_unix_ns for time in part.period(journal.rank))
         self._records: dict[Stream, Records] = {}
-        self._known: Places | None = None
         self._steps: Ranges = ()
         self._asked = _NONE  # calls, by their owners
 
@@ -69,13 +69,7 @@ class _Share:
         """Those of the calls that are asked for."""
         try:
             with self._journal.opened() as file:
-                self._copy_stretch(file)
-                if self._part.unfinished:
-                    # How far a rank has come in a group is told by its last call there.
-                    older = np.append(self._survey().unfinished, self._survey().last_calls)
-                    self._add_calls(file, older)
-                    self._asked = np.append(self._asked, older)
-                places = self._known = self._places(file)
+                places = self._copy(file)
         except CommtraceError:
             return _NONE  # it fails again in its turn
         return places.keys[are_among(places.owners, np.sort(self._asked))]
@@ -84,9 +78,7 @@ class _Share:
         """With the rank's own row for each of the `wanted` keys, which are in order."""
         journal = self._journal
         with journal.opened() as file:
-            if self._known is None:
-                self._copy_stretch(file)
-            places = self._places(file) if self._known is None else self._known
+            places = self._copy(file)
             missing = self._missing(wanted, places)
             if not self._part.has_rank(journal.rank):
                 self._keep_calls(places.owners[are_among(places.channels, wanted >> POSITION_BITS)])
@@ -99,6 +91,15 @@ class _Share:
                 ids = contents.records[Stream.COLLECTIVES].ids
                 contents = replace(contents, messages=self._survey().messages(file, ids))
         return contents
+
+    def _copy(self, file: JournalFile) -> Places:
+        self._copy_stretch(file)
+        if self._part.unfinished and self._part.has_rank(self._journal.rank):
+            # How far a rank has come in a group is told by its last call there.
+            older = np.append(self._survey().unfinished, self._survey().last_calls)
+            self._add_calls(file, older)
+            self._asked = np.append(self._asked, older)
+        return self._places(file)
 
     def _copy_stretch(self, file: JournalFile) -> None:
         """The records of the part's steps and times, whatever its ranks are, and those near them."""
