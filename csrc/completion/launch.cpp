@@ -53,7 +53,7 @@ void Launch::fail(std::string_view error) {
   }
 }
 
-bool Launch::progress(const DeviceClock& clock, LaneHistory& lane) {
+bool Launch::progress(const DeviceClock& estimate, LaneHistory& lane) {
   if (failed_ || !start_->reached) {
     return failed_;
   }
@@ -64,7 +64,7 @@ bool Launch::progress(const DeviceClock& clock, LaneHistory& lane) {
   constexpr int64_t kSetUp = 10'000'000;
   const uint64_t kind = calls.front()->kind();
   if (launched_ - start_->queued > kSetUp && !lane.kindsLaunched.contains(kind)) {
-    start = std::max(start, clock.toDevice(launched_));
+    start = std::max(start, estimate.toDevice(launched_));
   }
   const bool over = closed_ && end_ && end_->reached;
   if (over) {
@@ -72,13 +72,16 @@ bool Launch::progress(const DeviceClock& clock, LaneHistory& lane) {
     lane.kindsLaunched.insert(kind);
     start = std::min(start, *lane.end);
   }
+  const DeviceClock clock = estimate.notBefore(lane.endOnHost, start);
+  if (over) {
+    lane.endOnHost = clock.toHost(*lane.end);
+  }
   for (const auto& call : calls) {
     if (over || !started_) {
       call->startedOnDevice(clock.toHost(start), start_->stream);
     }
     if (over) {
-      call->doneOnDevice(clock.toHost(*lane.end), precision_ == Precision::Exact,
-                         precision_ != Precision::Bounds);
+      call->doneOnDevice(lane.endOnHost, precision_ == Precision::Exact, precision_ != Precision::Bounds);
     }
   }
   started_ = true;

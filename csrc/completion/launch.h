@@ -32,7 +32,7 @@ class Launch final : public Watched, public std::enable_shared_from_this<Launch>
   // No end that the device reports afterwards counts.
   void fail(std::string_view error);
 
-  bool progress(const DeviceClock& clock, LaneHistory& lane) override;
+  bool progress(const DeviceClock& estimate, LaneHistory& lane) override;
   void endUntimed() override;
   void aborted(const void* communicator) override;
 

@@ -12,13 +12,14 @@ class WatchedWait final : public Watched {
   WatchedWait(std::shared_ptr<Mark> mark, Rows<format::StreamWait> rows)
       : mark_(std::move(mark)), rows_(std::move(rows)) {}
 
-  bool progress(const DeviceClock& clock, LaneHistory&) override {
+  bool progress(const DeviceClock& clock, LaneHistory& lane) override {
     if (!mark_->reached) {
       return false;
     }
+    lane.endOnHost = std::max(lane.endOnHost, clock.toHost(*mark_->reached));
     const Lock lock;
     for (const auto& row : rows_) {
-      row.slot.update([&](format::StreamWait& record) { record.reached = clock.toHost(*mark_->reached); });
+      row.slot.update([&](format::StreamWait& record) { record.reached = lane.endOnHost; });
     }
     return true;
   }

@@ -21,6 +21,7 @@ namespace commtrace {
 // What each thing in a lane hands on to the next.
 struct LaneHistory {
   std::optional<int64_t> end;  // on the device's clock
+  int64_t endOnHost = 0;       // as it was recorded
   std::unordered_set<uint64_t> kindsLaunched;
 };
 

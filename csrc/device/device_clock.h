@@ -39,6 +39,14 @@ class DeviceClock {
   int64_t toHost(int64_t deviceTime) const { return deviceTime + offset_; }
   int64_t toDevice(int64_t hostTime) const { return hostTime - offset_; }
 
+  // The estimate can fall between two things that ran one after the other, which must not change their order.
+  // In the result, `deviceTime` is no earlier than `hostTime`.
+  DeviceClock notBefore(int64_t hostTime, int64_t deviceTime) const {
+    DeviceClock later = *this;
+    later.offset_ = std::max(offset_, hostTime - deviceTime);
+    return later;
+  }
+
  private:
   int64_t after(double milliseconds) const { return *base_->reached + std::llround(milliseconds * 1e6); }
 

@@ -98,11 +98,15 @@ void Replay::attachCallTimes(const DeviceClock& clock) {
   }
 }
 
-bool Replay::progress(const DeviceClock& clock, LaneHistory&) {
+bool Replay::progress(const DeviceClock& estimate, LaneHistory& lane) {
   if (failed_ || !start_->reached) {
     return failed_;
   }
   const bool over = end_->reached.has_value();
+  const DeviceClock clock = estimate.notBefore(lane.endOnHost, *start_->reached);
+  if (over) {
+    lane.endOnHost = clock.toHost(*end_->reached);
+  }
   const bool isNew = lastRead_ == 0;
   lastRead_ = isNew ? now() : lastRead_;
   // If the replay hangs, these show in which call.

@@ -15,7 +15,7 @@ class Replay final : public Watched, public std::enable_shared_from_this<Replay>
   // With CUDA's status.
   void launched(int status);
 
-  bool progress(const DeviceClock& clock, LaneHistory& lane) override;
+  bool progress(const DeviceClock& estimate, LaneHistory& lane) override;
   void endUntimed() override;
   void aborted(const void* communicator) override;
 

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -156,6 +157,25 @@ def test_a_call_whose_end_nothing_will_report_does_not_look_hung(simulate):
     (unwaited, waited), _ = simulate(without_a_watchdog)
     assert (unwaited["status"], unwaited["done_ns"]) == ("done", None)
     assert waited["done_ns"] is not None
+
+
+def poll_late_and_then_promptly(extension_path):
+    rig = Rig(import_extension(extension_path))
+    rig.device.set_polling_lag(200 * MS)
+    with commtrace.trace() as tracer:
+        rig.device.compute(100 * MS)
+        for _ in range(40):
+            synchronous(rig)
+        time.sleep(0.5)
+        rig.device.set_polling_lag(0)
+        rig.device.drain()
+    return rows(tracer)[1:]
+
+
+def test_calls_keep_their_order_when_the_estimate_of_the_devices_clock_improves(pool, extension_path):
+    (calls,) = pool.run(poll_late_and_then_promptly, extension_path)
+    assert [call["device_ns"] for call in calls] == pytest.approx([20 * MS] * 39, abs=10_000)
+    assert all(earlier["done_ns"] <= later["start_ns"] for earlier, later in pairwise(calls))
 
 
 def end_the_trace_during_another_threads_first_call(extension_path):

@@ -25,6 +25,7 @@ struct State {
   std::vector<std::pair<int64_t, int64_t>> truth;
   std::vector<std::pair<int64_t, c10::intrusive_ptr<c10::ivalue::Future>>> outcomes;
   bool capturing = false;
+  std::atomic<int64_t> pollingLag{0};  // before an event that is reached says so
   std::atomic<int> synchronisations{0};
   std::atomic<int> eventsWhileCapturing{0};
 
@@ -55,7 +56,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     timeOf(*event) = state.computeReady();
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete &timeOf(event); }
-  bool queryEvent(void* event) const override { return now() >= timeOf(event); }
+  bool queryEvent(void* event) const override { return now() >= timeOf(event) + state.pollingLag; }
   double elapsedTime(void* first, void* second, c10::DeviceIndex) const override {
     TORCH_CHECK(queryEvent(first) && queryEvent(second), "an event is not ready");
     return static_cast<float>((timeOf(second) - timeOf(first)) / 1e6);
@@ -125,6 +126,7 @@ inline void bind(pybind11::module_& module) {
   });
   module.def("compute", [](int64_t duration) { state.computeStream = state.computeReady() + duration; });
   module.def("set_collective_duration", [](int64_t duration) { state.duration = duration; });
+  module.def("set_polling_lag", [](int64_t lag) { state.pollingLag = lag; });
   module.def("set_capturing", [](bool capturing) { state.capturing = capturing; });
   module.def("drain", [] {
     std::this_thread::sleep_for(
