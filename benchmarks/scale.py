@@ -1,6 +1,6 @@
 """Time and peak memory of `report` and `diagnose` on generated journals.
 
-    python -m benchmarks.scale [--ranks 8] [--calls 10000000] [--repeats 1] [--folder DIR]
+    python -m benchmarks.scale [--ranks 8] [--calls 10000000] [--calls-a-step 100] [--folder DIR]
 
 It runs a tenth of the size and then all of it: a tenth of the ranks where there are many, or else of the
 calls. The defaults make 8 full journals, which take 8.4 GB of disk. Each host has a clock of its own, and the
@@ -27,7 +27,6 @@ from tests.support.journal_writer import T0, UNIX_T0, JournalWriter
 
 _HOST = 8
 _LARGEST_BASELINE = 11_000_000
-_CALLS_A_STEP = 100
 _LATE_RANK, _WRONG_RANK, _ABSENT_RANK = 5, 3, 2
 _MS, _SECOND = 10**6, 10**9
 _TENSOR, _DATA, _WORLD = range(3)
@@ -68,11 +67,11 @@ def simulate(ranks: int, per_host: int, kinds: np.ndarray, steps: int) -> tuple[
     return starts.reshape(-1, ranks), ends.reshape(-1, ranks)
 
 
-def generate(folder: Path, ranks: int, calls: int) -> None:
-    per_host, place = min(_HOST, ranks // 2), np.arange(calls) % _CALLS_A_STEP
-    kinds = np.select([place == _CALLS_A_STEP - 1, place % 5 == 4], [_WORLD, _DATA], _TENSOR)
-    starts, ends = simulate(ranks, per_host, kinds[:_CALLS_A_STEP], calls // _CALLS_A_STEP)
-    wrong_call = calls // 3 // _CALLS_A_STEP * _CALLS_A_STEP
+def generate(folder: Path, ranks: int, calls: int, per_step: int = 100) -> None:
+    per_host, place = min(_HOST, ranks // 2), np.arange(calls) % per_step
+    kinds = np.select([place == per_step - 1, place % 5 == 4], [_WORLD, _DATA], _TENSOR)
+    starts, ends = simulate(ranks, per_host, kinds[:per_step], calls // per_step)
+    wrong_call = calls // 3 // per_step * per_step
     seq = sum((kinds == kind) * (np.cumsum(kinds == kind) - 1) for kind in range(3))
     for rank in range(ranks):
         host = rank // per_host
@@ -97,7 +96,7 @@ def generate(folder: Path, ranks: int, calls: int) -> None:
                 journal.context(
                     module=f"layers.{n // 5}.mlp", stack=[f"model.py:{10 + n % 5}", "train.py:40"]
                 )
-                for n in range(_CALLS_A_STEP)
+                for n in range(per_step)
             ]
             done = np.arange(calls) < calls - 1
             fields = {
@@ -110,12 +109,12 @@ def generate(folder: Path, ranks: int, calls: int) -> None:
                 "site": np.array(sites)[kinds],
                 "context": np.array(contexts)[place],
                 "seq": seq,
-                "step": np.arange(calls) // _CALLS_A_STEP,
+                "step": np.arange(calls) // per_step,
                 "in_numel": 4096 * (1 + place),
             }
             fields["in_numel"][wrong_call] += rank == _WRONG_RANK
             journal.collectives(**{name: a[: calls - (rank == _ABSENT_RANK)] for name, a in fields.items()})
-            edges = [T0, *end[_CALLS_A_STEP - 1 : -1 : _CALLS_A_STEP].tolist()]
+            edges = [T0, *end[per_step - 1 : -1 : per_step].tolist()]
             for step in range(len(edges) - 1):
                 journal.step(step, edges[step], edges[step + 1])
 
@@ -132,12 +131,13 @@ def measure(words: list[str], status: int = 0) -> Measured:
     return Measured(time.perf_counter() - start, cpu, usage.ru_maxrss * 1024 / 1e9, output)
 
 
-def run(folder: Path, ranks: int, calls: int, repeats: int) -> None:
-    journals, table = folder / f"{ranks}x{calls}", folder / f"{ranks}x{calls}.parquet"
+def run(folder: Path, ranks: int, calls: int, per_step: int, repeats: int) -> None:
+    journals = folder / f"{ranks}x{calls}x{per_step}"
+    table = journals.with_suffix(".parquet")
     if not journals.exists():
         # A child inherits its parent's peak memory, so the parent must stay small.
         with ProcessPoolExecutor(1) as pool:
-            pool.submit(generate, journals, ranks, calls).result()
+            pool.submit(generate, journals, ranks, calls, per_step).result()
 
     def show(name: str, results: list[Measured]) -> None:
         figures = [spread(results, *each) for each in (("seconds", 1), ("cpu_seconds", 1), ("gigabytes", 2))]
@@ -148,7 +148,7 @@ def run(folder: Path, ranks: int, calls: int, repeats: int) -> None:
             measure([*_COMMAND, "export", str(journals), "-o", str(table)])
         baselines = [measure([sys.executable, "-c", _BASELINE, str(table)]) for _ in range(repeats)]
         show("Polars", [replace(each, seconds=float(each.output)) for each in baselines])
-    middle = calls // _CALLS_A_STEP // 2
+    middle = calls // per_step // 2
     for name, words, status, expected in (
         ("`report`", ["report"], 0, (ranks * calls - 1, [_LATE_RANK], [_WRONG_RANK, _ABSENT_RANK])),
         ("`diagnose`", ["diagnose"], 1, (None, [], [_WRONG_RANK, _ABSENT_RANK])),
@@ -156,7 +156,7 @@ def run(folder: Path, ranks: int, calls: int, repeats: int) -> None:
             "`report` of ten steps",
             ["report", f"--steps={middle - 5}-{middle + 4}"],
             0,
-            (10 * ranks * _CALLS_A_STEP, [_LATE_RANK], None),
+            (10 * ranks * per_step, [_LATE_RANK], None),
         ),
     ):
         results = [measure([*_COMMAND, *words, str(journals), "--json"], status) for _ in range(repeats)]
@@ -183,16 +183,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, default=8, help="rounded to a multiple of 8")
     parser.add_argument("--calls", type=int, default=10_000_000, help="on each rank; rounded to whole steps")
+    parser.add_argument("--calls-a-step", type=int, default=100, help="on each rank")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--folder", type=Path, help="keep the generated runs here, and reuse them")
     arguments = parser.parse_args()
-    is_wide = arguments.ranks >= 10 * _HOST
+    is_wide, per_step = arguments.ranks >= 10 * _HOST, arguments.calls_a_step
     print("| Ranks x calls | Command | Seconds | CPU seconds | Peak GB |\n" + "|---" * 5 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for share in (10, 1):
             ranks = max(1, round(arguments.ranks / (share if is_wide else 1) / _HOST)) * _HOST
-            steps = max(10, arguments.calls // (1 if is_wide else share) // _CALLS_A_STEP)
-            run(arguments.folder or Path(scratch), ranks, steps * _CALLS_A_STEP, arguments.repeats)
+            steps = max(10, arguments.calls // (1 if is_wide else share) // per_step)
+            run(arguments.folder or Path(scratch), ranks, steps * per_step, per_step, arguments.repeats)
 
 
 if __name__ == "__main__":

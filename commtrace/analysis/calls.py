@@ -14,7 +14,7 @@ Flags = NDArray[np.bool_]
 NEVER = 2**62 - 1
 ALWAYS = -NEVER
 
-_BATCH_ROWS = 1 << 18
+_BATCH_ROWS = 1 << 16
 
 
 def is_op(*names: str) -> pl.Expr:

@@ -7,17 +7,18 @@ from dataclasses import replace
 
 import polars as pl
 
+from commtrace.analysis.slowdowns.outliers import FEWEST_FOR_A_SPREAD
 from commtrace.tables.part import LAST_NUMBER, Part
 from commtrace.tables.stored import WHOLE, StoredRun
 
-PART_CALLS = 700_000
+PART_CALLS = 350_000
 # Of journal. Redistributions, spans and splits take memory too, and a job can have many for each call.
-PART_BYTES = 100_000_000
+PART_BYTES = 50_000_000
 # Enough to judge a few steps by their neighbours, or a hang by the calls before it.
 CONTEXT_CALLS = 100_000
 
 # Each part also costs time for each rank, however few calls that has in it, so a wide job gets larger ones.
-_RANKS_A_SHARE, _MOST_SHARES = 64, 16
+_WIDE_RANKS, _RANKS_A_SHARE, _MOST_SHARES = 64, 32, 32
 # A hang is traced back through the last steps, unless those have very many calls on each rank.
 _ENDING_STEPS, _MOST_ENDING_SHARE_A_RANK = 3, 1 / 50
 
@@ -27,17 +28,20 @@ def parts_of(stored: StoredRun, within: Part = WHOLE) -> list[Part]:
     if is_small(stored):
         return [within]
     affordable = stored.calls_in(WHOLE) * PART_BYTES // max(_bytes(stored), 1)
-    shares = min(max(stored.extents.height / _RANKS_A_SHARE, 1), _MOST_SHARES)
-    size, total = int(min(PART_CALLS, affordable + 1) * shares), stored.calls_in(within)
+    shares = min(1 + max(stored.extents.height - _WIDE_RANKS, 0) / _RANKS_A_SHARE, _MOST_SHARES)
+    usual, total = min(PART_CALLS, affordable + 1) * shares, stored.calls_in(within)
+    # Ranks are compared over several steps, so long steps make a part up to twice as large.
+    size = math.ceil(min(max(usual, FEWEST_FOR_A_SPREAD * _calls_a_step(stored)), 2 * usual))
     # Parts end with steps. Without some slack, what each leaves over would make a last one that is tiny.
     return stored.parts(math.ceil(1.05 * total / math.ceil(total / size)) if total > size else size, within)
 
 
 def ending_of(stored: StoredRun, within: Part = WHOLE) -> Part:
     """Each rank's last calls, and its unfinished ones. A selection only needs to see how the run ended."""
+    if not within.is_whole:
+        return stored.ending(CONTEXT_CALLS // 4)
     most = stored.extents.height * CONTEXT_CALLS * _MOST_ENDING_SHARE_A_RANK
-    in_steps = min(_ENDING_STEPS * _calls_a_step(stored), most) if within.is_whole else 0
-    return stored.ending(int(max(CONTEXT_CALLS, in_steps)))
+    return stored.ending(int(max(CONTEXT_CALLS, min(_ENDING_STEPS * _calls_a_step(stored), most))))
 
 
 def is_small(stored: StoredRun) -> bool:

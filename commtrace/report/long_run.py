@@ -164,11 +164,12 @@ class _Sums:
         self._paces: list[Row] = []
 
     def add(self, part: _Piece) -> None:
+        # First, since its replays need the most memory, and Polars is slow to give back what the rest use.
+        self.slowdowns.append(part.slowdowns)
         ledger, length = Ledger.of(part.tables, part.whole), float(part.step_lengths.sum())
         self.ledger = ledger if self.ledger is None else self.ledger + ledger
         self.excerpt.add(part.whole)
         self.findings.add(part.findings, length)
-        self.slowdowns.append(part.slowdowns)
         self.steps.append(part.tables.steps)
         self.exposure.append(part.exposure)
         if self._charts:

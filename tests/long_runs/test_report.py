@@ -124,8 +124,9 @@ def test_a_findings_figures_are_those_of_the_whole_run(steps, tmp_path):
 def test_a_job_without_steps_adds_up_to_the_whole_run(tmp_path):
     whole, folded = reports(looping(100, steps=False, pause_in=60), tmp_path)
     assert totals(folded) == totals(whole)
-    # The work before a part's first call has no known phase.
-    assert folded["step_time"] == whole["step_time"] | {"by_phase": ANY}
+    # Each part's times are rounded, and the work before its first call has no known phase.
+    split = json.loads(json.dumps(whole["step_time"]), parse_int=lambda text: pytest.approx(int(text), 1e-7))
+    assert folded["step_time"] == split | {"by_phase": ANY}
     assert slowdowns(folded) == slowdowns(whole) == [("slow_rank", [1], [0])]
     assert folded["slowdowns"][0]["lost_ns"] == pytest.approx(500 * MS, rel=0.05)
 

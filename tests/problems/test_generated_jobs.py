@@ -34,7 +34,7 @@ def test_root_cause_is_named_and_no_healthy_job_is_accused(jobs, name):
 
 
 def test_report_and_diagnose_agree_and_a_suspicion_leaves_the_status_0(jobs, capsys):
-    folder, outputs = str(next(jobs[0].glob("swapped_calls-*/"))), []
+    folder, outputs = str(next(path for path in jobs[0].glob("swapped_calls-*") if path.is_dir())), []
     for command in ("report", "diagnose"):
         assert main([command, folder, "--json"]) == 0
         output = json.loads(capsys.readouterr().out)

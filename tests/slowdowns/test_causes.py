@@ -107,6 +107,12 @@ def test_equal_ranks_with_long_steps_lose_nothing():
     assert slowdowns_of(Job(replicas=8, work_ns=10 * SECOND, noise=0.01, steps=30)) == []
 
 
+@pytest.mark.parametrize(("replicas", "kinds"), [(4, []), (16, ["uneven_work"])])
+def test_five_steps_show_uneven_work_only_among_many_ranks(replicas, kinds):
+    job = Job(replicas=replicas, steps=6, faults=(Fault("uneven_work", 0.15),))
+    assert [each.kind for each in slowdowns_of(job)] == kinds
+
+
 def test_uneven_work_blames_nobody():
     job = Job(replicas=8, work_ns=SECOND, transfer=0, steps=40)
     slowdown = only_slowdown(job, Fault("uneven_work", 0.15))

@@ -11,6 +11,8 @@ from commtrace.analysis.graph.model import Graph
 
 # A replay takes time for each point of one rank in turn, and for all ranks' points together.
 _POINTS_IN_TURN, MOST_POINTS = 5_000, 400_000
+# A replayed point takes about three times the memory of a recorded one, so a smaller graph gets fewer.
+_SHARE, _FEWEST_POINTS = 1 / 3, 150_000
 _WINDOW_STEPS, _MOST_WINDOWS = 4, 50
 # Of a longer step, such as a whole run that counts none, only the beginning is replayed.
 _LONGEST_STEP_POINTS = 20_000
@@ -30,7 +32,7 @@ def sample(graph: Graph, steps: Collection[int] | None = None) -> Sample:
     if not wanted:
         return Sample([], np.zeros(0, np.int64))
     deepest, widest = sizes.select(pl.col("deepest", "points").mean()).row(0)
-    affordable = int(MOST_POINTS / widest)
+    affordable = int(min(max(graph.points.height * _SHARE, _FEWEST_POINTS), MOST_POINTS) / widest)
     if len(wanted) > min(affordable, _POINTS_IN_TURN / deepest):
         # Windows with a gap between them are replayed side by side.
         length = int(np.clip(min(affordable - 1, _POINTS_IN_TURN / deepest), 1, _WINDOW_STEPS))

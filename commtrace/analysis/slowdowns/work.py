@@ -20,7 +20,7 @@ SHORTEST_PAUSE = 0.1
 _LONG_LOADING = 0.05
 PLAIN_PAUSE, _PLAIN_PAUSE_IN_WARM_UP = 2, 4
 FEWEST_COLLECTIONS = 3  # on one rank, before it is "always the same rank"
-_FEWEST_UNEVEN_WINDOWS = 8
+_FEWEST_UNEVEN_WINDOWS, _MANY_RANKS = 8, 8
 _FEW_RANKS = 3  # among so few, one rank's pause shifts what the others are compared with
 
 
@@ -228,7 +228,9 @@ def _uneven_work(own: OwnWork, work: Floats) -> Iterator[Suspect]:
         peers = median_of_others(work[rows])
         is_pause = work[rows] - peers > outliers.FAR_OUT * outliers.deviation(work[rows] - peers)
         excess[rows] = np.nan_to_num(work[rows] - _mean(np.where(is_pause, peers, work[rows])))
-    if work.shape[1] >= _FEWEST_UNEVEN_WINDOWS and excess.any():
+    # The few steps of a wide job's part say as much as more steps of a few ranks.
+    windows = _FEWEST_UNEVEN_WINDOWS if len(work) < _MANY_RANKS else outliers.FEWEST_FOR_A_SPREAD
+    if work.shape[1] >= windows and excess.any():
         text = "Work is uneven: a different rank is last each time, and no rank is at fault"
         yield Suspect("uneven_work", [], excess, text, place="levelled")
 
