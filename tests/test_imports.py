@@ -9,7 +9,7 @@ import pytest
 from tests.support.ranks import ROOT, command
 
 # What each part of the package may import, besides itself and these.
-SHARED = {"__init__", "_version", "errors", "output", "sizes"}
+SHARED = {"__init__", "_user_files", "_version", "errors", "output", "sizes"}
 READING = {"tables", "analysis", "export", "report"}
 ALLOWED = {
     **{name: set() for name in SHARED},

@@ -8,6 +8,7 @@ import gc
 import inspect
 from typing import Any
 
+from commtrace._user_files import GENERATED
 from commtrace.capture.compat import torch_internals
 from commtrace.capture.compat.features import Features
 from commtrace.capture.compat.manifest import BackwardSpans, DataSpans, FutureWaits, StageSpans
@@ -28,7 +29,7 @@ def follow_spans(features: Features) -> None:
 
 def describe_code(session: "extension.Session") -> None:
     """Spans find their line without asking Python, so they need to know beforehand whose code is where."""
-    libraries = [*user_code.GENERATED, *user_code.library_roots(), *user_code.plumbing_roots()]
+    libraries = [*GENERATED, *user_code.library_roots(), *user_code.plumbing_roots()]
     extension.set_span_sources(
         session,
         [root.encode(errors="backslashreplace") for root in libraries],

@@ -223,13 +223,14 @@ def test_one_explicit_step_overrules_the_optimizer_steps_before_it(tmp_path):
 
 def test_stall_frames_tell_the_users_code_from_libraries(tmp_path):
     files = ["/lib/python/queue.py", "/lib/python/site-packages/torch/a.py", "<frozen runpy>"]
+    files += ["<eval_with_key>.3", f"/cache/ab/cab{'z' * 49}.py"]
     files += ["/lib/python/site-packages/mine/b.py", "train.py"]
     with JournalWriter(tmp_path, 0, 1) as journal:
         journal.stacks(T0 + 5, [*((7, file, 3, "f") for file in files), (8, "train.py", 9, "g")])
     frames = read(journal.path).stall_frames
-    assert frames["is_user"].to_list() == [False, False, False, True, True, True]
-    assert frames["depth"].to_list() == [0, 1, 2, 3, 4, 0]
-    assert frames.row(5) == (0, UNIX_T0 + 5, 8, 0, "train.py:9", "g", True)
+    assert frames["is_user"].to_list() == [False] * 5 + [True] * 3
+    assert frames["depth"].to_list() == [*range(7), 0]
+    assert frames.row(7) == (0, UNIX_T0 + 5, 8, 0, "train.py:9", "g", True)
 
 
 def test_odd_text_survives_and_other_bytes_are_escaped(tmp_path):

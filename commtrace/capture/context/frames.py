@@ -7,9 +7,10 @@ from functools import cached_property
 from types import CodeType
 from typing import TypeVar
 
+from commtrace._user_files import FX_CODE, is_inductor_file
 from commtrace.capture.compat.pieces import Code, variables_of
 from commtrace.capture.context.names import SourceLine
-from commtrace.capture.context.user_code import FX_CODE, is_inductor_file, is_user_file, module_of
+from commtrace.capture.context.user_code import is_user_file, module_of
 from commtrace.capture.native import extension
 
 Value = TypeVar("Value")

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import site
 import sys
 import sysconfig
@@ -13,16 +12,11 @@ import torch
 import typing_extensions
 
 import commtrace
+from commtrace._user_files import is_users
 from commtrace.capture.compat import manifest
 
 TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
 COMMTRACE_ROOT = os.path.dirname(commtrace.__file__) + os.sep
-
-# Code that has no file: the interpreter's own, and what FX generates.
-FX_CODE = "<eval_with_key>"
-GENERATED = ("<frozen", FX_CODE)
-# Inductor names a file after its hash, in a folder named after that hash's start. Its cache can be anywhere.
-_INDUCTOR_FILE = re.compile(r"/(\w\w)/c\1[a-z2-7]{49}\.py$")
 
 _skipped = list(manifest.PLUMBING)
 
@@ -85,17 +79,9 @@ def package_roots() -> list[str]:
     return sorted(folder + os.sep for folder in folders if folder.startswith(standard))
 
 
-def is_inductor_file(filename: str) -> bool:
-    return _INDUCTOR_FILE.search(filename) is not None
-
-
 @functools.lru_cache(maxsize=4096)
 def is_user_file(filename: str) -> bool:
-    def longest(roots: list[str]) -> int:
-        return max((len(root) for root in roots if filename.startswith(root)), default=-1)
-
-    is_generated = filename.startswith(GENERATED) or is_inductor_file(filename)
-    return not is_generated and longest(library_roots() + plumbing_roots()) <= longest(package_roots())
+    return is_users(filename, library_roots() + plumbing_roots(), package_roots())
 
 
 def is_standard_file(filename: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from commtrace._user_files import is_users
 from commtrace.tables import schema
 from commtrace.tables.journal import layout
 from commtrace.tables.journal.asides import Spans, stall_samples
@@ -179,6 +180,7 @@ def _rank_row(source: RankJournal, clock: int, losses: Losses) -> dict[str, Any]
 
 
 def _stall_frames(source: RankJournal) -> Iterator[tuple]:
+    header = source.contents.header
     for time, value in source.contents.attachments.items(Attachment.STACKS):
         if not 0 < time < layout.MAX_MONOTONIC_NS:
             continue
@@ -189,5 +191,5 @@ def _stall_frames(source: RankJournal) -> Iterator[tuple]:
             number = (
                 int(thread) if thread.isdecimal() and len(thread) <= 10 and int(thread) < 1 << 32 else None
             )
-            is_user = source.contents.header.is_users(file)
+            is_user = is_users(file, header.library_roots, header.package_roots)
             yield source.rank, time + source.to_unix_ns, number, depth, f"{file}:{line}", function, is_user

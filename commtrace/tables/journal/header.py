@@ -61,14 +61,6 @@ class Header:
     def overlaps(self, other: "Header") -> bool:
         return self.clock == other.clock and self.start_ns <= other.end_ns and other.start_ns <= self.end_ns
 
-    def is_users(self, file: str) -> bool:
-        """Whether `file` is the user's code, not a library's."""
-
-        def longest(roots: tuple[str, ...]) -> int:
-            return max((len(root) for root in roots if file.startswith(root)), default=-1)
-
-        return not file.startswith("<frozen") and longest(self.library_roots) <= longest(self.package_roots)
-
 
 def read_header(path: Path) -> Header:
     try:

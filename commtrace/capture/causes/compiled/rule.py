@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from commtrace._user_files import is_inductor_file
 from commtrace.capture.causes.compiled.compilations import Compilation, Place, compilations
 from commtrace.capture.causes.compiled.inductor import LABELS
 from commtrace.capture.causes.compiled.labels import Label, is_collective, label_of
@@ -20,7 +21,6 @@ from commtrace.capture.context.frames import Frame, Frames
 from commtrace.capture.context.modules import ModulePaths, join_path
 from commtrace.capture.context.names import LayoutText, Names, SourceLine
 from commtrace.capture.context.spmd_axes import SpmdAxes
-from commtrace.capture.context.user_code import is_inductor_file
 from commtrace.capture.native import extension
 
 # Nothing says when an autograd node is freed. This many cover the layers and microbatches of a large step.
