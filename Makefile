@@ -19,11 +19,12 @@ test: $(VENV)/has-test
 	$(RUN) -m pytest
 
 # A little of each layer, without compiled models, frameworks or whole jobs.
-QUICK = tests/tables tests/test_imports.py tests/test_native_layers.py tests/test_stored_journals.py \
+QUICK = tests/test_imports.py tests/test_native_layers.py tests/test_stored_journals.py \
+  $(patsubst %,tests/tables/test_%.py,asides journal kineto_files real_journals stored_history) \
   $(patsubst %,tests/capture/test_%.py,completion modules_and_steps operators profiler redistributions stub) \
   $(patsubst %,tests/analysis/test_%.py,cost diagnosis join stragglers) \
   $(patsubst %,tests/graph/test_%.py,replay step_time streams) \
-  $(patsubst %,tests/findings/test_%.py,call_rules diff redistribution_rules) \
+  $(patsubst %,tests/findings/test_%.py,call_rules diff) \
   $(patsubst %,tests/export/test_%.py,files report timeline) \
   $(patsubst %,tests/causes/test_%.py,ddp pipeline) tests/debug/test_mode.py
 
