@@ -250,8 +250,11 @@ def assert_counts_a_whole_prefix(folder):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_totals_hold_after_a_kill_at_any_moment(fake_world, tmp_path, mapped, seed):
-    timer = threading.Timer(random.Random(seed).uniform(0, 0.1), signal.raise_signal, [signal.SIGKILL])
-    assert in_forked_child(lambda: call_for_ever(tmp_path, timer.start)) == -signal.SIGKILL
+    def die_soon():
+        # Python 3.13 cannot start a thread that was made before the fork.
+        threading.Timer(random.Random(seed).uniform(0, 0.1), signal.raise_signal, [signal.SIGKILL]).start()
+
+    assert in_forked_child(lambda: call_for_ever(tmp_path, die_soon)) == -signal.SIGKILL
     tables, calls = assert_counts_a_whole_prefix(tmp_path)
     if mapped:
         assert calls == tables.collectives["id"].max() + 1 > 2000
