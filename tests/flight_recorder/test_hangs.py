@@ -1,11 +1,12 @@
 """Faults whose dumps only real hardware or a larger job would give."""
 
 import os
+import pickle
 
 import pytest
 
 from commtrace.tables.reader import read
-from tests.flight_recorder.written import START_NS, Job, absent_in_three_dimensions, verdict
+from tests.flight_recorder.written import START_NS, Job, absent_in_three_dimensions, examined, verdict
 
 GLOO = {"profiling_name": "gloo:all_reduce", "state": "scheduled", "time_discovered_completed_ns": None}
 
@@ -137,3 +138,12 @@ def test_a_wait_within_the_pace_that_a_job_has_long_kept_is_no_hang(tmp_path, hi
 def test_sizes_that_differ_are_a_problem_in_a_busy_job_too(tmp_path):
     job = warmed_up(3).call([0, 2]).call([1], size=5).call([0]).call([0])
     assert verdict(written_after(job, tmp_path, 1)) == [("size_mismatch", [1])]
+
+
+def test_gloos_nameless_group_says_how_many_ranks_there_are_and_not_which(tmp_path):
+    job = Job(4, pair=[[1, 2]]).call([1, 2], group="pair", **GLOO).call([0, 1, 2], done=False, **GLOO)
+    for rank, latest in ((0, [0, 1, 2, 3]), (1, [0, 1]), (2, [0, 1])):
+        config = {"": {"name": "", "desc": "", "ranks": str(latest)}}
+        (tmp_path / f"trace_{rank}").write_bytes(pickle.dumps(job.dump(rank) | {"pg_config": config}, 2))
+    assert examined(tmp_path)[0].groups["ranks"].to_list() == [[0, 1, 2, 3], [1, 2]]
+    assert verdict(tmp_path) == [("missing", [3])]

@@ -33,7 +33,7 @@ def groups_of(dumps: dict[int, RankDump]) -> tuple[list[Group], int | None]:
     groups: dict[tuple[str, tuple[int, ...]], Group] = {}
     for rank, dump in dumps.items():
         for name, description in dump.descriptions.items():
-            if name or name in dump.uses:  # Gloo lists one group without a name
+            if name or name in dump.uses:
                 listed = dump.members.get(name, ())
                 given = None if description in ("", "undefined") else description
                 group = groups.setdefault((name, listed), Group(name, given, listed))
@@ -43,7 +43,7 @@ def groups_of(dumps: dict[int, RankDump]) -> tuple[list[Group], int | None]:
 
     sizes = [len(group.listed) for group in groups.values() if group.is_default and group.listed]
     sizes += [use.size for g in groups.values() if g.is_default for use in g.uses.values() if use.size]
-    highest = max([*dumps, *(max(members) for dump in dumps.values() for members in dump.members.values())])
+    highest = max([*dumps, *(dump.highest_rank for dump in dumps.values())])
     least = max([highest + 1, *(size for size in sizes if size <= MAX_RANKS)])
     for key, label in group_labels({key: key for key in groups}).items():
         group = groups[key]

@@ -46,7 +46,9 @@ class RankDump:
         dump = read_dump(path)
         self.path, self.calls, self.descriptions = path, calls_of(dump), dump.descriptions
         self.written_ns = path.stat().st_mtime_ns
-        self.members = {name: members for name, members in dump.members.items() if members}
+        # Gloo lists its latest group without a name, and from torch 2.15 numbers those members from 0.
+        self.members = {name: members for name, members in dump.members.items() if name and members}
+        self.highest_rank = max((max(members) for members in dump.members.values() if members), default=0)
         by_group = defaultdict(list)
         for entry in dump.entries:
             by_group[entry.process_group[0]].append(entry)
