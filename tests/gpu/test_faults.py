@@ -55,7 +55,9 @@ def test_rank_that_the_watchdog_kills_is_not_the_one_blamed(tmp_path, settings):
 @pytest.mark.parametrize("job", ["late_host", "late_device"])
 def test_late_rank_is_blamed(tmp_path, settings, capsys, job):
     launch(2, *PLANTED, tmp_path, job, **settings)
-    (straggler,) = output_of(capsys, "report", tmp_path)[1]["stragglers"]
-    assert (straggler["rank"], straggler["steps"]) == (1, [4])
+    # The other steps take microseconds, so a rank that the scheduler holds up is really late in them.
+    straggler, *others = output_of(capsys, "report", tmp_path)[1]["stragglers"]
+    assert (straggler["rank"], 4 in straggler["steps"]) == (1, True)
+    assert sum(other["lost_ns"] for other in others) < straggler["lost_ns"] / 10
     assert straggler["source"].endswith(marked_lines(job, SOURCE)[0])
     assert straggler["lost_ns"] > 300 * MS
