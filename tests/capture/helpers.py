@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.sanitizers.runtimes import OWN_MEMORY, skip_if_sanitized
+from tests.sanitizers.runtimes import FORKED_THREADS, OWN_MEMORY, skip_if_sanitized
 
 
 def next_line(offset=1):
@@ -61,7 +61,7 @@ def communicate(calls):
 
 def in_forked_child(action):
     """Returns its exit status."""
-    skip_if_sanitized("ThreadSanitizer cannot follow the threads of a forked child", ["thread"])
+    skip_if_sanitized(FORKED_THREADS, ["thread"])
     pid = os.fork()
     if pid == 0:
         status = 1

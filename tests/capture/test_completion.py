@@ -46,6 +46,7 @@ def trace_works_without_futures():
         if dist.get_rank() == 0:
             dist.send(torch.ones(1), 1)
             dist.barrier()
+            dist.barrier()
             time.sleep(DELAY)
             dist.send(torch.ones(1), 1)
         else:
@@ -54,6 +55,7 @@ def trace_works_without_futures():
             time.sleep(DELAY / 10)
             assert rows(tracer, "status", "done_ns", "wait_ns", op="recv") == [("pending", None, None)]
             work.wait()
+            dist.barrier()
             dist.recv(torch.ones(1), 0)
     return rows(tracer, "status", "done_exact", op="recv")
 

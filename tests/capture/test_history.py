@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 import commtrace
 from commtrace.tables.reader import read
 from tests.capture.helpers import communicate, in_forked_child, rows
+from tests.sanitizers.runtimes import FORKED_THREADS, skip_if_sanitized
 from tests.support.history_oracle import assert_true_summaries, assert_true_totals, call_totals
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -263,6 +264,7 @@ def test_totals_hold_after_a_kill_at_any_moment(fake_world, tmp_path, mapped, se
 
 
 def test_totals_hold_for_a_reader_of_a_live_file(fake_world, tmp_path, mapped):
+    skip_if_sanitized(FORKED_THREADS, ["thread"])
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
         try:

@@ -5,6 +5,7 @@ import ctypes
 import pytest
 
 RUNTIMES = {"address": "asan", "thread": "tsan"}
+FORKED_THREADS = "ThreadSanitizer cannot follow the threads of a forked child"
 OWN_MEMORY = "a sanitizer has an allocator and shadow memory of its own"
 
 
