@@ -87,8 +87,9 @@ def test_help_and_bad_usage_keep_their_status():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_ends_the_work_too(number):
+    # Python sees a signal that comes just before a sleep only once that is over.
     program = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + FAULTY.format(
-        "import time; print(flush=True); time.sleep(600)"
+        "import time; print(flush=True); [time.sleep(0.1) for _ in range(6000)]"
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", program], env=environment(), **pipes) as process:
