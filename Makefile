@@ -73,7 +73,7 @@ bench: $(VENV)/has-commtrace
 	$(RUN) benchmarks/export.py
 	$(RUN) -m benchmarks.scale
 	$(RUN) -m benchmarks.scale --ranks 64 --calls 200000 --calls-a-step 1000
-	$(RUN) -m benchmarks.scale --ranks 1024 --calls 10000
+	$(RUN) -m benchmarks.scale --ranks 1024 --calls 10000 --repeats 3
 	$(RUN) -m benchmarks.reading
 	$(RUN) -m benchmarks.slowdowns
 	$(RUN) -m benchmarks.hangs
