@@ -76,8 +76,10 @@ void Device::pollStreams(Guard& guard) {
       const std::shared_ptr<Mark> oldest = marks.front();
       guard.unlock();
       try {
-        if (usable_ && oldest->event().query()) {
+        if (const int64_t asked = now(); usable_ && oldest->event().query()) {
           clock_.read(oldest);
+        } else {
+          oldest->stillQueued = asked;
         }
       } catch (const std::exception& error) {
         giveUp(error.what());

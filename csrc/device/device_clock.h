@@ -17,10 +17,11 @@ class DeviceClock {
     const int64_t seen = now();
     const int64_t time = base_ ? after(base_->event().elapsedTime(mark->event())) : 0;
     mark->reached = time;
-    // The device got there after the mark was queued and before it was seen. The least such delay gives the
-    // offset between the clocks, which is let go slowly (by 50 parts in a million) to follow their drift.
-    offset_ = base_ ? std::min(offset_ + (seen - offsetTime_) / 20'000, seen - time) : seen - time;
-    offset_ = std::max(offset_, mark->queued - time);
+    // The device got there between `stillQueued` and `seen`. The offset between the clocks comes from the
+    // first, because on an idle stream that is close however late this thread runs. The best so far is let go
+    // slowly (by 50 parts in a million) to follow their drift.
+    const int64_t least = mark->stillQueued - time;
+    offset_ = base_ ? std::clamp(offset_ - (seen - offsetTime_) / 20'000, least, seen - time) : least;
     offsetTime_ = seen;
     // Elapsed times are floats, so the mark that they are counted from is renewed each second.
     if (!base_ || time - *base_->reached > 1'000'000'000) {

@@ -19,8 +19,10 @@ class Mark {
   const c10::Event& event() const { return *event_; }
 
   const uint16_t stream;
-  const int64_t queued;            // on the host's clock
-  std::optional<int64_t> reached;  // on the device's; only for the polling thread
+  const int64_t queued;  // on the host's clock
+  // These two are only for the polling thread.
+  int64_t stillQueued = queued;    // when it was last known to be, on the host's clock
+  std::optional<int64_t> reached;  // on the device's
 
  private:
   const c10::Device device_;

@@ -44,8 +44,7 @@ def test_each_stream_that_waits_has_one_record(nccl_ranks, backend, tmp_path):
     at_once, later, on_the_side = waits
     assert at_once["stream"] == later["stream"] == blocking["_stream"]
     assert len({at_once["stream"], on_the_side["stream"], exposed["_stream"]}) == 3
-    # A trace's first device time is placed as late as the polling thread saw it, so allow half of the call.
-    assert at_once["reached_ns"] <= exposed["start_ns"] + exposed["device_ns"] // 2 + MS
+    assert at_once["reached_ns"] <= exposed["start_ns"] + MS
     assert later["reached_ns"] > hidden["done_ns"]
     assert all(wait["issue_ns"] <= wait["reached_ns"] + MS for wait in waits)
 
