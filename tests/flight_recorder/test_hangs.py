@@ -80,6 +80,14 @@ def test_gloo_dumps_that_were_written_at_the_timeout_blame_the_rank_without_one(
     assert verdict(tmp_path) == found
 
 
+def test_a_gloo_call_with_an_end_did_not_time_out(tmp_path):
+    ended = GLOO | {"state": "completed", "time_discovered_completed_ns": START_NS + 999}
+    for file in Job(3).call([0, 2], **ended).write(tmp_path, without=[1]).iterdir():
+        os.utime(file, ns=(START_NS + 602 * 10**9,) * 2)
+    assert set(read(tmp_path).collectives["status"]) == {"done"}
+    assert verdict(tmp_path) == []
+
+
 def test_a_rank_whose_last_gloo_call_was_not_yet_retired_is_absent_from_the_next(tmp_path):
     job = Job(3).call([0, 2], **GLOO).call([1], done=False, **GLOO)
     assert verdict(job.write(tmp_path)) == []

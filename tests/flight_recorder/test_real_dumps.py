@@ -5,6 +5,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+import torch
 
 import commtrace
 from tests.flight_recorder import job
@@ -13,6 +14,7 @@ from tests.support import gpus
 from tests.support.ranks import ROOT, launch
 
 FORMS = "pickle", "json", "unfinished"
+GLOO_RECORDS_MESSAGES_AND_ENDS = torch.__version__ >= "2.16"
 SOURCE = Path(job.__file__)
 
 
@@ -31,7 +33,7 @@ class JobChecks:
     def test_rows_are_the_calls_that_the_job_made(self, dumps, form):
         run = commtrace.load(dumps / "healthy" / form)
         messages = [("send", 0, 2, 8, 0), ("recv", 0, 0, 0, 8), ("send", 0, 2, 7, 0)] * (
-            self.backend == "nccl"
+            self.backend == "nccl" or GLOO_RECORDS_MESSAGES_AND_ENDS
         )
         calls = run.collectives.filter(rank=1)
         assert calls.select("op", "seq", "peer", "in_numel", "out_numel").rows() == [
@@ -87,10 +89,8 @@ class TestGloo(JobChecks):
 
     def test_a_call_that_timed_out_on_gloo_is_not_taken_for_done(self, dumps):
         assert verdict(dumps / "timed_out" / "pickle") == [("never_arrived", [2])]
-        assert (
-            commtrace.load(dumps / "timed_out" / "pickle").collectives.filter(rank=1)["status"][-1]
-            == "failed"
-        )
+        calls = commtrace.load(dumps / "timed_out" / "pickle").collectives.filter(rank=1)
+        assert calls["status"][-1] == ("pending" if GLOO_RECORDS_MESSAGES_AND_ENDS else "failed")
 
 
 # NVIDIA planted these faults, and published the dumps with nvidia-resiliency-ext.

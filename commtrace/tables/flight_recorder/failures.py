@@ -1,4 +1,4 @@
-"""Finds the calls that failed. A dump has no errors, and Gloo's shows a call that timed out as finished."""
+"""Finds the calls that failed. A dump has no errors, and Gloo's may show one that timed out as finished."""
 
 import polars as pl
 
@@ -31,6 +31,8 @@ def with_failures(
     lacks_a_dump = group.is_in([each.label for each in groups if not dumps.keys() >= set(each.members)])
 
     looks_done = (pl.col("status") == "done") & ~pl.col("op").is_in(["send", "recv"])
+    # From torch 2.16, Gloo gives a call an end only if it has succeeded.
+    looks_done &= ~_ON_GLOO.fill_null(False) | pl.col("done_ns").is_null()
     error = (
         pl.when(pl.col("status") == "failed")
         .then(pl.lit(_RETIRED))
