@@ -116,7 +116,9 @@ def match_count(collectives: pl.DataFrame) -> int:
 
 
 def integers(column: pl.Series, missing: int) -> Ints:
-    return column.cast(pl.Int64).fill_null(missing).to_numpy()
+    # Filling goes through Polars' query engine, which takes far longer than the rest for one rank's rows.
+    column = column.cast(pl.Int64)
+    return (column.fill_null(missing) if column.has_nulls() else column).to_numpy()
 
 
 def clock_numbers(ranks: pl.DataFrame) -> dict[int, int]:

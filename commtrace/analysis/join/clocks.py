@@ -15,6 +15,7 @@ from commtrace.analysis.calls import (
     by_rank,
     clock_numbers,
     dependencies,
+    integers,
     match_count,
 )
 from commtrace.analysis.join.clock_fit import ClockSamples, Offset, fit_offset
@@ -177,7 +178,7 @@ def _move(
     def moved(rank: int, times: pl.Series) -> pl.Series:
         if rank not in offsets:
             return times
-        elapsed = times.fill_null(origin).to_numpy() - origin
+        elapsed = integers(times, origin) - origin
         return times - pl.Series(np.rint(offsets[rank].at(elapsed)).astype(np.int64))
 
     return table.with_columns(

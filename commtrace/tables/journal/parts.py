@@ -24,6 +24,8 @@ _CALLS = (Stream.COLLECTIVES, Stream.REPLAYS)
 _BEGINS = ORDER | {Stream.SPANS: "start_ns"}
 # The margin is a step on either side, but at most a chunk and this share of what was asked for.
 _MARGIN_SHARE = 1 / 8
+# A chunk of each rank is too much in a wide job. There the ranks share out this many calls in its place.
+_MARGIN_CALLS, _FEWEST_MARGIN_CALLS_A_RANK = 25_000, 16
 _NONE = np.empty(0, np.int64)
 
 
@@ -128,12 +130,21 @@ class _Share:
         self._asked = np.append(calls, ~replays)
         near = {stream: meet(numbers[stream], numbers[stream], self._steps) for stream in numbers}
         near[Stream.REPLAYS] &= self._near_replays(asked[Stream.REPLAYS])
+        for stream in (Stream.COLLECTIVES, Stream.REDISTRIBUTIONS):
+            near[stream] &= self._near_in_a_wide_job(asked[stream])
         for stream, records in self._records.items():
             # Damage hides where a record belongs. It stays, to be counted as lost.
             near[stream] |= ~are_sound(records.rows, (_BEGINS[stream],))
         waits = self._records[Stream.STREAM_WAITS]
         near[Stream.STREAM_WAITS] |= are_among(waits.rows["collective_id"], calls)
         self._records = {stream: records.where(near[stream]) for stream, records in self._records.items()}
+
+    def _near_in_a_wide_job(self, asked: np.ndarray) -> np.ndarray | bool:
+        header = self._journal.header
+        share = max(_MARGIN_CALLS // max(header.world_size, 1), _FEWEST_MARGIN_CALLS_A_RANK)
+        if share >= header.chunk_size // layout.COLLECTIVE.itemsize or not asked.any():
+            return True
+        return _within(max(share, int(asked.sum() * _MARGIN_SHARE)), asked, np.ones(len(asked)))
 
     def _near_replays(self, asked: np.ndarray) -> np.ndarray:
         """A chunk of replays can stand for a million calls, so their margin is counted in calls."""
