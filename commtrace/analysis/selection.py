@@ -46,7 +46,7 @@ class Selection:
             sample = join_ranks(stored.read()) if has_period else stored.read()
             period, part = Period.of(sample, first, last) if has_period else None, WHOLE
         else:
-            period, part = None, Part(_ranges(steps), _ranges(ranks))
+            period, part = None, Part(as_ranges(steps), as_ranges(ranks))
             beginning = stored.outline
             if has_period:
                 beginning = join_ranks(stored.read(_beginning(stored)))
@@ -62,7 +62,7 @@ class Selection:
         if self.steps is None or self.blocks is None or not self.blocks.ranges:
             return self
         steps = self.steps | self.blocks
-        return replace(self, steps=steps, part=replace(self.part, steps=_ranges(steps)))
+        return replace(self, steps=steps, part=replace(self.part, steps=as_ranges(steps)))
 
     @property
     def summarised(self) -> Numbers | None:
@@ -85,7 +85,7 @@ class Selection:
         return replace(joined, dropped_totals=self._dropped_totals, notes=(*joined.notes, *self._notes))
 
 
-def _ranges(numbers: Numbers | None) -> tuple[tuple[int, int], ...] | None:
+def as_ranges(numbers: Numbers | None) -> tuple[tuple[int, int], ...] | None:
     return None if numbers is None else (numbers & Numbers(((0, LAST_NUMBER),))).ranges
 
 

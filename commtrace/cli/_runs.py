@@ -18,7 +18,7 @@ from rich.progress import (
 from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.parts import in_one_piece
 from commtrace.analysis.select import Numbers
-from commtrace.analysis.selection import Selection
+from commtrace.analysis.selection import Selection, as_ranges
 from commtrace.errors import CommtraceError
 from commtrace.report import terminal
 from commtrace.report.sections import ReportedRun
@@ -75,9 +75,9 @@ def progress(activity: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def opened(arguments: argparse.Namespace) -> StoredRun:
+def opened(arguments: argparse.Namespace, steps: Numbers | None = None) -> StoredRun:
     with progress("Opening") as advance:
-        return open_run(arguments.path, run=arguments.run, progress=advance)
+        return open_run(arguments.path, run=arguments.run, progress=advance, steps=as_ranges(steps))
 
 
 def open_selected(arguments: argparse.Namespace) -> tuple[StoredRun, Selection]:
@@ -85,7 +85,7 @@ def open_selected(arguments: argparse.Namespace) -> tuple[StoredRun, Selection]:
     first, last = (_seconds(option, getattr(arguments, option)) for option in ("from", "to"))
     if last is not None and last <= (first or 0):
         raise CommtraceError(f"--to: {last:g} s is not after {first or 0:g} s, so the period is empty")
-    stored = opened(arguments)
+    stored = opened(arguments, steps)
     try:
         return stored, Selection.of(stored, ranks, steps, first, last)
     except CommtraceError as error:

@@ -14,6 +14,7 @@ from commtrace.tables.journal import layout
 from commtrace.tables.journal.folder import JournalRun
 from commtrace.tables.kineto.document import NotATraceError, parts
 from commtrace.tables.kineto.folder import SUFFIXES, read_traces
+from commtrace.tables.part import Ranges
 from commtrace.tables.stored import Progress, StoredRun, column_names
 
 
@@ -36,11 +37,13 @@ def open_run(
     run: int | None = None,
     progress: Progress | None = None,
     columns: Collection[str] | None = None,
+    steps: Ranges | None = None,
 ) -> StoredRun:
     """Open a folder, or one file: its journals, or else its profiler traces, or else Flight Recorder's dumps.
 
     `run` picks among the runs in a folder: 0 is the oldest and -1, the default, the latest. `progress` is
     called with the files done and their total. Traces and dumps are read at once, and keep only `columns`.
+    `steps`, in order, are all that will be selected. The summaries of the others may then be merged.
     """
     path, names = Path(path), column_names(columns)
     progress = progress or (lambda done, total: None)
@@ -48,7 +51,7 @@ def open_run(
     files = list_files(path)
     journals = [file for file in files if file.suffix.lower() == layout.SUFFIX]
     if journals or _is_journal(path):
-        return JournalRun(path, journals or files, run, progress)
+        return JournalRun(path, journals or files, run, progress, steps)
     dumps, empty = find_dumps(files)
     traces = [file for file in files if file == path or file.suffix.lower() in SUFFIXES]
     if not traces and not dumps:

@@ -42,6 +42,8 @@ class _Cost:
 
 def with_history(recent: list[Slowdown], history: History) -> list[Slowdown]:
     """`recent` are from the calls. Ranks are judged on the whole run, and the chosen steps' losses count."""
+    if not history.early.ranges:
+        return recent
     run, chosen, early = history.run, history.chosen, history.early
     if len(run.ranks) < 2 or not run.usual_length > 0:
         return recent

@@ -22,9 +22,9 @@ from commtrace.tables.journal.layout import Attachment, Stream
 from commtrace.tables.journal.margins import MARKED_BY, with_margins
 from commtrace.tables.journal.notes import Losses, describe
 from commtrace.tables.journal.records import Collectives, Redistributions
-from commtrace.tables.journal.summaries import step_summaries
+from commtrace.tables.journal.summaries import merged_outside, step_summaries
 from commtrace.tables.journal.table import RankJournal
-from commtrace.tables.part import Part, meet
+from commtrace.tables.part import Part, Ranges, meet
 from commtrace.tables.text import clean
 
 # Anchors of one monotonic clock differ a little, since the wall clock is adjusted between their readings.
@@ -59,8 +59,12 @@ class Decoder:
         columns: Collection[str],
         part: Part | None = None,
         outline: schema.Tables | None = None,
+        summarised: Ranges | None = None,
     ) -> None:
-        """`capacity` is about how many records will come. An `outline` supplies the small tables."""
+        """`capacity` is about how many records will come. An `outline` supplies the small tables.
+
+        With `summarised`, the summaries of all other steps are merged.
+        """
         self._definitions, self._clocks, self._part, self._outline = definitions, clocks, part, outline
         self._columns = list(columns) if part is None else [*columns, "_message"]
         needed = self._columns if part is None else list(dict.fromkeys([*self._columns, *MARKED_BY]))
@@ -68,7 +72,7 @@ class Decoder:
         self._redistributions = Redistributions(capacity[Stream.REDISTRIBUTIONS])
         self._launches = Launches(capacity[Stream.REPLAYS])
         self._stream_waits = StreamWaits(capacity[Stream.STREAM_WAITS])
-        self._spans, self._small = Spans(), SmallTables()
+        self._spans, self._small = Spans(), SmallTables(summarised)
         self._ranks: list[dict[str, Any]] = []
         self._steps: list[np.ndarray] = []
         self._losses: list[Losses] = []
@@ -122,7 +126,8 @@ class Decoder:
 class SmallTables:
     """Those that do not grow with the run."""
 
-    def __init__(self) -> None:
+    def __init__(self, summarised: Ranges | None = None) -> None:
+        self._summarised = summarised
         self._events, self._dropped = Events(), DroppedTotals()
         self._summaries = [schema.STEP_SUMMARIES.to_frame()]
         self._frames: list[tuple] = []
@@ -134,7 +139,8 @@ class SmallTables:
         self._events.add(source)
         history, oldest = source.contents.history, source.contents.oldest
         if history is not None:
-            self._summaries.append(step_summaries(source.rank, source.to_unix_ns, history))
+            rows, steps = step_summaries(source.rank, source.to_unix_ns, history), self._summarised
+            self._summaries.append(rows if steps is None or rows.is_empty() else merged_outside(rows, steps))
             pieces = (RankJournal.of(piece, source.to_unix_ns) for piece in oldest or ())
             self._dropped.add(source, history, [source] if oldest is None else pieces)
 

@@ -20,7 +20,7 @@ from commtrace.tables.journal.notes import MOST_FILES_NAMED
 from commtrace.tables.journal.parts import PartCopier
 from commtrace.tables.journal.pieces import outline_of
 from commtrace.tables.journal.runs import could_be_confused, is_idle, main_run, split_runs
-from commtrace.tables.part import Part
+from commtrace.tables.part import Part, Ranges
 from commtrace.tables.schema import Tables
 from commtrace.tables.stored import EXTENTS, WHOLE, Progress, StoredRun, column_names
 from commtrace.tables.text import clean, counted, name_ranks
@@ -34,8 +34,11 @@ class JournalRun(StoredRun):
 
     reads_parts = True
 
-    def __init__(self, path: Path, files: list[Path], run: int | None, progress: Progress) -> None:
-        """`files` are the journals in the folder `path`, or `path` alone."""
+    def __init__(
+        self, path: Path, files: list[Path], run: int | None, progress: Progress, steps: Ranges | None = None
+    ) -> None:
+        """`files` are the journals in the folder `path`, or `path` alone. The rest is as in `open_run`."""
+        self._steps = steps
         headers, self._errors = read_headers(files)
         if not headers:
             raise self._errors[0]
@@ -70,8 +73,15 @@ class JournalRun(StoredRun):
     @cached_property
     def outline(self) -> Tables:
         capacity = dict.fromkeys(layout.RECORDS, 0)
-        decoder = Decoder(self._definitions, self._clocks, capacity, schema.COLLECTIVES.names())
+        # Steps that have lost calls are judged by the summaries of the whole run. The others need none.
+        steps = self._steps if self._steps and self._has_every_call_from(self._steps[0][0]) else None
+        names = schema.COLLECTIVES.names()
+        decoder = Decoder(self._definitions, self._clocks, capacity, names, summarised=steps)
         return self._decoded(decoder, (partial(outline_of, journal) for journal in self._journals))
+
+    def _has_every_call_from(self, step: int) -> bool:
+        firsts = self.extents.select(pl.max_horizontal("first_step", "first_recorded_step") < step)
+        return not self.extents["first_step"].has_nulls() and firsts.to_series().all()
 
     @cached_property
     def _extents(self) -> list[extents.Extent]:
