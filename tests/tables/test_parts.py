@@ -53,6 +53,17 @@ def test_the_parts_of_a_run_add_up_to_the_whole(tmp_path, seed):
     assert {note for piece in pieces for note in piece.notes} <= set(whole.notes)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_wide_jobs_parts_have_smaller_margins_and_still_add_up(tmp_path, monkeypatch, seed):
+    _, stored, whole = random_run(tmp_path, seed, {"tags", "far_peers", "redistributions", "splits"})
+    parts = stored.parts(whole.collectives.height // 20)
+    usual = sum(stored.read(part).collectives.height for part in parts)
+    monkeypatch.setattr("commtrace.tables.journal.parts._MARGIN_CALLS", 0)
+    monkeypatch.setattr("commtrace.tables.journal.parts._FEWEST_MARGIN_CALLS_A_RANK", 1)
+    assert sum(stored.read(part).collectives.height for part in parts) < usual
+    assert_same_rows([asked(stored, part) for part in parts], whole)
+
+
 @pytest.mark.parametrize("seed", range(100, 109))
 def test_some_steps_and_ranks_are_those_of_the_whole(tmp_path, seed):
     job, stored, whole = random_run(tmp_path, seed)

@@ -178,7 +178,7 @@ def _move(
     def moved(rank: int, times: pl.Series) -> pl.Series:
         if rank not in offsets:
             return times
-        elapsed = integers(times, origin) - origin
+        elapsed = (integers(times, origin) - origin).astype(float)
         return times - pl.Series(np.rint(offsets[rank].at(elapsed)).astype(np.int64))
 
     return table.with_columns(

@@ -35,13 +35,11 @@ MESSAGE_BYTES = (
     .when(~is_op("barrier"))
     .then(_LARGER_SIDE)
 )
-BUS_FACTOR = (
-    pl.when(is_op("all_reduce"))
-    .then(2 * (_SIZE - 1) / _SIZE)
-    .when(is_op("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"))
-    .then((_SIZE - 1) / _SIZE)
-    .when(is_op("broadcast", "reduce", "send", "recv"))
-    .then(1.0)
+# What each rank sends, as a multiple of the call's bytes and (n - 1) / n. These are nccl-tests' factors.
+PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1, "gather": 1, "scatter": 1}
+BUS_FACTOR = pl.coalesce(
+    *(pl.when(is_op(op)).then(passes * (_SIZE - 1) / _SIZE) for op, passes in PASSES.items()),
+    pl.when(is_op("broadcast", "reduce", "send", "recv")).then(1.0),
 )
 
 

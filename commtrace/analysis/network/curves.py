@@ -11,10 +11,9 @@ import numpy as np
 import polars as pl
 
 from commtrace.analysis.calls import Floats
+from commtrace.analysis.join.cost import PASSES
 
-# What each rank sends, as a multiple of the call's bytes and (n - 1) / n. These are nccl-tests' factors.
-_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1, "gather": 1, "scatter": 1}
-OPS = (*_PASSES, "broadcast", "reduce", "send")
+OPS = (*PASSES, "broadcast", "reduce", "send")
 
 _BINS_PER_DOUBLING = 2
 # The time of a larger call says little about the latency, so that is then taken to be at most typical.
@@ -26,17 +25,17 @@ LARGE_TIME_OVER_LATENCY = 3
 
 def bus_factor(op: str, ranks: int) -> float:
     """The bytes that pass a rank's link, for each byte of the call."""
-    return _PASSES[op] * (ranks - 1) / ranks if op in _PASSES else 1.0
+    return PASSES[op] * (ranks - 1) / ranks if op in PASSES else 1.0
 
 
 def chunks(op: str, ranks: int) -> int:
     """How many messages a call's bytes are cut into."""
-    return ranks if op in _PASSES else 1
+    return ranks if op in PASSES else 1
 
 
 def hops(op: str, ranks: int) -> int:
     """How many messages follow one another in a ring."""
-    return 1 if op == "send" else _PASSES.get(op, 1) * (ranks - 1)
+    return 1 if op == "send" else PASSES.get(op, 1) * (ranks - 1)
 
 
 class Shape(NamedTuple):

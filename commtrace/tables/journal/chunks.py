@@ -78,6 +78,14 @@ class Chunk(NamedTuple):
     offset: int
 
 
+def read_chunk(descriptor: int, offset: int) -> Chunk | None:
+    """Its header, or None past the end of the file."""
+    data = os.pread(descriptor, layout.CHUNK_HEADER.size, offset)
+    if len(data) < layout.CHUNK_HEADER.size:
+        return None
+    return Chunk._make((*layout.CHUNK_HEADER.unpack(data)[:4], offset))
+
+
 def each(chunks: np.ndarray) -> Iterator[Chunk]:
     return map(Chunk._make, chunks.tolist())
 
@@ -110,10 +118,7 @@ class JournalFile:
         return os.fstat(self._descriptor).st_size
 
     def chunk_at(self, offset: int) -> Chunk | None:
-        data = os.pread(self._descriptor, layout.CHUNK_HEADER.size, offset)
-        if len(data) < layout.CHUNK_HEADER.size:
-            return None
-        return Chunk._make((*layout.CHUNK_HEADER.unpack(data)[:4], offset))
+        return read_chunk(self._descriptor, offset)
 
     def chunks(self) -> tuple[np.ndarray, np.ndarray]:
         """Those in use, oldest first, and for each a row with the first bytes of its body."""

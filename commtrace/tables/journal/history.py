@@ -11,6 +11,7 @@ import numpy as np
 
 from commtrace.errors import CommtraceError
 from commtrace.tables.journal import layout
+from commtrace.tables.journal.chunks import Chunk, read_chunk
 from commtrace.tables.journal.fragments import Values, join_fragments, unfinished_value
 from commtrace.tables.journal.header import Header
 from commtrace.tables.journal.layout import Kept, Stream
@@ -101,18 +102,17 @@ class LatestSummaries:
         return history is not None
 
 
-def _chunk_header(descriptor: int, offset: int) -> tuple[int, ...]:
-    size = layout.CHUNK_HEADER.size
-    return layout.CHUNK_HEADER.unpack(os.pread(descriptor, size, offset).ljust(size, b"\0"))[:4]
+def _place(chunk: Chunk | None) -> tuple[int, int] | None:
+    """A chunk of the history has its generation and its position there for its serial and its first id."""
+    return (chunk.serial, chunk.first_id) if chunk and chunk.stream == Stream.HISTORY else None
 
 
 def _generations(descriptor: int, offsets: Iterable[int]) -> dict[int, dict[int, int]]:
     """The offsets of each one's chunks, by their position in it."""
     generations: dict[int, dict[int, int]] = defaultdict(dict)
     for offset in offsets:
-        stream, _, number, position = _chunk_header(descriptor, offset)
-        if stream == Stream.HISTORY:
-            generations[number][position] = offset
+        if place := _place(read_chunk(descriptor, offset)):
+            generations[place[0]][place[1]] = offset
     return generations
 
 
@@ -122,13 +122,13 @@ def _bodies(
     """Nothing if the writer has reused one of the chunks."""
     bodies: list[bytes] = []
     while (offset := offsets.get(first + len(bodies))) and len(bodies) * chunk_size < layout.MAX_VALUE_SIZE:
-        before = _chunk_header(descriptor, offset)
-        used = min(before[1], chunk_size - layout.CHUNK_HEADER.size)
-        body = os.pread(descriptor, used, offset + layout.CHUNK_HEADER.size)
-        for stream, _, *place in (before, _chunk_header(descriptor, offset)):
-            if (stream, *place) != (Stream.HISTORY, number, first + len(bodies)):
-                return []
-        bodies.append(body)
+        place, before = (number, first + len(bodies)), read_chunk(descriptor, offset)
+        if before is None or _place(before) != place:
+            return []
+        used = min(before.used, chunk_size - layout.CHUNK_HEADER.size)
+        bodies.append(os.pread(descriptor, used, offset + layout.CHUNK_HEADER.size))
+        if _place(read_chunk(descriptor, offset)) != place:
+            return []
     return bodies
 
 
