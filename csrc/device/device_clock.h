@@ -17,11 +17,15 @@ class DeviceClock {
     const int64_t seen = now();
     const int64_t time = base_ ? after(base_->event().elapsedTime(mark->event())) : 0;
     mark->reached = time;
-    // The device got there between `stillQueued` and `seen`. The offset between the clocks comes from the
-    // first, because on an idle stream that is close however late this thread runs. The best so far is let go
-    // slowly (by 50 parts in a million) to follow their drift.
-    const int64_t least = mark->stillQueued - time;
-    offset_ = base_ ? std::clamp(offset_ - (seen - offsetTime_) / 20'000, least, seen - time) : least;
+    // The device got there between `stillQueued` and `seen`, which bounds the offset between the clocks. The
+    // best bounds so far are let go slowly (by 50 parts in a million) to follow their drift.
+    const int64_t drift = (seen - offsetTime_) / 20'000;
+    offset_ = base_ ? std::max(offset_ - drift, mark->stillQueued - time) : mark->stillQueued - time;
+    most_ = base_ ? std::min(most_ + drift, seen - time) : seen - time;
+    most_ = std::max(most_, mark->queued - time);
+    // On an idle stream the lower one is close, however late this thread runs. An event that is slow to
+    // show as done can push it too far.
+    offset_ = std::min(offset_, most_);
     offsetTime_ = seen;
     // Elapsed times are floats, so the mark that they are counted from is renewed each second.
     if (!base_ || time - *base_->reached > 1'000'000'000) {
@@ -53,6 +57,7 @@ class DeviceClock {
 
   std::shared_ptr<Mark> base_;
   int64_t offset_ = 0;
+  int64_t most_ = 0;
   int64_t offsetTime_ = 0;
 };
 

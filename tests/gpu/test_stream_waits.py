@@ -1,5 +1,7 @@
 """Where a stream was made to wait for a collective, which says how much of it held up the computation."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,6 +15,8 @@ from tests.support.generated_runs import MS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", BACKENDS)]
 
+PLACING_CALLS = 20
+
 
 def calls_and_waits(folder):
     tables = read(folder)
@@ -23,6 +27,11 @@ def wait_in_each_way(folder):
     tensor, side = large(), torch.cuda.Stream()
     dist.barrier()
     with commtrace.trace(folder):
+        # Records can be compared only once a few calls have placed the device's clock on the host's.
+        for _ in range(PLACING_CALLS):
+            dist.all_reduce(tensor[:1])
+            torch.cuda.synchronize()
+            time.sleep(0.002)
         # The host queues everything while this holds the stream, so the times are the device's alone.
         busy(500)
         dist.all_reduce(tensor, async_op=True).wait()
@@ -39,7 +48,8 @@ def wait_in_each_way(folder):
 
 def test_each_stream_that_waits_has_one_record(nccl_ranks, backend, tmp_path):
     nccl_ranks.run(wait_in_each_way, tmp_path, backend=backend)
-    (exposed, hidden, blocking, _), waits = calls_and_waits(tmp_path)
+    calls, waits = calls_and_waits(tmp_path)
+    exposed, hidden, blocking, _ = calls[PLACING_CALLS:]
     assert [wait["collective_id"] for wait in waits] == [exposed["id"], hidden["id"], hidden["id"]]
     at_once, later, on_the_side = waits
     assert at_once["stream"] == later["stream"] == blocking["_stream"]
