@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -54,6 +55,13 @@ class Numbers:
     def __and__(self, other: "Numbers") -> "Numbers":
         pairs = ((max(a, c), min(b, d)) for a, b in self.ranges for c, d in other.ranges)
         return Numbers.covering((first, last) for first, last in pairs if first <= last)
+
+    def __sub__(self, other: "Numbers") -> "Numbers":
+        gaps = pairwise([(-1, -1), *merged(other.ranges), (LAST_NUMBER + 1, 0)])
+        return self & Numbers(tuple((before[1] + 1, after[0] - 1) for before, after in gaps))
+
+    def widened(self, reach: int) -> "Numbers":
+        return Numbers.covering((max(first - reach, 0), last + reach) for first, last in self.ranges)
 
     @property
     def count(self) -> int:
@@ -134,7 +142,7 @@ def whole_blocks(tables: Tables, steps: Numbers | None, period: Period | None) -
         return summarised_steps(lost)
     blocks = Numbers(())
     # One rank's block can hold several of another's.
-    while (wider := summarised_steps(lost.filter(_summarises(steps | blocks)))) != blocks:
+    while (wider := summarised_steps(lost.filter(summarises(steps | blocks)))) != blocks:
         blocks = wider
     return blocks
 
@@ -159,7 +167,7 @@ def rows_with(tables: Tables, column: str, wanted: Numbers) -> Tables:
     """Those of some ranks or steps."""
     narrowed = {name: frame.filter(wanted.holds(column)) for name, frame in _having(tables, column).items()}
     if column == "step":
-        narrowed["step_summaries"] = tables.step_summaries.filter(_summarises(wanted))
+        narrowed["step_summaries"] = tables.step_summaries.filter(summarises(wanted))
     return replace(tables, **narrowed)  # type: ignore[arg-type]
 
 
@@ -239,7 +247,7 @@ def _having(tables: Tables, column: str) -> dict[str, pl.DataFrame]:
     }
 
 
-def _summarises(steps: Numbers) -> pl.Expr:
+def summarises(steps: Numbers) -> pl.Expr:
     return pl.any_horizontal(
         pl.col("first_step").le(last) & LAST_STEP.ge(first) for first, last in steps.ranges
     )
@@ -254,7 +262,7 @@ def _noting(tables: Tables, column: str, wanted: Numbers, summarised: Numbers) -
     if column == "step":
         there |= summarised_steps(tables.step_summaries.filter((pl.col("steps") > 0) | (pl.col("calls") > 0)))
         has_summaries = tables.step_summaries.height > 0
-        tables, about_dropped = _summarised(tables, _summarises(summarised))
+        tables, about_dropped = _summarised(tables, summarises(summarised))
     shown = there & wanted
     if not shown.ranges:
         choice = f"choose among {there.abridged()}" if there.ranges else f"the run has no {column}s"

@@ -15,6 +15,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from commtrace.analysis.history.history import STEPS_AROUND
 from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.parts import in_one_piece
 from commtrace.analysis.select import Numbers
@@ -85,7 +86,7 @@ def open_selected(arguments: argparse.Namespace) -> tuple[StoredRun, Selection]:
     first, last = (_seconds(option, getattr(arguments, option)) for option in ("from", "to"))
     if last is not None and last <= (first or 0):
         raise CommtraceError(f"--to: {last:g} s is not after {first or 0:g} s, so the period is empty")
-    stored = opened(arguments, steps)
+    stored = opened(arguments, steps and steps.widened(STEPS_AROUND))
     try:
         return stored, Selection.of(stored, ranks, steps, first, last)
     except CommtraceError as error:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import median_high
 from typing import Any
 
 import polars as pl
@@ -13,6 +14,7 @@ from commtrace.analysis.findings.rank_trace import Finding
 from commtrace.analysis.graph.exposure import over_parts
 from commtrace.analysis.graph.model import Graph, build_graph
 from commtrace.analysis.graph.step_time import added_up
+from commtrace.analysis.history.history import History
 from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.problems.diagnosis import Diagnosis
 from commtrace.analysis.problems.excerpt import Excerpt
@@ -22,6 +24,7 @@ from commtrace.analysis.selection import Selection
 from commtrace.analysis.slowdowns import Slowdown
 from commtrace.analysis.slowdowns.links import UsualTransfers
 from commtrace.analysis.slowdowns.merging import merged
+from commtrace.analysis.slowdowns.outliers import FEWEST_FOR_A_SPREAD
 from commtrace.analysis.totals.ledger import Ledger
 from commtrace.report.sections import ReportedRun, Row
 from commtrace.tables.part import Part
@@ -182,6 +185,7 @@ class _Sums:
             {
                 "has_steps": not isinstance(part, _Slice) and length > 0,
                 "ranks": calls["rank"].n_unique(),
+                "steps": 0 if isinstance(part, _Slice) else part.step_lengths.len(),
                 "calls": calls.height,
                 "length": length,
                 "pace": part.pace,
@@ -191,6 +195,13 @@ class _Sums:
     @property
     def length_ns(self) -> float:
         return float(sum(pace["length"] for pace in self._paces))
+
+    @cached_property
+    def cut_up(self) -> Numbers:
+        """All the finished steps, if a part usually has too few of them to judge the ranks by."""
+        if median_high(pace["steps"] for pace in self._paces) >= FEWEST_FOR_A_SPREAD:
+            return Numbers(())
+        return Numbers.of(pl.concat(self.steps).filter("complete")["step"])
 
     def typical_part(self) -> int:
         """The one of middling pace, among those that have steps and the most ranks."""
@@ -221,6 +232,8 @@ def _about_parts(typical: _Piece, sums: _Sums, count: int) -> Iterator[str]:
         steps = Numbers.of(pl.Series(typical.steady_steps, dtype=pl.Int64)).abridged()
         source = f"the step's split and the critical path are from steps {steps}, which have a middling pace"
     yield f"The calls were read in {count:,} parts. Totals, slowdowns and findings cover all; {source}."
+    if sums.cut_up.count >= FEWEST_FOR_A_SPREAD and typical.whole.step_summaries.is_empty():
+        yield "A part holds only a few steps, and these journals have no summaries, so a slow rank can be missed."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,6 +269,10 @@ class LongRun(ReportedRun):
         """The first parts may lack the ranks that dropped the most, and a selection may lack them all."""
         first = pl.max_horizontal("first_step", "first_recorded_step").max() + 1
         return self.reader.stored.extents.select(first).item()
+
+    @cached_property
+    def history(self) -> History:
+        return replace(super().history, cut_up=self.sums.cut_up)
 
     @cached_property
     def step_split(self) -> pl.DataFrame:

@@ -159,3 +159,10 @@ def test_progress_goes_to_a_terminals_stderr_and_leaves_json_alone(job):
 def test_no_numbers_hold_none_of_a_frame_that_polars_splits_among_threads():
     steps = pl.select(step=pl.int_range(800_000))
     assert steps.filter(~Numbers(()).holds("step").fill_null(False)).height == steps.height
+
+
+def test_ranges_can_be_taken_away_and_widened():
+    assert str(Numbers.parse("0-9,20-") - Numbers.parse("22,0-2,8-20")) == "3-7,21,23-"
+    assert Numbers.parse("3-5") - Numbers(()) == Numbers.parse("3-5")
+    assert (Numbers.parse("3-5") - Numbers.parse("0-")).ranges == ()
+    assert str(Numbers.parse("1,5-6,20").widened(2)) == "0-8,18-22"

@@ -1,4 +1,4 @@
-"""The part of a run that has summaries only, as far as a report is about it."""
+"""The part of a run that only its summaries can show, as far as a report is about it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,9 +9,12 @@ from commtrace.analysis.calls import IS_POINT_TO_POINT
 from commtrace.analysis.dropped import LAST_STEP, dropped_by_summary
 from commtrace.analysis.graph.model import Graph
 from commtrace.analysis.history.stretches import Stretches
-from commtrace.analysis.select import Numbers, summarised_steps
+from commtrace.analysis.select import Numbers, summarised_steps, summarises
 from commtrace.analysis.slowdowns.stages import stages_of_ranks
 from commtrace.tables.schema import Tables
+
+# Steps that have their calls are judged by the summaries of so many on either side, and need no others.
+STEPS_AROUND = 32
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class History:
     graph: Graph  # of some or all of the calls that were kept
     first_step_with_calls: int | None
     steps: Numbers | None = None  # a selected summary can reach beyond them
+    cut_up: Numbers = Numbers(())  # those whose calls were read too few steps at a time to judge the ranks
 
     @cached_property
     def border(self) -> int:
@@ -47,8 +51,11 @@ class History:
 
     @cached_property
     def run(self) -> Stretches:
-        """All ranks and steps."""
-        return Stretches(self.whole.step_summaries, self._stages())
+        """All ranks, in the steps by which the chosen ones are judged."""
+        summaries = self.whole.step_summaries
+        if self.cut_up.ranges and not self.early.ranges:
+            summaries = summaries.filter(summarises(self.cut_up.widened(STEPS_AROUND)))
+        return Stretches(summaries, self._stages())
 
     @cached_property
     def shown(self) -> Stretches:

@@ -1,5 +1,6 @@
 """The slowdowns of the whole run: those that only summaries show, joined with those that the calls show."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,9 +43,7 @@ class _Cost:
 
 def with_history(recent: list[Slowdown], history: History) -> list[Slowdown]:
     """`recent` are from the calls. Ranks are judged on the whole run, and the chosen steps' losses count."""
-    if not history.early.ranges:
-        return recent
-    run, chosen, early = history.run, history.chosen, history.early
+    run, chosen = history.run, history.chosen | history.cut_up
     if len(run.ranks) < 2 or not run.usual_length > 0:
         return recent
     delays, recent = Delays(run), list(recent)
@@ -57,22 +56,46 @@ def with_history(recent: list[Slowdown], history: History) -> list[Slowdown]:
     older = []
     for delay in found:
         cost = _cost(run, delays, delay, is_calm)
-        sequel = _sequel(run.ranks[delay.rows].tolist(), delay, recent)
+        ranks = run.ranks[delay.rows].tolist()
+        sequel, unseen = _sequel(ranks, delay, recent), history.early | history.cut_up - _seen(ranks, recent)
         # The calls have the last word on a delay that was always there, and so cannot be measured.
         is_refuted = (
             not cost.is_measured
             and sequel is None
-            and cost.within(chosen)[1] > (cost.within(early)[1] + _FEWEST_STEPS * run.usual_length)
+            and cost.within(chosen)[1] > (cost.within(unseen)[1] + _FEWEST_STEPS * run.usual_length)
         )
-        if is_refuted or not cost.within(early)[1]:
+        if is_refuted or not cost.within(unseen)[1]:
             continue
-        if slowdown := _slowdown(history, delays, delay, cost, sequel):
+        if slowdown := _slowdown(history, delays, delay, cost, sequel, unseen):
             if sequel is None:
                 older.append(slowdown)
             else:
                 recent[recent.index(sequel)] = slowdown
     older.sort(key=lambda slowdown: -slowdown.lost_ns)
-    return sorted([*recent, *older[:_MOST_SLOWDOWNS]], key=lambda slowdown: -slowdown.lost_ns)
+    every = [*recent, *older[:_MOST_SLOWDOWNS]]
+    kept = (each for each in every if not any(_is_misread(each, other, history.cut_up) for other in every))
+    return sorted(kept, key=lambda slowdown: -slowdown.lost_ns)
+
+
+def _seen(ranks: list[int], recent: list[Slowdown]) -> Numbers:
+    """The steps in which the calls show a delay of one of those ranks."""
+    delays = (each for each in recent if each.kind not in ("pipeline_imbalance", "slow_link"))
+    return _steps_of(each for each in delays if not set(ranks).isdisjoint(each.ranks))
+
+
+def _steps_of(slowdowns: Iterable[Slowdown]) -> Numbers:
+    return Numbers.covering(
+        ends for each in slowdowns for ends in ranges_of(each.steps, each.step_ranges).ranges
+    )
+
+
+def _is_misread(slowdown: Slowdown, culprit: Slowdown, cut_up: Numbers) -> bool:
+    """In so few steps, or in a piece of one, a rank that is late every time looks like nobody's fault."""
+    if slowdown.ranks or not culprit.stragglers or slowdown.kind not in ("uneven_work", culprit.kind):
+        return False
+    # A period can begin and end within a step.
+    explained = (cut_up & _steps_of([culprit])).widened(1) & _steps_of([slowdown])
+    return 2 * explained.count > len(slowdown.steps) and slowdown.lost_ns < 2 * culprit.lost_ns
 
 
 def _cost(run: Stretches, delays: Delays, delay: Delay, is_calm: Flags) -> _Cost:
@@ -104,12 +127,12 @@ def _sequel(ranks: list[int], delay: Delay, recent: list[Slowdown]) -> Slowdown 
 
 
 def _slowdown(
-    history: History, delays: Delays, delay: Delay, cost: _Cost, sequel: Slowdown | None
+    history: History, delays: Delays, delay: Delay, cost: _Cost, sequel: Slowdown | None, unseen: Numbers
 ) -> Slowdown | None:
-    """None if it costs too little to report."""
-    run, tables, chosen, early = history.run, history.whole, history.chosen, history.early
+    """None if it costs too little to report. The calls do not show it in the `unseen` steps."""
+    run, tables, chosen = history.run, history.whole, history.chosen | history.cut_up
     adds_up = sequel is not None and sequel.kind == delay.kind
-    counted = early if adds_up else chosen
+    counted = unseen if adds_up else chosen
     lost, length = cost.within(counted)
     own_lost, ranks = lost, run.ranks[delay.rows].tolist()
     steps = Numbers.covering(zip(cost.first, cost.last, strict=True)) & counted

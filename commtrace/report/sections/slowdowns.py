@@ -19,7 +19,7 @@ _PREPOSITIONS = dict.fromkeys(("slow_link", "garbage_collection", "data_loading"
 
 def summarise(reported: ReportedRun) -> Report:
     found, history = reported.slowdowns, reported.history
-    if history.early.ranges and reported.timed:
+    if (history.early | history.cut_up).ranges and reported.timed:
         found = with_history(found, history)
     rows = [slowdown.as_row() for slowdown in found]
     return {"slowdowns": rows, "stragglers": stragglers_of(found)}
