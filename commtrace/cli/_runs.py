@@ -18,7 +18,7 @@ from rich.progress import (
 from commtrace.analysis.history.history import STEPS_AROUND
 from commtrace.analysis.join.ranks import join_ranks
 from commtrace.analysis.parts import in_one_piece
-from commtrace.analysis.select import Numbers
+from commtrace.analysis.select import Numbers, without_margin
 from commtrace.analysis.selection import Selection, as_ranges
 from commtrace.errors import CommtraceError
 from commtrace.report import terminal
@@ -104,7 +104,7 @@ def read_selected(arguments: argparse.Namespace) -> ReportedRun:
     """All that the options select, in one piece, and the calls around it."""
     stored, selection = open_selected(arguments)
     around = read_joined(stored, in_one_piece(stored, selection.part))
-    tables = selection.narrow(around)
+    tables = selection.narrow(without_margin(around))
     if tables.dropped_totals.height and tables.collectives.is_empty() and not selection.is_everything:
         first = stored.extents["first_step"].max()
         kept = f"; every rank has its calls after step {first!s}" if first else ""

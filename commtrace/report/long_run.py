@@ -233,7 +233,7 @@ def _about_parts(typical: _Piece, sums: _Sums, count: int) -> Iterator[str]:
         source = f"the step's split and the critical path are from steps {steps}, which have a middling pace"
     yield f"The calls were read in {count:,} parts. Totals, slowdowns and findings cover all; {source}."
     if sums.cut_up.count >= FEWEST_FOR_A_SPREAD and typical.whole.step_summaries.is_empty():
-        yield "A part holds only a few steps, and these journals have no summaries, so a slow rank can be missed."
+        yield "A part holds few steps, and these journals have no summaries, so a slow rank can be missed."
 
 
 @dataclass(frozen=True, kw_only=True)

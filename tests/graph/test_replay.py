@@ -70,6 +70,19 @@ def test_a_long_run_is_sampled_from_end_to_end(monkeypatch):
     assert predicted_step(graph, Change(bandwidth=2)) == pytest.approx(truth, rel=0.02)
 
 
+@pytest.mark.parametrize("name", JOBS)
+def test_a_step_that_fills_the_sample_needs_only_the_end_of_the_one_before(monkeypatch, name):
+    job = JOBS[name]
+    graph = graph_of(job)
+    points = graph.step_sizes["points"].max()
+    monkeypatch.setattr(sample, "MOST_POINTS", 1.5 * points)
+    replayer = Replayer(graph)
+    assert points < replayer.edges.points.height < 1.4 * points
+    (step,), faster = replayer.steps, replace(job, bandwidth=2)
+    predicted = replayer.run(Change(bandwidth=2))["predicted_ns"].item()
+    assert predicted == pytest.approx(faster.step_ns()[step], rel=0.02)
+
+
 def test_the_beginning_of_a_run_without_steps_stands_for_the_rest(monkeypatch):
     monkeypatch.setattr(sample, "_LONGEST_STEP_POINTS", 100)
     job = generated_runs.Job(2, jitter=0)

@@ -10,6 +10,7 @@ import pytest
 from commtrace.analysis import parts
 from commtrace.analysis.join.ranks import join_ranks
 from commtrace.report import long_run
+from commtrace.tables.part import Part
 from commtrace.tables.reader import open_run
 from tests.long_runs.support import as_journals, both, parts_of, printed
 from tests.support import generated_runs
@@ -194,6 +195,18 @@ def test_parts_are_smaller_where_calls_take_more_of_the_journal(tmp_path, monkey
         assert len(parts.parts_of(stored)) == 1
         monkeypatch.setattr(parts, "PART_BYTES", sum(file.stat().st_size for file in tmp_path.iterdir()) // 3)
         assert len(parts.parts_of(stored)) in (3, 4)
+
+
+def test_a_wide_job_has_larger_parts_but_not_in_a_short_selection(tmp_path, monkeypatch):
+    stored, ten = open_run(as_journals(looping(40).tables(), tmp_path)), Part(steps=((20, 29),))
+    monkeypatch.setattr(parts, "_WIDE_RANKS", 0)
+    monkeypatch.setattr(parts, "_RANKS_A_SHARE", 0.2)
+    with parts_of(100, context=10):
+        assert len(parts.parts_of(stored)) == 1
+        pieces = parts.parts_of(stored, ten)
+        assert len(pieces) >= 3 and all(stored.calls_in(piece) <= 100 and not piece.times for piece in pieces)
+        monkeypatch.setattr(parts, "_MOST_READS", 3)
+        assert parts.parts_of(stored, ten) == [ten]
 
 
 def test_ten_steps_are_read_without_the_rest(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from commtrace.tables.schema import Tables
 
 # Steps that have their calls are judged by the summaries of so many on either side, and need no others.
 STEPS_AROUND = 32
+_NO_STEPS = Numbers(())
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class History:
     graph: Graph  # of some or all of the calls that were kept
     first_step_with_calls: int | None
     steps: Numbers | None = None  # a selected summary can reach beyond them
-    cut_up: Numbers = Numbers(())  # those whose calls were read too few steps at a time to judge the ranks
+    cut_up: Numbers = _NO_STEPS  # those whose calls were read too few steps at a time to judge the ranks
 
     @cached_property
     def border(self) -> int:
