@@ -19,8 +19,8 @@ CONTEXT_CALLS = 100_000
 
 # Each part also costs time for each rank, however few calls that has in it, so a wide job gets larger ones.
 _WIDE_RANKS, _RANKS_A_SHARE, _MOST_SHARES = 64, 32, 32
-# A short selection is cut for memory and not for time. It is short if its parts times the ranks are so few.
-_MOST_READS = 5000
+# A selection of few steps is cut for memory and not for time, unless its parts times its ranks are many.
+_SHORT_STEPS, _MOST_READS = 16, 5000
 _ONE_STEP = 1.25  # the index counts a step's calls only roughly
 # A hang is traced back through the last steps, unless those have very many calls on each rank.
 _ENDING_STEPS, _MOST_ENDING_SHARE_A_RANK = 3, 1 / 50
@@ -33,10 +33,11 @@ def parts_of(stored: StoredRun, within: Part = WHOLE) -> list[Part]:
     affordable = stored.calls_in(WHOLE) * PART_BYTES // max(_bytes(stored), 1)
     shares = min(1 + max(stored.extents.height - _WIDE_RANKS, 0) / _RANKS_A_SHARE, _MOST_SHARES)
     plain, total = min(PART_CALLS, affordable + 1), stored.calls_in(within)
-    is_short = not within.is_whole and total / plain * stored.extents.height <= _MOST_READS
+    a_step, reads = _calls_a_step(stored), total / plain * stored.extents.height
+    is_short = not within.is_whole and total <= _SHORT_STEPS * a_step and reads <= _MOST_READS
     # Ranks are best compared over several steps, so long steps make a part up to twice as large.
     usual, steps = (plain, _ONE_STEP) if is_short else (plain * shares, FEWEST_FOR_A_SPREAD)
-    size = math.ceil(min(max(usual, steps * _calls_a_step(stored)), 2 * usual))
+    size = math.ceil(min(max(usual, steps * a_step), 2 * usual))
     # Parts end with steps. Without some slack, what each leaves over would make a last one that is tiny.
     return stored.parts(math.ceil(1.05 * total / math.ceil(total / size)) if total > size else size, within)
 

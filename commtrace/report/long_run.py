@@ -185,7 +185,7 @@ class _Sums:
             {
                 "has_steps": not isinstance(part, _Slice) and length > 0,
                 "ranks": calls["rank"].n_unique(),
-                "steps": 0 if isinstance(part, _Slice) else part.step_lengths.len(),
+                "steps": 0 if isinstance(part, _Slice) else len(part.graph.steady_steps),
                 "calls": calls.height,
                 "length": length,
                 "pace": part.pace,
@@ -272,7 +272,7 @@ class LongRun(ReportedRun):
 
     @cached_property
     def history(self) -> History:
-        return replace(super().history, cut_up=self.sums.cut_up)
+        return super().history.judging(self.sums.cut_up)
 
     @cached_property
     def step_split(self) -> pl.DataFrame:

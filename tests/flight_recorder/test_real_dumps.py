@@ -89,7 +89,9 @@ class TestGloo(JobChecks):
 
     def test_a_call_that_timed_out_on_gloo_is_not_taken_for_done(self, dumps):
         assert verdict(dumps / "timed_out" / "pickle") == [("never_arrived", [2])]
-        calls = commtrace.load(dumps / "timed_out" / "pickle").collectives.filter(rank=1)
+        run = commtrace.load(dumps / "timed_out" / "pickle")
+        assert any("no sends or receives" in note for note in run.notes) != GLOO_RECORDS_MESSAGES_AND_ENDS
+        calls = run.collectives.filter(rank=1)
         assert calls["status"][-1] == ("pending" if GLOO_RECORDS_MESSAGES_AND_ENDS else "failed")
 
 

@@ -50,6 +50,23 @@ def test_a_selection_counts_only_its_own_steps(report, tmp_path, selection):
     assert true_first <= first <= true_first + 1 and true_last - 1 <= last <= true_last
 
 
+@pytest.mark.parametrize(("steps", "part_calls"), [("100-102", 20_000), ("100-109", 500)])
+def test_a_block_that_reaches_beyond_the_selection_blames_nobody_in_it(report, tmp_path, steps, part_calls):
+    later = Extra("work", 0.8, (2,), slice(112, 124))
+    job = replace(JOB, steps=300, kept_steps=300, rows_per_width=4, extras=(later,))
+    assert not set(job.blocks()) & set(range(101, 124))
+    with parts_of(part_calls):
+        assert report(job.write(tmp_path, limited=False), "--steps", steps)["stragglers"] == []
+
+
+def test_no_healthy_step_is_added_where_half_of_the_ranks_turn_slow(report, tmp_path):
+    extras = Extra("work", 0.5, (1,), slice(4, None)), Extra("work", 0.5, (2,), slice(12, None))
+    folder = replace(JOB, steps=25, kept_steps=25, extras=extras).write(tmp_path, limited=False)
+    stragglers = in_parts(report, folder, 4.5)["stragglers"]
+    assert {row["rank"] for row in stragglers} == {1, 2}
+    assert min(step for row in stragglers for step in row["steps"]) == 4
+
+
 def test_a_healthy_job_blames_nobody(report, tmp_path):
     folder = JOB.write(tmp_path, limited=False)
     assert in_parts(report, folder, 2.3)["stragglers"] == []

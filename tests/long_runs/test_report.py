@@ -205,6 +205,7 @@ def test_a_wide_job_has_larger_parts_but_not_in_a_short_selection(tmp_path, monk
         assert len(parts.parts_of(stored)) == 1
         pieces = parts.parts_of(stored, ten)
         assert len(pieces) >= 3 and all(stored.calls_in(piece) <= 100 and not piece.times for piece in pieces)
+        assert len(parts.parts_of(stored, Part(steps=((5, 39),)))) == 1
         monkeypatch.setattr(parts, "_MOST_READS", 3)
         assert parts.parts_of(stored, ten) == [ten]
 

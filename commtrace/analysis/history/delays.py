@@ -102,7 +102,8 @@ class Delays:
     def _in_some_steps(self, excess: Floats, peak: Floats) -> Floats:
         run = self._run
         shortest, plenty = SHORTEST_PAUSE * run.usual_length, PLAIN_PAUSE * run.usual_length
-        is_paused = outliers.pauses(peak, shortest, plenty)
+        # Where half of the ranks turn slow, the others' healthy steps stand out from their later ones.
+        is_paused = outliers.pauses(peak, shortest, plenty) & (peak > shortest / 2)
         is_late = np.zeros(excess.shape, bool)
         for era in run.eras():
             if (width := np.median(run.width[era])) > 1:

@@ -1,6 +1,6 @@
 """The part of a run that only its summaries can show, as far as a report is about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import polars as pl
@@ -26,6 +26,12 @@ class History:
     first_step_with_calls: int | None
     steps: Numbers | None = None  # a selected summary can reach beyond them
     cut_up: Numbers = _NO_STEPS  # those whose calls were read too few steps at a time to judge the ranks
+
+    def judging(self, cut_up: Numbers) -> "History":
+        """A block that reaches beyond those steps cannot say where its delay was, so it is left out."""
+        if (beside := cut_up.widened(1) - cut_up).ranges:
+            cut_up -= summarised_steps(self.whole.step_summaries.filter(summarises(beside)))
+        return replace(self, cut_up=cut_up)
 
     @cached_property
     def border(self) -> int:

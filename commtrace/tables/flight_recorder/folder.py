@@ -138,10 +138,11 @@ def _about_gaps(
             cut["the latest calls" if dump.has_finished_calls else "unfinished calls"].append(rank)
     for kept, ranks in cut.items():
         yield f"For {name_ranks(ranks)}, the dump holds only {kept}."
-    if any(group.backend == "gloo" for group in groups):
+    if any(group.backend == "gloo" for group in groups) and not calls.filter(device="cpu")["done_ns"].count():
         yield (
-            "Gloo's dumps have no sends or receives, show a failed call as finished, and list no members. "
-            "So they may hide a fault on a rank that left no dump, or that has no call in a subgroup."
+            "Before torch 2.16, Gloo's dumps have no sends or receives, show a failed call as finished, and "
+            "list no members. So they may hide a fault on a rank that left no dump, or that has no call in a "
+            "subgroup."
         )
     if calls.is_empty() and not any(dump.omitted for dump in dumps.values()):
         yield "The dumps hold no calls: the recorder was off, or they are another backend's."

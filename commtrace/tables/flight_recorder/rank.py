@@ -22,7 +22,7 @@ class GroupUse:
     def of(cls, entries: list[Entry]) -> "GroupUse":
         last, messages = entries[-1], {entry.p2p_seq_id for entry in entries} - {0}
         sent = {entry.p2p_seq_id for entry in entries if entry.is_p2p}
-        # Gloo has no entries for its messages, but counts them among its operations.
+        # Before torch 2.16, Gloo has no entries for its messages, but counts them among its operations.
         uncounted = last.backend == "gloo" and last.op_id != last.collective_seq_id
         gathered = (
             entry.output_sizes[0][0]
