@@ -23,7 +23,7 @@ def predict(monkeypatch, capsys):
             numel=10**6, transfer=2 * MS, source="/a/c/utils.py:5", stack="/a/c/utils.py:5\0/a/train.py:30"
         )
         job.step()
-    monkeypatch.setattr("commtrace.cli._runs.opened", lambda arguments: StoredRun(job.tables()))
+    monkeypatch.setattr("commtrace.cli._runs.open_run", lambda *_, **__: StoredRun(job.tables()))
 
     def run(*words):
         status = main(["predict", "runs", *words])
