@@ -37,7 +37,9 @@ def test_reading_in_parts_changes_no_figure_of_the_whole_run(report, monkeypatch
     assert got["lost_ns"] == pytest.approx(truth["lost_ns"], rel=0.02)
 
 
-@pytest.mark.parametrize("steps", ["560-569", "541-545,590-", "599", "540-549", "100-109"])
+@pytest.mark.parametrize(
+    "steps", ["560-569", "541-545,590-", "599", "540-549", "100-109", "580-589", "575-577,595-"]
+)
 def test_merging_the_summaries_of_other_steps_changes_nothing(report, monkeypatch, folder, steps):
     monkeypatch.setattr(parts, "CONTEXT_CALLS", 1000)
     merged = report(folder, "--steps", steps)

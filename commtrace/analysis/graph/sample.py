@@ -33,8 +33,7 @@ def sample(graph: Graph, steps: Collection[int] | None = None) -> Sample:
     if not wanted:
         return Sample([], np.zeros(0, np.int64))
     deepest, widest = sizes.select(pl.col("deepest", "points").mean()).row(0)
-    budget = min(max(graph.points.height * _SHARE, _FEWEST_POINTS), MOST_POINTS) / widest  # in steps
-    affordable = int(budget)
+    affordable = int(min(max(graph.points.height * _SHARE, _FEWEST_POINTS), MOST_POINTS) / widest)
     if len(wanted) > min(affordable, _POINTS_IN_TURN / deepest):
         # Windows with a gap between them are replayed side by side.
         length = int(np.clip(min(affordable - 1, _POINTS_IN_TURN / deepest), 1, _WINDOW_STEPS))
@@ -43,7 +42,7 @@ def sample(graph: Graph, steps: Collection[int] | None = None) -> Sample:
         wanted = [step for first in firsts for step in wanted[first : first + length]]
     chosen = pl.col("step").is_in([*wanted, *(step - 1 for step in wanted)])
     rows = graph.points.select("rank", "step", "at_ns").with_row_index("row").filter(chosen)
-    if budget < 2:
+    if affordable < 2:
         # There is room only for the end of the lead-in.
         is_late = pl.col("at_ns").rank("max").over("step") > (1 - _SHORT_LEAD_IN) * pl.len().over("step")
         rows = rows.filter(pl.col("step").is_in(wanted) | is_late)

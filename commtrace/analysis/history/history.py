@@ -57,6 +57,11 @@ class History:
         return self.chosen & Numbers(((0, self.border - 1),)) if self.border else Numbers(())
 
     @cached_property
+    def judged(self) -> Numbers:
+        """The steps whose losses count. Those of a period can be cut up and not chosen."""
+        return self.chosen | self.cut_up
+
+    @cached_property
     def run(self) -> Stretches:
         """All ranks, in the steps by which the chosen ones are judged."""
         summaries = self.whole.step_summaries

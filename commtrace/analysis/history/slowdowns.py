@@ -43,7 +43,7 @@ class _Cost:
 
 def with_history(recent: list[Slowdown], history: History) -> list[Slowdown]:
     """`recent` are from the calls. Ranks are judged on the whole run, and the chosen steps' losses count."""
-    run, chosen = history.run, history.chosen | history.cut_up
+    run, chosen = history.run, history.judged
     if len(run.ranks) < 2 or not run.usual_length > 0:
         return recent
     delays, recent = Delays(run), list(recent)
@@ -130,7 +130,7 @@ def _slowdown(
     history: History, delays: Delays, delay: Delay, cost: _Cost, sequel: Slowdown | None, unseen: Numbers
 ) -> Slowdown | None:
     """None if it costs too little to report. The calls do not show it in the `unseen` steps."""
-    run, tables, chosen = history.run, history.whole, history.chosen | history.cut_up
+    run, tables, chosen = history.run, history.whole, history.judged
     adds_up = sequel is not None and sequel.kind == delay.kind
     counted = unseen if adds_up else chosen
     lost, length = cost.within(counted)
